@@ -1,0 +1,95 @@
+"""The Serve replica that owns one group of shards."""
+
+import asyncio
+import hashlib
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray import serve
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from deployments.cluster.directory import shard_name
+from deployments.cluster.placement import reserve
+from deployments.cluster.shard import Shard
+from deployments.deltas import ReturnAddress
+from deployments.logs import show_logs
+from deployments.settings import ServeSettings
+from engine_worker.data import Request
+from engine_worker.models.layout import Place
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    context: int
+    fingerprint: str
+
+
+class EngineGroup:
+    """Owns its shards and their placement group, so Ray removes them when this process ends."""
+
+    async def __init__(self, settings: ServeSettings) -> None:  # type: ignore[misc]  # Serve awaits it
+        show_logs()
+        stages, ranks = settings.pipeline_parallel_stages, settings.tensor_parallel_shards
+        places = [Place(stage, rank, stages, ranks) for stage in range(stages) for rank in range(ranks)]
+        placement = await reserve(len(places), settings.cpus_per_shard)
+        cpus, replica = placement.bundle_specs[0]["CPU"], serve.get_replica_context().replica_id.unique_id
+        shards = {
+            place: ray.remote(Shard)
+            .options(
+                name=shard_name(replica, place),
+                num_cpus=cpus,
+                max_concurrency=10_000,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(placement, place.index),
+            )
+            .remote(settings, replica, place, max(1, int(cpus)))
+            for place in places
+        }
+        self._leader: Any = next(shard for place, shard in shards.items() if place.is_leader)
+        self._info = await self._start(list(shards.values()))
+        self._watchers = [asyncio.create_task(_exit_with(shard, place)) for place, shard in shards.items()]
+
+    async def describe(self) -> EngineInfo:
+        return self._info
+
+    async def generate(self, request: Request, reply_to: ReturnAddress) -> None:
+        """Lasts as long as the request, so that Serve can count, drain and cancel it."""
+        call = self._leader.generate.remote(request, reply_to)
+        try:
+            await call
+        except asyncio.CancelledError:
+            ray.cancel(call)
+            raise
+
+    async def json_metrics(self) -> str:
+        return await self._leader.call_engine.remote("json_metrics")
+
+    async def reset(self) -> None:
+        await self._leader.call_engine.remote("reset")
+
+    async def debug_call_func_on_all_workers(self, name: str, args: Sequence[Any] | None = None) -> list[Any]:
+        return await self._leader.call_engine.remote("debug_call_func_on_all_workers", name, args)
+
+    async def _start(self, shards: list[Any]) -> EngineInfo:
+        memory_path = await self._leader.share_memory.remote()
+        loaded = await asyncio.gather(*(shard.load.remote(memory_path) for shard in shards))
+        followers = [shard for shard in shards if shard is not self._leader]
+        # A follower that fails now would leave the leader waiting in its first step.
+        leading = self._leader.lead.remote(followers, [each.step_address for each in loaded if each.step_address])
+        context = await next(asyncio.as_completed([leading, *(follower.watch.remote() for follower in followers)]))
+        digest = hashlib.sha256(" ".join(each.fingerprint for each in loaded).encode()).hexdigest()
+        return EngineInfo(context, f"fp_{digest[:16]}")
+
+
+async def _exit_with(shard: Any, place: Place) -> None:
+    """A group is no use without any one shard, and Serve replaces a dead replica sooner than a sick one."""
+    try:
+        await shard.watch.remote()
+    except ray.exceptions.RayError as error:
+        logger.error("Lost %s, so this group stops: %s", place, error)
+        os._exit(1)

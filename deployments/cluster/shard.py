@@ -1,0 +1,156 @@
+"""The Ray actor that owns one slice of the model.
+
+Steps run on a thread of their own and never touch Ray. The engine is imported inside the methods, because the
+processes that only start shards should not spend seconds loading TVM.
+"""
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import ray
+from ray.actor import ActorHandle
+
+from deployments.deltas import DeltaSender, ReturnAddress
+from deployments.logs import show_logs
+from deployments.settings import ServeSettings
+from engine_worker.data import Request, RequestStreamOutput
+from engine_worker.models.layout import Place
+from engine_worker.runtime.collectives import Communicator, SharedMemory
+from engine_worker.trace import EventTraceRecorder
+
+if TYPE_CHECKING:
+    from engine_worker.engine import Engine
+
+
+@dataclass(frozen=True)
+class Loaded:
+    fingerprint: str
+    step_address: str | None  # the leader has none
+
+
+class Shard:
+    def __init__(self, settings: ServeSettings, replica: str, place: Place, threads: int) -> None:
+        show_logs()
+        self._settings, self._replica, self._place, self._threads = settings, replica, place, threads
+        self._node_id = ray.get_runtime_context().get_node_id()
+        self._recorder = EventTraceRecorder() if settings.enable_tracing else None
+        self._failure: Future[None] = Future()
+        self._is_serving = False
+
+    def __repr__(self) -> str:
+        """Ray puts this before each log line, and in the dashboard."""
+        return f"Shard {self._place}"
+
+    # Start-up, in the order of the calls.
+
+    async def share_memory(self) -> str:
+        self._memory = SharedMemory()
+        return self._memory.path
+
+    async def load(self, memory_path: str) -> Loaded:
+        from engine_worker.runtime.executor import Follower
+        from engine_worker.runtime.runner import ShardRunner
+
+        config, communicator = self._settings.engine_config(), Communicator(memory_path, self._place)
+        self._runner = await asyncio.to_thread(
+            ShardRunner, config, self._place, self._threads, self._recorder, communicator
+        )
+        if self._place.is_leader:
+            return Loaded(self._runner.fingerprint, None)
+        follower = Follower(self._runner)
+        self._run_in_background(follower.run_forever)
+        return Loaded(self._runner.fingerprint, follower.address)
+
+    async def lead(self, followers: list[ActorHandle], step_addresses: list[str]) -> int:
+        """Starts the engine, and returns its context length."""
+        from engine_worker.engine import Engine
+        from engine_worker.loop import EngineLoop
+        from engine_worker.runtime.executor import Executor
+
+        def call_followers(name: str, args: Sequence[Any]) -> list[Any]:
+            return ray.get([follower.call_global_func.remote(name, args) for follower in followers])
+
+        self._deltas = DeltaSender(self._node_id)
+        self._finished: dict[str, Future[None]] = {}
+        created = await asyncio.to_thread(
+            Engine.create,
+            self._settings.engine_config().model_dump_json(),
+            self._settings.device,
+            self._deliver,
+            self._recorder,
+            executor=Executor(self._runner, step_addresses, call_followers),
+        )
+        self._loop = EngineLoop(created.engine)
+        self._run_in_background(self._loop.run_forever)
+        assert created.engine_config.max_single_sequence_length is not None
+        return created.engine_config.max_single_sequence_length
+
+    async def watch(self) -> None:
+        """Never returns. It raises when the shard can no longer work."""
+        await asyncio.wrap_future(self._failure)
+
+    # On the leader.
+
+    async def generate(self, request: Request, reply_to: ReturnAddress) -> None:
+        """Lasts as long as the request, and aborts it if cancelled. The tokens go to `reply_to`."""
+        finished: Future[None] = Future()
+        finished.set_running_or_notify_cancel()
+
+        def add(engine: "Engine") -> None:
+            engine.add_request(request)
+            self._deltas.route(request.id, reply_to)
+            self._finished[request.id] = finished
+
+        try:
+            await asyncio.wrap_future(self._loop.call(add))
+            await asyncio.wrap_future(finished)
+        except asyncio.CancelledError:
+            self._loop.call(lambda engine: engine.abort_request(request.id))
+            raise
+
+    async def call_engine(self, method: str, *args: Any) -> Any:
+        return await asyncio.wrap_future(self._loop.call(lambda engine: getattr(engine, method)(*args)))
+
+    # On any shard.
+
+    async def call_global_func(self, name: str, args: Sequence[Any]) -> Any:
+        from engine_worker.runtime.executor import call_global_func
+
+        return call_global_func(name, args)
+
+    async def describe(self) -> dict[str, Any]:
+        place = self._place
+        return {
+            "replica": self._replica,
+            "stage": place.stage,
+            "rank": place.rank,
+            "node": self._node_id,
+            "device": "cpu",
+            "pid": os.getpid(),
+            "serving": self._is_serving,
+        }
+
+    async def dump_event_trace(self) -> str:
+        return self._recorder.dump_json() if self._recorder else "[]"
+
+    def _deliver(self, outputs: list[RequestStreamOutput]) -> None:
+        self._deltas.send(outputs)
+        for output in outputs:
+            if output.is_last:
+                self._finished.pop(output.request_id).set_result(None)
+
+    def _run_in_background(self, loop: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                loop()
+            except Exception as error:
+                self._is_serving = False
+                self._failure.set_exception(error)
+
+        self._is_serving = True
+        threading.Thread(target=run, name="steps", daemon=True).start()

@@ -1,0 +1,40 @@
+"""Turns one choice's tokens into text, piece by piece."""
+
+from collections.abc import Sequence
+
+from engine_worker.tokenizer import Tokenizer
+
+
+class Detokenizer:
+    """Holds back half a character, and anything that may turn out to begin a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, context: Sequence[int], stops: Sequence[str]) -> None:
+        self._tokenizer, self._stream = tokenizer, tokenizer.decode_stream(context)
+        self._stops = [stop for stop in stops if stop]
+        self._undecoded: list[int] = []
+        self._held = ""
+        self.characters = 0  # decoded so far, whether held back or not
+        self.stopped = False
+
+    def add(self, token: int) -> str:
+        """The text that is now certain. Once `stopped`, that is all there is."""
+        self._undecoded.append(token)
+        decoded = self._stream.step(token)
+        if not decoded:
+            return ""
+        self._undecoded.clear()
+        self.characters += len(decoded)
+        text = self._held + decoded
+        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+            self.stopped, self._held = True, ""
+            return text[: min(starts)]
+        certain = next(n for n in range(len(text) + 1) if n == len(text) or self._may_begin_stop(text[n:]))
+        self._held = text[certain:]
+        return text[:certain]
+
+    def finish(self) -> str:
+        """What was held back. An unfinished character becomes U+FFFD."""
+        return self._held + self._tokenizer.decode(self._undecoded)
+
+    def _may_begin_stop(self, tail: str) -> bool:
+        return any(stop.startswith(tail) for stop in self._stops)

@@ -1,0 +1,89 @@
+"""Starts a Ray cluster for this process alone, which talks to nothing beyond this host.
+
+Ray reads most of these settings on import, so nothing may import it before `private_cluster` does.
+"""
+
+import os
+import secrets
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+LOOPBACK_ONLY = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps Ray on 127.0.0.1 on Linux too
+}
+
+
+def running_cluster() -> str | None:
+    """The address of the cluster that `ray.init()` would join."""
+    record = Path(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp", "ray", "ray_current_cluster")
+    address = os.environ.get("RAY_ADDRESS") or (record.read_text().strip() if record.exists() else None)
+    return None if address == "local" else address
+
+
+def fast_proxy_settings(folder: Path) -> dict[str, str]:
+    """HAProxy in place of Serve's Python proxy, with files and ports that no other cluster on the host uses."""
+    return {
+        "RAY_SERVE_ENABLE_HA_PROXY": "1",
+        "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
+        "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
+        "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "3600",  # a reload must not cut long streams
+        "RAY_SERVE_HAPROXY_NBTHREAD": "1",
+        "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": str(folder / "haproxy.cfg"),
+        "RAY_SERVE_HAPROXY_SOCKET_PATH": str(folder / "admin.sock"),
+        "RAY_SERVE_HAPROXY_EXPORTER_SOCKET_PATH": str(folder / "exporter.sock"),
+        "RAY_SERVE_HAPROXY_METRICS_SOCKET_PATH": str(folder / "metrics.sock"),
+        "RAY_SERVE_HAPROXY_SERVER_STATE_BASE": str(folder),
+        "RAY_SERVE_HAPROXY_SERVER_STATE_FILE": str(folder / "server-state"),
+        "RAY_SERVE_HAPROXY_STATS_PORT": str(free_port()),
+        "RAY_SERVE_HAPROXY_METRICS_PORT": str(free_port()),
+    }
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def home_without_metadata_lookups(folder: Path) -> Path:
+    """Ray's dashboard asks the cloud metadata services where it runs, unless its home folder has this file."""
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    return folder
+
+
+def _token_file() -> Path:
+    """Where `ray get-auth-token` looks. Ray would make its token in the stand-in home instead."""
+    path = Path.home() / ".ray" / "auth_token"
+    if not path.exists():
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        path.touch(mode=0o600)
+        path.write_text(secrets.token_hex(32))
+    return path
+
+
+@contextmanager
+def private_cluster() -> Iterator[str | None]:
+    """Connects to a new cluster, gives its dashboard's address, and stops all its processes afterwards."""
+    with tempfile.TemporaryDirectory(prefix="shardserve-") as scratch:
+        # Shards do the work that users wait for, so they should not yield to everything else on the host.
+        tuning = {
+            "RAY_worker_niceness": "0",
+            "RAY_AUTH_TOKEN_PATH": str(_token_file()),
+            **fast_proxy_settings(Path(scratch)),
+        }
+        os.environ.update(tuning | dict(os.environ) | LOOPBACK_ONLY)
+        import ray
+
+        home = str(Path.home())
+        os.environ["HOME"] = str(home_without_metadata_lookups(Path(scratch)))
+        try:
+            # Workers get the real home back: it has the Hub's cache and token, and our own cache.
+            context = ray.init(address="local", runtime_env={"env_vars": {"HOME": home}})
+            os.environ["HOME"] = home
+            yield context.dashboard_url
+        finally:
+            os.environ["HOME"] = home
+            ray.shutdown()

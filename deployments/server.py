@@ -1,0 +1,104 @@
+"""What `shardserve serve` does: deploy the application, and take it down again on a signal."""
+
+import json
+import logging
+import re
+import shlex
+import signal
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from urllib.request import ProxyHandler, build_opener
+
+from deployments.private_ray import private_cluster, running_cluster
+from deployments.settings import ServeSettings
+
+logger = logging.getLogger(__name__)
+
+APP_NAME = "shardserve"
+PROXY_TIMEOUT_S = 30
+
+
+class StartupError(RuntimeError):
+    pass
+
+
+def serve_until_signalled(settings: ServeSettings, host: str, port: int) -> None:
+    """Leaves by KeyboardInterrupt, on SIGTERM too, or by an error."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    address = running_cluster()
+    if address is None:
+        _check_port_is_free(host, port)
+    with _joined_cluster(address) if address else private_cluster() as dashboard:
+        from ray import serve
+
+        from deployments.app import build
+
+        try:
+            serve.start(http_options={"host": host, "port": port})
+            try:
+                serve.run(build(settings.model_dump()), name=APP_NAME)
+            except RuntimeError as error:
+                raise StartupError(_root_cause(str(error))) from error
+            url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+            _wait_for_proxy(url)
+            print(_greeting(settings, url, dashboard), flush=True)
+            while True:
+                signal.pause()
+        finally:
+            logger.info("Stopping")
+            if address:
+                serve.delete(APP_NAME)
+            else:
+                serve.shutdown()
+
+
+@contextmanager
+def _joined_cluster(address: str) -> Iterator[str | None]:
+    import ray
+
+    logger.info("Joining the Ray cluster at %s", address)
+    with ray.init(address=address) as context:
+        yield context.dashboard_url
+
+
+def _check_port_is_free(host: str, port: int) -> None:
+    """HAProxy would share a taken port without a word."""
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        raise StartupError(f"cannot listen on {host} port {port}: {error.strerror}") from error
+
+
+def _root_cause(report: str) -> str:
+    """Serve reports a failed replica as nested tracebacks. The last exception in them is ours."""
+    causes = re.findall(r"^[\w.]+(?:Error|Exception)(?:\(\w+\))?: (.+)$", report, re.MULTILINE)
+    return causes[-1] if causes else report
+
+
+def _wait_for_proxy(url: str) -> None:
+    """Serve calls the application running a moment before its proxy routes to it."""
+    direct, deadline = build_opener(ProxyHandler({})), time.monotonic() + PROXY_TIMEOUT_S
+    while True:
+        try:
+            direct.open(f"{url}/v1/models", timeout=PROXY_TIMEOUT_S).close()
+            return
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise StartupError(f"the application started, but {url} does not reach it: {error}") from error
+            time.sleep(0.1)
+
+
+def _greeting(settings: ServeSettings, url: str, dashboard: str | None) -> str:
+    name = settings.served_model_name
+    sample = {"model": name, "messages": [{"role": "user", "content": "Hello!"}]}
+    lines = [
+        f"\nServing {name} at {url}/v1\n",
+        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' \\",
+        f"    -d {shlex.quote(json.dumps(sample))}\n",
+    ]
+    if dashboard:
+        lines.append(f"Ray dashboard: http://{dashboard} (`ray get-auth-token` prints its token)")
+    return "\n".join([*lines, "Press Ctrl-C to stop."])

@@ -1,0 +1,38 @@
+"""The settings that `serve run` and `shardserve serve` both take."""
+
+from typing import Literal, Self
+
+from pydantic import Field
+
+from engine_worker.checkpoints.source import find_checkpoint
+from engine_worker.config import EngineConfig
+from engine_worker.models.layout import split_model
+
+
+class ServeSettings(EngineConfig):
+    device: Literal["auto", "cpu"] = Field(default="auto", description="Where the shards compute.")
+    cpus_per_shard: float | None = Field(
+        default=None,
+        ge=0.01,
+        allow_inf_nan=False,
+        description="CPUs that each shard reserves and uses. Unset, the shards share the largest node's.",
+    )
+    served_model_name: str | None = Field(default=None, description="The model's name in the API. Unset, it is MODEL.")
+    enable_tracing: bool = Field(default=True, description="Record the event trace.")
+    enable_debug: bool = Field(default=False, description="Add the debug routes that change something.")
+
+    def pinned(self) -> Self:
+        """Checks these settings against the model, and makes them mean the same in every process at any time."""
+        checkpoint = find_checkpoint(self)
+        split_model(checkpoint.model, self.pipeline_parallel_stages, self.tensor_parallel_shards)
+        return self.model_copy(
+            update={
+                "model": f"HF://{checkpoint.repository}" if checkpoint.repository else str(checkpoint.folder),
+                "revision": checkpoint.commit,
+                "served_model_name": self.served_model_name or self.model,
+                "cache_dir": self.cache_dir and self.cache_dir.expanduser().absolute(),
+            }
+        )
+
+    def engine_config(self) -> EngineConfig:
+        return EngineConfig(**self.model_dump(include=set(EngineConfig.model_fields)))

@@ -1,0 +1,72 @@
+"""Slices, quantizes and caches one shard's weights.
+
+A weights file holds the parameters in the model's order, each padded to a multiple of 64 bytes, with no header.
+"""
+
+import logging
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from tvm.relax.frontend import nn
+
+from engine_worker.checkpoints.cache import Entry, cached_file
+from engine_worker.checkpoints.progress import Progress
+from engine_worker.checkpoints.reader import TensorReader
+from engine_worker.kernels.operations import Kernels
+from engine_worker.models.layout import GROUP
+from engine_worker.models.llama import Llama
+from engine_worker.models.parameters import Cut, MatrixSource, VectorSource
+
+logger = logging.getLogger(__name__)
+
+ALIGNMENT = 64
+ROWS_AT_ONCE = 16 * GROUP  # bounds the memory that converting takes
+
+
+def converted_weights(model: Llama, files: list[Path], cache_root: Path) -> Entry:
+    identities = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    key = (identities, model.config, model.part, model.kernels.name)
+    return cached_file(cache_root, "weights.bin", key, lambda path: _convert(model, TensorReader(files), path))
+
+
+def split_parameters(model: Llama, content: np.ndarray) -> list[np.ndarray]:
+    """Views of a weights file's bytes, one for each parameter."""
+    views, offset = [], 0
+    for parameter in model.parameters():
+        view = content[offset : offset + _size(parameter)].view(str(parameter.dtype))
+        views.append(view.reshape(parameter.shape))
+        offset += view.nbytes + -view.nbytes % ALIGNMENT
+    return views
+
+
+def _size(parameter: nn.Parameter) -> int:
+    return int(math.prod(parameter.shape)) * np.dtype(str(parameter.dtype)).itemsize
+
+
+def _convert(model: Llama, reader: TensorReader, path: Path) -> None:
+    activity = f"Converting the weights of {model.part.place} to {model.kernels.name}"
+    logger.info("%s", activity)
+    progress, total = Progress(activity), sum(map(_size, model.parameters()))
+    with path.open("wb") as file:
+        for parameter in model.parameters():
+            for piece in _pieces(model.declared.source(parameter), reader, model.kernels):
+                file.write(piece.tobytes())
+                progress.report(file.tell(), total)
+            file.write(bytes(-file.tell() % ALIGNMENT))
+
+
+def _pieces(source: MatrixSource | VectorSource, reader: TensorReader, kernels: Kernels) -> Iterator[np.ndarray]:
+    def packed(cut: Cut) -> Iterator[np.ndarray]:
+        for start in range(0, len(cut.rows), ROWS_AT_ONCE):
+            yield kernels.pack(reader.read(cut.name, cut.shape, cut.rows[start : start + ROWS_AT_ONCE], cut.columns))
+
+    if isinstance(source, VectorSource):
+        yield reader.read(source.name, (source.size,), range(source.size))
+    elif source.interleaved:
+        for pieces in zip(*map(packed, source.cuts), strict=True):
+            yield np.stack(pieces, axis=1)
+    else:
+        for cut in source.cuts:
+            yield from packed(cut)

@@ -1,0 +1,61 @@
+"""Settings of an engine, and of one request."""
+
+import secrets
+from pathlib import Path
+from typing import Annotated, Literal
+
+import platformdirs
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+
+from engine_worker.scheduling.step import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, PAGE
+
+Temperature = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+TopP = Annotated[float, Field(ge=0, le=1)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+ChoiceCount = Annotated[int, Field(ge=1, le=128)]
+TopLogprobs = Annotated[int, Field(ge=0, le=20)]
+
+
+class EngineConfig(BaseModel):
+    """`mode` fills in the limits that are left unset."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    model: str = Field(min_length=1, description="A folder, a config file in one, owner/name or HF://owner/name.")
+    revision: str | None = Field(default=None, description="Branch, tag or commit of a model on the Hub.")
+    quantization: Literal["q0f32", "q8"] = Field(default="q8", description="Format of the weights.")
+    tensor_parallel_shards: PositiveInt = Field(default=1, description="Shards that split each layer.")
+    pipeline_parallel_stages: PositiveInt = Field(default=1, description="Stages that split the layers.")
+    mode: Literal["interactive", "local", "server"] = Field(
+        default="server", description="Size the engine for one user, a few or many."
+    )
+    max_num_sequence: int | None = Field(
+        default=None, ge=1, le=MAX_STEP_SEQUENCES, description="Sequences that run at once."
+    )
+    max_total_sequence_length: int | None = Field(default=None, ge=PAGE, description="Tokens that the KV cache holds.")
+    max_single_sequence_length: int | None = Field(
+        default=None, ge=2, description="Tokens of one prompt and its answer."
+    )
+    prefill_chunk_size: int | None = Field(default=None, ge=1, le=MAX_STEP_TOKENS, description="Tokens in one step.")
+    prefix_cache_mode: Literal["radix", "disable"] = Field(
+        default="radix", description="Whether prompts that begin alike share KV pages."
+    )
+    cache_dir: Path | None = Field(default=None, description="Where compiled libraries and quantized weights are kept.")
+
+    @property
+    def cache_root(self) -> Path:
+        return self.cache_dir.expanduser() if self.cache_dir else platformdirs.user_cache_path("shardserve")
+
+
+class GenerationConfig(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    n: ChoiceCount = 1
+    temperature: Temperature = 1.0
+    top_p: TopP = 1.0
+    seed: Seed = Field(default_factory=lambda: secrets.randbits(63))
+    max_tokens: PositiveInt | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+    stop_token_ids: tuple[int, ...] | None = None  # None stands for the model's own
+    ignore_eos: bool = False

@@ -1,0 +1,77 @@
+"""What goes into the engine, and what comes out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from engine_worker.config import GenerationConfig
+from engine_worker.errors import RequestError
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+@dataclass(frozen=True)
+class TextData:
+    text: str
+
+
+@dataclass(frozen=True)
+class TokenData:
+    token_ids: Sequence[int]
+
+
+Data = TextData | TokenData
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    inputs: Sequence[Data]
+    generation_config: GenerationConfig = field(default_factory=GenerationConfig)
+
+
+@dataclass
+class SingleRequestStreamOutput:
+    """What one choice gained in one step. A stop token is included, with the finish reason `stop`."""
+
+    delta_token_ids: list[int] = field(default_factory=list)
+    # One for each token: {"token_id", "logprob", "top_logprobs": [[token id, logprob], ...]}
+    delta_logprob_json_strs: list[str] | None = None
+    finish_reason: FinishReason | None = None
+    request_final_usage_json_str: str | None = None
+    extra_prefix_string: str = ""
+    error: str | None = None  # the cause, when the finish reason is `error`
+
+
+@dataclass
+class RequestStreamOutput:
+    """One output for each choice. A request's last one has a single output, which holds only the usage."""
+
+    request_id: str
+    outputs: list[SingleRequestStreamOutput]
+
+    def unpack(self) -> tuple[str, list[SingleRequestStreamOutput]]:
+        return self.request_id, self.outputs
+
+    @property
+    def is_last(self) -> bool:
+        return self.outputs[0].request_final_usage_json_str is not None
+
+
+RequestStreamCallback = Callable[[list[RequestStreamOutput]], None]
+
+
+def check_prompt(tokens: Sequence[int], vocab_size: int, context: int, param: str = "prompt") -> None:
+    """Refuses a prompt that the engine cannot answer with at least one token."""
+    if not tokens:
+        raise RequestError("The prompt is empty.", param)
+    if len(tokens) >= context:
+        raise RequestError(
+            f"This model's maximum context length is {context} tokens, including the answer. "
+            f"The prompt has {len(tokens)} tokens.",
+            param,
+            "context_length_exceeded",
+        )
+    for token in (min(tokens), max(tokens)):
+        if not 0 <= token < vocab_size:
+            raise RequestError(f"Token id {token} is outside the vocabulary, 0 to {vocab_size - 1}.", param)

@@ -1,0 +1,213 @@
+"""The engine: schedule a step, run it on every shard, sample, and report."""
+
+import json
+import logging
+import operator
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import tvm
+
+from engine_worker.config import EngineConfig, GenerationConfig
+from engine_worker.data import (
+    Request,
+    RequestStreamCallback,
+    RequestStreamOutput,
+    SingleRequestStreamOutput,
+    TextData,
+    check_prompt,
+)
+from engine_worker.errors import RequestError, loading
+from engine_worker.generation import Generation
+from engine_worker.metrics import EngineMetrics
+from engine_worker.models.layout import Place
+from engine_worker.runtime.executor import Executor
+from engine_worker.runtime.host import free_memory, usable_cores
+from engine_worker.runtime.runner import ShardRunner
+from engine_worker.scheduling.limits import Limits, choose_limits
+from engine_worker.scheduling.scheduler import Batch, Scheduler
+from engine_worker.scheduling.step import Chunk, Step
+from engine_worker.tokenizer import Tokenizer
+from engine_worker.trace import EventTraceRecorder, mark, span
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class EngineCreationOutput:
+    engine: "Engine"
+    engine_config: EngineConfig  # with every limit filled in
+    default_generation_config: GenerationConfig
+
+
+class Engine:
+    """Not thread-safe: `EngineLoop` runs one for several threads."""
+
+    @classmethod
+    def create(
+        cls,
+        config_json: str,
+        device: str | tvm.runtime.Device,
+        request_stream_callback: RequestStreamCallback,
+        trace_recorder: EventTraceRecorder | None = None,
+        *,
+        executor: Executor | None = None,
+    ) -> EngineCreationOutput:
+        """Loads the model into this process, unless an executor brings shards that have loaded it."""
+        config = EngineConfig.model_validate_json(config_json)
+        if device not in ("auto", "cpu") and not (isinstance(device, tvm.runtime.Device) and device == tvm.cpu()):
+            raise ValueError(f"the device {device!r} is not supported; use 'cpu' or 'auto'")
+        if executor is None:
+            if config.tensor_parallel_shards * config.pipeline_parallel_stages > 1:
+                raise ValueError("several shards need Ray actors; start them with `shardserve serve` or `serve run`")
+            executor = Executor(ShardRunner(config, Place(), usable_cores(), trace_recorder))
+        runner = executor.runner
+        tokenizer = Tokenizer(runner.checkpoint.folder)
+
+        with loading("KV cache"):
+            model_context = runner.checkpoint.model.max_position_embeddings
+            limits = choose_limits(config, model_context, free_memory(), runner.group_bytes_per_token)
+            executor.allocate_cache(limits.pages, limits.max_single_sequence_length)
+        logger.info("Mode %s: %s", config.mode, ", ".join(f"{name}={n}" for name, n in asdict(limits).items()))
+
+        with loading("inference"):
+            executor.submit(Step([Chunk("warm-up", 0, [0], [0], wants_logits=True, is_decode=False)]))
+            executor.collect()
+
+        config = config.model_copy(update=asdict(limits))
+        engine = cls(config, limits, executor, tokenizer, request_stream_callback, trace_recorder)
+        return EngineCreationOutput(engine, config, runner.checkpoint.default_generation)
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        limits: Limits,
+        executor: Executor,
+        tokenizer: Tokenizer,
+        request_stream_callback: RequestStreamCallback,
+        recorder: EventTraceRecorder | None,
+    ) -> None:
+        self.request_stream_callback = request_stream_callback
+        self._config, self._limits, self._executor = config, limits, executor
+        self._tokenizer, self._recorder = tokenizer, recorder
+        self._generations: dict[str, Generation] = {}
+        self._in_flight: deque[Batch] = deque()
+        self.reset()
+
+    def add_request(self, request: Request) -> None:
+        """Raises `RequestError`, and changes nothing, if the request cannot be served."""
+        if request.id in self._generations:
+            raise RequestError(f"A request with the id {request.id!r} is still running.")
+        checkpoint, config = self._executor.runner.checkpoint, request.generation_config
+        prompt, context = self._tokenize(request), self._limits.max_single_sequence_length
+        check_prompt(prompt, checkpoint.model.vocab_size, context)
+        stop_tokens = config.stop_token_ids
+        if stop_tokens is None:
+            stop_tokens = checkpoint.default_generation.stop_token_ids
+        generation = self._generations[request.id] = Generation(request.id, prompt, config, stop_tokens or (), context)
+        for sequence in generation.sequences:
+            self._scheduler.add(sequence)
+        mark(self._recorder, request.id, "request added to engine")
+
+    def abort_request(self, request_id: str) -> None:
+        """Does nothing if the request has ended."""
+        if (generation := self._generations.get(request_id)) is None:
+            return
+        mark(self._recorder, request_id, "abort")
+        outputs = {s.choice: SingleRequestStreamOutput(finish_reason="abort") for s in generation.unfinished}
+        self.request_stream_callback(self._settle(generation, outputs))
+
+    def abort_all_requests(self) -> None:
+        for request_id in list(self._generations):
+            self.abort_request(request_id)
+
+    def step(self) -> None:
+        began = time.monotonic()
+        while len(self._in_flight) < self._config.pipeline_parallel_stages and (batch := self._schedule()):
+            self._executor.submit(batch.step)
+            self._in_flight.append(batch)
+        if self._in_flight:
+            outputs = self._apply(self._in_flight.popleft(), self._executor.collect())
+            self._metrics.engine_step_time_sum += time.monotonic() - began
+            if outputs:
+                self.request_stream_callback(outputs)
+
+    def empty(self) -> bool:
+        return not self._generations and not self._in_flight
+
+    def reset(self) -> None:
+        """Aborts every request, and clears the prefix cache and the metrics."""
+        self.abort_all_requests()
+        while self._in_flight:
+            self.step()
+        self._metrics = EngineMetrics()
+        self._scheduler = Scheduler(
+            self._limits.pages,
+            self._limits.max_num_sequence,
+            self._limits.prefill_chunk_size,
+            share_prefixes=self._config.prefix_cache_mode == "radix",
+            stages=self._config.pipeline_parallel_stages,
+        )
+
+    def json_metrics(self) -> str:
+        scheduler = self._scheduler
+        state = {
+            "running_sequences": len(scheduler.running),
+            "waiting_sequences": len(scheduler.waiting),
+            "kv_pages_in_use": scheduler.pool.in_use,
+            "kv_pages": scheduler.pool.size,
+        }
+        return json.dumps(asdict(self._metrics) | state)
+
+    def debug_call_func_on_all_workers(self, name: str, args: Sequence[Any] | None = None) -> list[Any]:
+        """Calls a registered TVM global function on every shard. Results come by stage, then by rank."""
+        return self._executor.call_on_all_workers(name, args or ())
+
+    def _tokenize(self, request: Request) -> list[int]:
+        prompt: list[int] = []
+        for data in request.inputs:
+            if isinstance(data, TextData):
+                prompt += self._tokenizer.encode(data.text, add_special_tokens=not prompt)
+            else:
+                prompt += map(operator.index, data.token_ids)
+        return prompt
+
+    def _schedule(self) -> Batch | None:
+        batch = self._scheduler.schedule()
+        mark(self._recorder, [sequence.request_id for sequence in batch.preempted], "preempt")
+        self._metrics.count_batch(batch)
+        return batch if batch.sequences else None
+
+    def _apply(self, batch: Batch, logits: np.ndarray) -> list[RequestStreamOutput]:
+        awaiting = batch.awaiting_tokens()
+        advanced: dict[str, dict[int, SingleRequestStreamOutput]] = {s.request_id: {} for _, s in awaiting}
+        with span(self._recorder, list(advanced), "sampling"):
+            for row, sequence in awaiting:
+                generation = self._generations[sequence.request_id]
+                advanced[sequence.request_id][sequence.choice] = generation.advance(sequence, logits[row])
+        return [
+            output
+            for request_id, outputs in advanced.items()
+            for output in self._settle(self._generations[request_id], outputs)
+        ]
+
+    def _settle(self, generation: Generation, news: dict[int, SingleRequestStreamOutput]) -> list[RequestStreamOutput]:
+        """Retires what these outputs, by choice, have finished. Returns all that the caller is to be told."""
+        outputs = [news.get(s.choice) or SingleRequestStreamOutput() for s in generation.sequences]
+        error = next((output.error for output in outputs if output.error), None)
+        for sequence in generation.unfinished:
+            output = outputs[sequence.choice]
+            if error:
+                output.finish_reason, output.error = "error", error
+            if output.finish_reason:
+                self._scheduler.finish(sequence)
+        told = [RequestStreamOutput(generation.request_id, outputs)]
+        if not generation.unfinished:
+            del self._generations[generation.request_id]
+            self._metrics.count_request(generation)
+            told.append(RequestStreamOutput(generation.request_id, [generation.usage()]))
+        return told

@@ -1,0 +1,203 @@
+"""Paged attention: one online-softmax recurrence for prefill and decode.
+
+A cache is [page, KV head, keys or values, PAGE * head size]. Keys lie as [dimension, token], so scores need no
+sum across lanes; values lie as [token, dimension]. A task takes one KV head and one run: the rows of a
+sequence that fall in one page. It meets the keys in blocks at fixed positions, always read from the cache,
+so a row's arithmetic does not depend on which rows it came with.
+"""
+
+from itertools import accumulate
+
+from tvm.tirx.script import builder as T
+
+from engine_worker.kernels.cpu.processors import Processor
+from engine_worker.kernels.cpu.vectors import (
+    LOG2_E,
+    Sums,
+    convert,
+    cover,
+    exp2,
+    fma,
+    lanes,
+    parallel,
+    reduce,
+    splat,
+    vectors_per_pass,
+)
+from engine_worker.kernels.ir import Buffer, Expr, ceil_div, index, let, local, loop, store, when
+from engine_worker.kernels.operations import Heads
+from engine_worker.scheduling.step import PAGE
+
+KEYS, VALUES = 0, 1
+BLOCK_PAGES = 8
+TALLEST_TILE = 6
+UNSEEN = -1e30
+
+
+class _Run:
+    """One task's head and rows."""
+
+    def __init__(self, runs: Buffer, page_table: Buffer, task: Expr) -> None:
+        self.head, run = let(task // runs.shape[0]), let(task % runs.shape[0])
+        self.first_row, self.rows, self.position, self._table = (let(index(runs[run, field])) for field in range(4))
+        self.last_page = let(self.position // PAGE)
+        self._page_table = page_table
+
+    def page(self, number: Expr) -> Expr:
+        """Where the sequence's page of this number is in the cache."""
+        return let(index(self._page_table[self._table + number]))
+
+
+def _rotated(qkv: Buffer, rotations: Buffer, run: _Run, row: Expr, head: Expr, size: int) -> list[tuple[int, Expr]]:
+    """A head after RoPE, as vectors with the dimension at which each begins."""
+    half, vectors = size // 2, []
+    for start in range(0, half, PAGE):
+        a, b = (let(qkv[run.first_row + row, lanes(head * size + at, PAGE)]) for at in (start, half + start))
+        cos, sin = (let(rotations[run.position + row, lanes(at, PAGE)]) for at in (start, half + start))
+        vectors += [(start, fma(a, cos, -(b * sin))), (half + start, fma(b, cos, a * sin))]
+    return vectors
+
+
+def store_kv(heads: Heads, qkv: Buffer, rotations: Buffer, runs: Buffer, page_table: Buffer, cache: Buffer) -> None:
+    dtype = str(cache.ty.dtype)
+    with parallel(heads.kv * runs.shape[0]) as task:
+        run = _Run(runs, page_table, task)
+        page = run.page(run.last_page)
+        with loop(run.rows) as row:
+            token = let(run.position % PAGE + row)
+            for start, key in _rotated(qkv, rotations, run, row, heads.queries + run.head, heads.size):
+                transposed = T.ramp(start * PAGE + token, index(PAGE), PAGE)
+                store(cache, [page, run.head, KEYS, transposed], convert(key, dtype))
+            value = qkv[run.first_row + row, lanes((heads.queries + heads.kv + run.head) * heads.size, heads.size)]
+            store(cache, [page, run.head, VALUES, lanes(token * heads.size, heads.size)], convert(value, dtype))
+
+
+def attend(
+    processor: Processor,
+    heads: Heads,
+    qkv: Buffer,
+    rotations: Buffer,
+    runs: Buffer,
+    page_table: Buffer,
+    cache: Buffer,
+    out: Buffer,
+) -> None:
+    # A decoding row's queries make one tile.
+    tiles = sorted({TALLEST_TILE, 1, *(n % TALLEST_TILE for n in heads.queries_per_kv)} - {0}, reverse=True)
+    with parallel(heads.kv * runs.shape[0]) as task:
+        run = _Run(runs, page_table, task)
+        state = _Recurrence(processor, heads, run, cache)
+        sharing = _look_up(heads.queries_per_kv, run.head)
+        first_head = _look_up(tuple(accumulate(heads.queries_per_kv, initial=0)), run.head)
+
+        with loop(run.rows) as row, loop(sharing) as head:
+            query = _rotated(qkv, rotations, run, row, first_head + head, heads.size)
+            state.begin(row * sharing + head, query, run.position + row)
+        with loop(run.last_page // BLOCK_PAGES + 1) as block:
+            cover(run.rows * sharing, tiles, lambda first, count: state.advance(block * BLOCK_PAGES, first, count))
+        with loop(run.rows) as row, loop(sharing) as head:
+            at = lanes((first_head + head) * heads.size, heads.size)
+            store(out, [run.first_row + row, at], state.result(row * sharing + head))
+
+
+def _look_up(table: tuple[int, ...], at: Expr) -> Expr:
+    value = index(table[0])
+    for position, entry in enumerate(table[1:], start=1):
+        value = T.Select(at >= position, index(entry), value)
+    return let(value)
+
+
+class _Recurrence:
+    """The running softmax of every query in a run."""
+
+    def __init__(self, processor: Processor, heads: Heads, run: _Run, cache: Buffer) -> None:
+        self.accumulators, self.size, self.run, self.cache = processor.attention_accumulators, heads.size, run, cache
+        most = PAGE * max(heads.queries_per_kv)
+        self.queries, self.mixed = local(most, self.size), local(most, self.size)
+        self.positions, self.peaks, self.totals = local(most, dtype="int32"), local(most), local(most, PAGE)
+        self.scores, self.decays = local(TALLEST_TILE, BLOCK_PAGES * PAGE), local(TALLEST_TILE, PAGE)
+
+    def begin(self, query: Expr, vectors: list[tuple[int, Expr]], position: Expr) -> None:
+        for start, vector in vectors:
+            store(self.queries, [query, lanes(start, PAGE)], vector * splat(LOG2_E / self.size**0.5, PAGE))
+            store(self.mixed, [query, lanes(start, PAGE)], splat(0.0, PAGE))
+        store(self.positions, [query], T.Cast("int32", position))
+        store(self.peaks, [query], T.float32(UNSEEN))
+        store(self.totals, [query, lanes(0, PAGE)], splat(0.0, PAGE))
+
+    def advance(self, first_page: Expr, first: Expr, count: int) -> None:
+        """Takes `count` queries through one block of keys."""
+        pages = let(T.min(self.run.last_page + 1 - first_page, index(BLOCK_PAGES)))
+        self._score(first_page, pages, first, count)
+        self._weigh(first_page, pages, first, count)
+        self._mix(first_page, pages, first, count)
+
+    def result(self, query: Expr) -> Expr:
+        total = reduce("fadd", self.totals[query, lanes(0, PAGE)])
+        return self.mixed[query, lanes(0, self.size)] / splat(total, self.size)
+
+    def _score(self, first_page: Expr, pages: Expr, first: Expr, count: int) -> None:
+        together = vectors_per_pass(self.accumulators, count, BLOCK_PAGES)
+        with loop(ceil_div(pages, together)) as turn:
+            numbers = [turn * together + n for n in range(together)]
+            # Past the end, the last page is scored again and the result ignored.
+            places = [self.run.page(T.min(first_page + number, self.run.last_page)) for number in numbers]
+            sums = Sums([[splat(0.0, PAGE)] * together] * count)
+            with loop(self.size) as dimension:
+                keys = [self.cache[place, self.run.head, KEYS, lanes(dimension * PAGE, PAGE)] for place in places]
+                sums.add_products([self.queries[first + q, dimension] for q in range(count)], keys)
+            for q in range(count):
+                for n, number in enumerate(numbers):
+                    store(self.scores, [q, lanes(number * PAGE, PAGE)], sums[q, n])
+
+    def _weigh(self, first_page: Expr, pages: Expr, first: Expr, count: int) -> None:
+        """Turns scores into weights relative to the highest score so far."""
+        whole = lanes(0, PAGE)
+        with when(first_page + pages > self.run.last_page), loop(count) as q:
+            at = (q, lanes((pages - 1) * PAGE, PAGE))
+            seen = T.ramp(0, 1, PAGE) <= splat(self.positions[first + q] % PAGE, PAGE)
+            store(self.scores, at, T.Select(seen, self.scores[at], splat(UNSEEN, PAGE)))
+
+        highest = local(count, PAGE)
+        for q in range(count):
+            store(highest, [q, whole], splat(self.peaks[first + q], PAGE))
+        with loop(pages) as page:
+            for q in range(count):
+                store(highest, [q, whole], T.max(highest[q, whole], self.scores[q, lanes(page * PAGE, PAGE)]))
+        for q in range(count):
+            peak = let(reduce("fmax", highest[q, whole]))
+            store(self.decays, [q, whole], exp2(splat(self.peaks[first + q] - peak, PAGE)))
+            store(self.peaks, [first + q], peak)
+
+        with loop(count) as q:
+            total = local(PAGE)
+            store(total, [whole], splat(0.0, PAGE))
+            with loop(pages) as page:
+                at = (q, lanes(page * PAGE, PAGE))
+                weights = let(exp2(self.scores[at] - splat(self.peaks[first + q], PAGE)))
+                store(self.scores, at, weights)
+                store(total, [whole], total[whole] + weights)
+            at = (first + q, whole)
+            store(self.totals, at, fma(self.totals[at], self.decays[q, whole], total[whole]))
+
+    def _mix(self, first_page: Expr, pages: Expr, first: Expr, count: int) -> None:
+        together = vectors_per_pass(self.accumulators, count, self.size // PAGE)
+        with loop(self.size // PAGE // together) as turn:
+            starts = [(turn * together + n) * PAGE for n in range(together)]
+            sums = Sums(
+                [
+                    [self.mixed[first + q, lanes(start, PAGE)] * self.decays[q, lanes(0, PAGE)] for start in starts]
+                    for q in range(count)
+                ]
+            )
+            with loop(pages) as page:
+                place = self.run.page(first_page + page)
+                # Slots past the run hold another request's leftovers, and even a weight of 0 would let a NaN in.
+                written = T.min(self.run.position + self.run.rows - (first_page + page) * PAGE, index(PAGE))
+                with loop(written) as token:
+                    at = [lanes(token * self.size + start, PAGE) for start in starts]
+                    values = [self.cache[place, self.run.head, VALUES, part] for part in at]
+                    sums.add_products([self.scores[q, page * PAGE + token] for q in range(count)], values)
+            for q in range(count):
+                for n, start in enumerate(starts):
+                    store(self.mixed, [first + q, lanes(start, PAGE)], sums[q, n])

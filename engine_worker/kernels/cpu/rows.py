@@ -1,0 +1,45 @@
+"""Kernels that work on one row at a time."""
+
+from tvm.tirx.script import builder as T
+
+from engine_worker.kernels.cpu.formats import TILE, Block, Format
+from engine_worker.kernels.cpu.vectors import fma, lanes, parallel, reduce, splat
+from engine_worker.kernels.ir import Buffer, index, let, local, loop, store, when
+from engine_worker.models.layout import GROUP
+
+
+def embed(format: Format, first_token: int, tokens: Buffer, matrix: Buffer, out: Buffer) -> None:
+    with parallel(out.shape[0]) as row, loop(matrix.shape[1]) as group:
+        token = let(index(tokens[row]) - first_token)
+        store(out, [row, lanes(group * GROUP, GROUP)], splat(0.0, GROUP))
+        with when(T.And(token >= 0, token < matrix.shape[0] * TILE)), loop(GROUP) as position:
+            weight = format.unpack(Block(matrix, token // TILE, group), token % TILE, position)
+            store(out, [row, group * GROUP + position], weight)
+
+
+def prepare(format: Format, x: Buffer, inputs: Buffer) -> None:
+    """Puts activations in the form that the matmul reads."""
+    with parallel(x.shape[0]) as row, loop(inputs.shape[1]) as group:
+        format.store_input(x[row, lanes(group * GROUP, GROUP)], inputs, row, group)
+
+
+def prepare_normed(format: Format, epsilon: float, x: Buffer, weight: Buffer, inputs: Buffer) -> None:
+    """`prepare`, after an RMS norm."""
+    whole = lanes(0, GROUP)
+    with parallel(x.shape[0]) as row:
+        squares = local(GROUP)
+        store(squares, [whole], splat(0.0, GROUP))
+        with loop(inputs.shape[1]) as group:
+            values = let(x[row, lanes(group * GROUP, GROUP)])
+            store(squares, [whole], fma(values, values, squares[whole]))
+        mean = reduce("fadd", squares[whole]) / T.float32(int(x.shape[1]))
+        scale = let(splat(T.float32(1) / T.sqrt(mean + T.float32(epsilon)), GROUP))
+        with loop(inputs.shape[1]) as group:
+            at = lanes(group * GROUP, GROUP)
+            format.store_input(x[row, at] * scale * weight[at], inputs, row, group)
+
+
+def take_rows(x: Buffer, rows: Buffer, out: Buffer) -> None:
+    with loop(out.shape[0]) as row, loop(int(out.shape[1]) // GROUP) as group:
+        at = lanes(group * GROUP, GROUP)
+        store(out, [row, at], x[index(rows[row]), at])

@@ -1,0 +1,123 @@
+"""Vector arithmetic that LLVM maps onto whatever registers the processor has."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from tvm.tirx.script import builder as T
+
+from engine_worker.kernels.ir import Buffer, Expr, index, let, local, loop, store
+
+LOG2_E = math.log2(math.e)
+# Adding this to a small float leaves the nearest integer in the low bits of the sum.
+ROUNDER, ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+# 2^x on [-1/2, 1/2], highest power first. The coefficients are those of Cephes' exp2f.
+EXP2_SERIES = (1.535336e-4, 1.339887e-3, 9.618437e-3, 5.550332e-2, 2.402265e-1, 6.931472e-1, 1.0)
+
+
+def parallel(extent: Expr) -> Expr:
+    return T.parallel(index(extent))
+
+
+def lanes(start: Expr, count: int) -> Expr:
+    """An index that reads or writes `count` neighbours as one vector."""
+    return T.ramp(index(start), T.int64(1), count)
+
+
+def splat(value: Expr, count: int) -> Expr:
+    return T.broadcast(T.float32(value) if isinstance(value, float) else value, count)
+
+
+def width(vector: Expr) -> int:
+    return int(vector.ty.dtype.lanes)
+
+
+def convert(vector: Expr, dtype: str) -> Expr:
+    return T.Cast(f"{dtype}x{width(vector)}", vector)
+
+
+def view(vector: Expr, dtype: str, count: int) -> Expr:
+    """The same bits as `count` lanes of another type."""
+    return T.reinterpret(f"{dtype}x{count}", vector)
+
+
+def fma(a: Expr, b: Expr, c: Expr) -> Expr:
+    """Spelled out so that every tile size rounds alike, whatever the optimizer would choose."""
+    return T.call_llvm_pure_intrin(str(a.ty.dtype), "llvm.fmuladd", a, b, c)
+
+
+def reduce(operation: str, vector: Expr) -> Expr:
+    """Folds the lanes with one of LLVM's reductions. `fadd` goes in lane order."""
+    start = [T.float32(0)] if operation == "fadd" else []
+    scalar = str(vector.ty.dtype).split("x")[0]
+    return T.call_llvm_pure_intrin(scalar, f"llvm.vector.reduce.{operation}", *start, vector)
+
+
+def nearest_int(x: Expr) -> Expr:
+    count = width(x)
+    return view(x + splat(ROUNDER, count), "int32", count) - splat(ROUNDER_BITS, count)
+
+
+def exp2(x: Expr) -> Expr:
+    """2^x for x <= 0, and exactly 0 far below. TVM's own makes a libm call for each lane."""
+    x = let(x)
+    count = width(x)
+    whole = let(nearest_int(x))
+    part = let(x - convert(whole, "float32"))
+    series = splat(EXP2_SERIES[0], count)
+    for coefficient in EXP2_SERIES[1:]:
+        series = fma(series, part, splat(coefficient, count))
+    power = view((whole + splat(127, count)) << splat(23, count), "float32", count)
+    return T.Select(x < splat(-100.0, count), splat(0.0, count), series * power)
+
+
+def silu(x: Expr) -> Expr:
+    x = let(x)
+    count = width(x)
+    decay = let(exp2(T.abs(x) * splat(-LOG2_E, count)))
+    return T.Select(x < splat(0.0, count), x * decay, x) / (decay + splat(1.0, count))
+
+
+def prefetch(buffer: Buffer, at: Sequence[Expr]) -> None:
+    """Asks for a cache line. An address outside the buffer is harmless."""
+    read, keep_in_l2, data = 0, 2, 1
+    T.evaluate(T.call_llvm_intrin("void", "llvm.prefetch", T.address_of(buffer[tuple(at)]), read, keep_in_l2, data))
+
+
+def cover(count: Expr, sizes: Sequence[int], tile: Callable[[Expr, int], None]) -> None:
+    """Calls `tile(first, size)` over `count` items, with the largest sizes that fit. The last size must be 1."""
+    done = index(0)
+    for size in sizes:
+        tiles = let((count - done) // size)
+        with loop(tiles) as number:
+            tile(let(done + number * size), size)
+        done = let(done + tiles * size)
+
+
+def vectors_per_pass(accumulators: int, height: int, vectors: int) -> int:
+    """The widest even share of `vectors` for which a tile of this height stays in registers."""
+    return max(n for n in range(1, vectors + 1) if vectors % n == 0 and (n == 1 or n * height <= accumulators))
+
+
+class Sums:
+    """A grid of float32 vector sums, small enough to stay in registers."""
+
+    def __init__(self, initial: list[list[Expr]]) -> None:
+        self._width = width(initial[0][0])
+        self._grid = local(len(initial), len(initial[0]), self._width)
+        for row, values in enumerate(initial):
+            for column, value in enumerate(values):
+                store(self._grid, [row, column, lanes(0, self._width)], value)
+
+    def __getitem__(self, at: tuple[int, int]) -> Expr:
+        return self._grid[(*at, lanes(0, self._width))]
+
+    def add_product(self, row: int, column: int, a: Expr, b: Expr) -> None:
+        store(self._grid, [row, column, lanes(0, self._width)], fma(a, b, self[row, column]))
+
+    def add_products(self, scalars: list[Expr], vectors: list[Expr]) -> None:
+        """Adds each row's scalar times each column's vector."""
+        vectors = [let(convert(vector, "float32")) for vector in vectors]
+        for row, scalar in enumerate(scalars):
+            spread = let(splat(scalar, self._width))
+            for column, vector in enumerate(vectors):
+                self.add_product(row, column, spread, vector)

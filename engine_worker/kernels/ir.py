@@ -1,0 +1,81 @@
+"""Helpers for writing kernels with TVM's IR builder.
+
+A kernel is a Python function that emits TIR as it runs. A Python loop is unrolled in the result; a
+`with loop(...)` block is a loop in the result.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+from tvm import tirx
+from tvm.relax.frontend import nn
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.script import builder as T
+
+Expr: TypeAlias = Any
+Buffer: TypeAlias = Any
+Kernel: TypeAlias = Callable[..., None]
+Options: TypeAlias = tuple[object, ...]  # hashable
+Shape: TypeAlias = Sequence[Expr]
+TensorType: TypeAlias = tuple[tuple[int | str, ...], str]  # a size that varies goes by its name
+
+
+def call(kernel: Kernel, options: Options, inputs: list[nn.Tensor], shape: Shape, dtype: str = "float32") -> nn.Tensor:
+    """Adds `kernel(*options, *inputs, output)` to the Relax function being built, and returns the output."""
+    output = nn.Tensor.placeholder(shape, dtype)
+    return nn.op.tensor_ir_op(_define(kernel, options, _types([*inputs, output])), kernel.__name__, inputs, output)
+
+
+def update(kernel: Kernel, options: Options, inputs: list[nn.Tensor]) -> nn.Tensor:
+    """Like `call`, for a kernel that changes its last input in place."""
+    changed = nn.Tensor.placeholder(inputs[-1].shape, inputs[-1].dtype)
+    function = _define(kernel, options, _types(inputs))
+    return nn.op.tensor_ir_inplace_op(function, kernel.__name__, inputs, len(inputs) - 1, changed)
+
+
+def _types(tensors: list[nn.Tensor]) -> tuple[TensorType, ...]:
+    return tuple((tuple(n if isinstance(n, int) else n.name for n in t.shape), str(t.dtype)) for t in tensors)
+
+
+@lru_cache(maxsize=64)  # every layer asks for the same kernels
+def _define(kernel: Kernel, options: Options, types: tuple[TensorType, ...]) -> tirx.PrimFunc:
+    sizes = {n: index(n) if isinstance(n, int) else tirx.Var(n, "int64") for shape, _ in types for n in shape}
+    with IRBuilder() as builder, T.prim_func(private=True):
+        T.func_attr({"tirx.noalias": True})
+        buffers = [T.buffer([sizes[n] for n in shape], dtype) for shape, dtype in types]
+        kernel(*options, *(T.arg(f"buffer{number}", buffer) for number, buffer in enumerate(buffers)))
+    return builder.get()
+
+
+def index(value: Expr) -> Expr:
+    """Indices are 64 bits wide, since a KV cache can pass 2^31 elements."""
+    return T.int64(value) if isinstance(value, int) else T.Cast("int64", value)
+
+
+def loop(extent: Expr) -> Any:
+    return T.serial(index(extent))
+
+
+def let(value: Expr) -> Expr:
+    """Computes a value once, here."""
+    return T.Bind(value)
+
+
+def local(*shape: int, dtype: str = "float32") -> Buffer:
+    return T.alloc_buffer([T.int64(size) for size in shape], dtype, scope="local")
+
+
+def store(buffer: Buffer, at: Sequence[Expr], value: Expr) -> None:
+    T.buffer_store(buffer, value, list(at))
+
+
+def ceil_div(a: Expr, b: int) -> Expr:
+    return (a + (b - 1)) // b
+
+
+@contextmanager
+def when(condition: Expr) -> Iterator[None]:
+    with T.If(condition), T.Then():
+        yield

@@ -1,0 +1,121 @@
+"""The Llama architecture, as one shard sees it. A whole model is the case of one stage and one rank."""
+
+from tvm import relax
+from tvm.ir import IRModule
+from tvm.relax.frontend import nn
+
+from engine_worker.kernels.operations import Heads, Kernels, Norm, Paging
+from engine_worker.models.config import ModelConfig
+from engine_worker.models.layout import Slice, scaled
+from engine_worker.models.parameters import Cut, Parameters
+from engine_worker.scheduling.step import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, PAGE
+
+
+class LlamaLayer(nn.Module):
+    """Ranks split the attention heads and the MLP's width: by rows on the way in, by columns on the way out."""
+
+    def __init__(self, config: ModelConfig, part: Slice, number: int, declare: Parameters) -> None:
+        hidden, size, name = config.hidden_size, config.head_dim, f"model.layers.{number}"
+        query_width, kv_width = config.num_attention_heads * size, config.num_key_value_heads * size
+        queries, kv = scaled(part.query_heads, size), scaled(part.kv_heads, size)
+        mlp_shape = (config.intermediate_size, hidden)
+
+        self.attention_norm = declare.vector(f"{name}.input_layernorm.weight", hidden)
+        self.qkv = declare.matrix(
+            Cut.of_rows(f"{name}.self_attn.q_proj.weight", (query_width, hidden), queries),
+            Cut.of_rows(f"{name}.self_attn.k_proj.weight", (kv_width, hidden), kv),
+            Cut.of_rows(f"{name}.self_attn.v_proj.weight", (kv_width, hidden), kv),
+        )
+        self.out = declare.matrix(Cut.of_columns(f"{name}.self_attn.o_proj.weight", (hidden, query_width), queries))
+        self.mlp_norm = declare.vector(f"{name}.post_attention_layernorm.weight", hidden)
+        self.gate_up = declare.matrix(
+            Cut.of_rows(f"{name}.mlp.gate_proj.weight", mlp_shape, part.intermediate),
+            Cut.of_rows(f"{name}.mlp.up_proj.weight", mlp_shape, part.intermediate),
+            interleaved=True,
+        )
+        self.down = declare.matrix(Cut.of_columns(f"{name}.mlp.down_proj.weight", mlp_shape[::-1], part.intermediate))
+
+
+class Llama(nn.Module):
+    def __init__(self, config: ModelConfig, part: Slice, kernels: Kernels) -> None:
+        self.config, self.part, self.kernels = config, part, kernels
+        self.heads = Heads(config.head_dim, part.queries_per_kv)
+        self.declared = declare = Parameters(kernels)
+
+        def vocabulary(name: str) -> nn.Parameter:
+            return declare.matrix(Cut.of_rows(name, (config.vocab_size, config.hidden_size), part.vocabulary))
+
+        embedding = "model.embed_tokens.weight"
+        self.embedding = vocabulary(embedding) if part.place.is_first_stage else None
+        self.layers = nn.ModuleList([LlamaLayer(config, part, number, declare) for number in part.layers])
+        self.head = None
+        if part.place.is_last_stage:
+            self.final_norm = declare.vector("model.norm.weight", config.hidden_size)
+            if not config.tie_word_embeddings:
+                self.head = vocabulary("lm_head.weight")
+            elif self.embedding is None:
+                self.head = vocabulary(embedding)
+
+    @property
+    def page_shape(self) -> tuple[int, ...]:
+        """Of one page of one layer's cache."""
+        return (self.heads.kv, 2, PAGE * self.heads.size)
+
+    def step(
+        self,
+        x: nn.Tensor,
+        runs: nn.Tensor,
+        page_table: nn.Tensor,
+        picks: nn.Tensor,
+        rotations: nn.Tensor,
+        caches: list[nn.Tensor],
+        communicator: nn.Object,
+    ) -> nn.Tensor:
+        """Takes tokens or the previous stage's rows. Gives rows or, for the picked ones, this rank's logits."""
+        kernels, place, epsilon = self.kernels, self.part.place, self.config.rms_norm_eps
+
+        def sum_ranks(part: nn.Tensor) -> nn.Tensor:
+            return part if place.ranks == 1 else _all_reduce(communicator, part)
+
+        def add_projection(x: nn.Tensor, y: nn.Tensor, matrix: nn.Tensor) -> nn.Tensor:
+            return sum_ranks(kernels.linear(y, matrix, residual=x if place.rank == 0 else None))
+
+        if place.is_first_stage:
+            x = sum_ranks(kernels.embed(x, self.embedding, self.part.vocabulary.start))
+        for layer, cache in zip(self.layers, caches, strict=True):
+            qkv = kernels.linear(x, layer.qkv, norm=Norm(layer.attention_norm, epsilon))
+            attended = kernels.attend(qkv, cache, rotations, Paging(runs, page_table), self.heads)
+            if place.is_last_stage and layer is self.layers[-1]:
+                # The other rows have left their keys and values, and nothing more is read from them.
+                x, attended = kernels.take_rows(x, picks), kernels.take_rows(attended, picks)
+            x = add_projection(x, attended, layer.out)
+            gated = kernels.linear(x, layer.gate_up, norm=Norm(layer.mlp_norm, epsilon), gated=True)
+            x = add_projection(x, gated, layer.down)
+        if not place.is_last_stage:
+            return x
+        head = self.embedding if self.head is None else self.head
+        return kernels.linear(x, head, norm=Norm(self.final_norm, epsilon))
+
+    def export(self) -> IRModule:
+        """A module whose `step` takes the arguments above, and then a list of the parameters."""
+        tensor, hidden = nn.spec.Tensor, self.config.hidden_size
+        spec = {
+            "x": tensor(["rows"], "int32") if self.part.place.is_first_stage else tensor(["rows", hidden], "float32"),
+            "runs": tensor(["runs", 4], "int32"),
+            "page_table": tensor(["entries"], "int32"),
+            "picks": tensor(["picks"], "int32"),
+            "rotations": tensor(["positions", self.heads.size], "float32"),
+            "caches": [tensor(["pages", *self.page_shape], self.kernels.cache_dtype) for _ in self.layers],
+            "communicator": nn.spec.Object(nn.Object),
+            "$": {"param_mode": "packed", "effect_mode": "none"},
+        }
+        module, _ = self.export_tvm({"step": spec})
+        # With bounds, TVM reuses a few fixed buffers instead of keeping some for every row count it has seen.
+        bounds = {"rows": MAX_STEP_TOKENS, "picks": MAX_STEP_SEQUENCES}
+        module["step"] = module["step"].with_attr("tir_var_upper_bound", bounds)
+        return module
+
+
+def _all_reduce(communicator: nn.Object, part: nn.Tensor) -> nn.Tensor:
+    call = relax.call_dps_packed("shardserve.all_reduce", [communicator._expr, part._expr], part._expr.ty)
+    return nn.op.wrap_nested(call, "all_reduce")

@@ -1,0 +1,63 @@
+"""A shard's parameters, each with a description of where in the checkpoint it comes from."""
+
+from dataclasses import dataclass
+
+from tvm.relax.frontend import nn
+
+from engine_worker.kernels.operations import Kernels
+from engine_worker.models.layout import GROUP
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A rectangle of a checkpoint's matrix. Rows past its end read as zeros."""
+
+    name: str
+    shape: tuple[int, int]  # of the whole matrix
+    rows: range
+    columns: range
+
+    @classmethod
+    def of_rows(cls, name: str, shape: tuple[int, int], rows: range) -> "Cut":
+        return cls(name, shape, rows, range(shape[1]))
+
+    @classmethod
+    def of_columns(cls, name: str, shape: tuple[int, int], columns: range) -> "Cut":
+        return cls(name, shape, range(shape[0]), columns)
+
+
+@dataclass(frozen=True)
+class MatrixSource:
+    """Cuts stacked one after another or, if `interleaved`, taking turns group by group."""
+
+    cuts: tuple[Cut, ...]
+    interleaved: bool = False
+
+
+@dataclass(frozen=True)
+class VectorSource:
+    name: str
+    size: int
+
+
+class Parameters:
+    """Collects parameters as a model declares them."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self._sources: dict[int, MatrixSource | VectorSource] = {}
+
+    def matrix(self, *cuts: Cut, interleaved: bool = False) -> nn.Parameter:
+        outputs, inputs = sum(len(cut.rows) for cut in cuts), len(cuts[0].columns)
+        assert outputs % GROUP == 0 and inputs % GROUP == 0
+        return self._declare(self._kernels.matrix(outputs, inputs), MatrixSource(cuts, interleaved))
+
+    def vector(self, name: str, size: int) -> nn.Parameter:
+        return self._declare(nn.Parameter((size,), "float32"), VectorSource(name, size))
+
+    def source(self, parameter: nn.Parameter) -> MatrixSource | VectorSource:
+        return self._sources[id(parameter)]
+
+    def _declare(self, parameter: nn.Parameter, source: MatrixSource | VectorSource) -> nn.Parameter:
+        self._sources[id(parameter)] = source
+        return parameter

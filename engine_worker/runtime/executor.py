@@ -1,0 +1,84 @@
+"""Runs steps on a whole group of shards, from its leader. One shard alone is a group without followers."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+import tvm_ffi
+import zmq
+
+from engine_worker.runtime.runner import ShardRunner
+from engine_worker.scheduling.step import Step
+from engine_worker.sockets import bind_local, connect_pusher
+
+# Calls `call_global_func(name, args)` in the process of each follower, and returns the results in shard order.
+FollowerCall = Callable[[str, Sequence[Any]], list[Any]]
+
+
+class AllocateCache(msgspec.Struct, array_like=True, tag=True):
+    pages: int
+    context: int
+
+
+def call_global_func(name: str, args: Sequence[Any]) -> Any:
+    return tvm_ffi.get_global_func(name)(*args)
+
+
+class Follower:
+    """Does on its own shard whatever the leader sends to `address`."""
+
+    def __init__(self, runner: ShardRunner) -> None:
+        self._runner = runner
+        self._socket: zmq.Socket = zmq.Context.instance().socket(zmq.PULL)
+        self.address = bind_local(self._socket)
+
+    def run_forever(self) -> None:
+        decoder = msgspec.msgpack.Decoder(Step | AllocateCache)
+        while True:
+            message = decoder.decode(self._socket.recv())
+            if isinstance(message, Step):
+                self._runner.run(message)
+            else:
+                self._runner.allocate_cache(message.pages, message.context)
+
+
+class Executor:
+    """Earlier stages begin a step when it is submitted. The leader does its own part when it is collected."""
+
+    def __init__(
+        self,
+        runner: ShardRunner,
+        follower_addresses: Sequence[str] = (),
+        call_followers: FollowerCall = lambda name, args: [],
+    ) -> None:
+        self.runner, self._call_followers = runner, call_followers
+        self._followers = [connect_pusher(address) for address in follower_addresses]
+        self._submitted: deque[Step] = deque()
+
+    def allocate_cache(self, pages: int, context: int) -> None:
+        self._broadcast(AllocateCache(pages, context))
+        self.runner.allocate_cache(pages, context)
+
+    def submit(self, step: Step) -> None:
+        self._broadcast(step)
+        self._submitted.append(step)
+
+    def collect(self) -> np.ndarray:
+        """The logits of the oldest submitted step."""
+        logits = self.runner.run(self._submitted.popleft())
+        assert logits is not None
+        return logits
+
+    def call_on_all_workers(self, name: str, args: Sequence[Any]) -> list[Any]:
+        own = call_global_func(name, args)
+        results = self._call_followers(name, args)
+        results.insert(self.runner.place.index, own)
+        return results
+
+    def _broadcast(self, message: Step | AllocateCache) -> None:
+        if self._followers:
+            encoded = msgspec.msgpack.encode(message)
+            for follower in self._followers:
+                follower.send(encoded)

@@ -1,0 +1,48 @@
+"""Sizes an engine from its mode and from the memory that is free."""
+
+from dataclasses import dataclass
+
+from engine_worker.config import EngineConfig
+from engine_worker.scheduling.step import PAGE, pages_for
+
+SEQUENCES_BY_MODE = {"interactive": 1, "local": 4, "server": 128}
+LOCAL_MODE_TOKENS = 8192
+DEFAULT_STEP_TOKENS = 512
+# The prefix cache fills the KV cache in time, and the host has other work.
+SHARE_OF_FREE_MEMORY = 0.5
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Named as in `EngineConfig`."""
+
+    max_num_sequence: int
+    max_total_sequence_length: int
+    max_single_sequence_length: int
+    prefill_chunk_size: int
+
+    @property
+    def pages(self) -> int:
+        return pages_for(self.max_total_sequence_length)
+
+
+def choose_limits(config: EngineConfig, model_context: int, free_bytes: int, bytes_per_token: int) -> Limits:
+    """Keeps every limit that the config sets."""
+    context = config.max_single_sequence_length or model_context
+    if context > model_context:
+        raise ValueError(f"max_single_sequence_length is {context}, but the model's context is {model_context} tokens")
+    sequences = config.max_num_sequence or SEQUENCES_BY_MODE[config.mode]
+
+    total = config.max_total_sequence_length
+    if total is None:
+        wanted = {"interactive": context, "local": min(context, LOCAL_MODE_TOKENS), "server": sequences * context}
+        affordable = int(free_bytes * SHARE_OF_FREE_MEMORY) // bytes_per_token // PAGE * PAGE
+        total = max(min(wanted[config.mode], affordable), config.max_single_sequence_length or PAGE)
+    if total * bytes_per_token > free_bytes:
+        raise MemoryError(
+            f"a KV cache of {total} tokens takes {total * bytes_per_token / 1e9:.2f} GB, and {free_bytes / 1e9:.2f} GB "
+            "is free; lower max_total_sequence_length or max_single_sequence_length"
+        )
+    if (config.max_single_sequence_length or 0) > total:
+        raise ValueError(f"max_single_sequence_length is {context}, but max_total_sequence_length is only {total}")
+    return Limits(sequences, total, min(context, total), config.prefill_chunk_size or DEFAULT_STEP_TOKENS)

@@ -1,0 +1,34 @@
+"""What the scheduler asks of every shard."""
+
+import msgspec
+
+PAGE = 16  # tokens in a page of the KV cache
+
+# Compiled libraries plan their buffers for steps up to this size.
+MAX_STEP_TOKENS = 2048
+MAX_STEP_SEQUENCES = 256
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
+
+
+class Chunk(msgspec.Struct, array_like=True):
+    """Consecutive tokens of one sequence."""
+
+    request_id: str
+    start: int
+    tokens: list[int]
+    pages: list[int]  # of the whole sequence, up to the last of these tokens
+    wants_logits: bool  # for the last token
+    is_decode: bool  # only names the chunk in traces: it is computed like any other
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+class Step(msgspec.Struct, array_like=True, tag=True):
+    """One pass through the model. It is complete in itself: shards remember nothing but their KV pages."""
+
+    chunks: list[Chunk]

@@ -1,0 +1,34 @@
+"""ZeroMQ sockets that only the application's own processes can use."""
+
+import os
+import secrets
+
+import zmq
+
+
+def bind_local(socket: zmq.Socket) -> str:
+    """Listens for this user on this host, under an abstract name, which leaves no file behind."""
+    address = f"ipc://@shardserve-{secrets.token_hex(12)}"
+    socket.setsockopt(zmq.IPC_FILTER_UID, os.geteuid())
+    socket.bind(address)
+    return address
+
+
+def bind_remote(socket: zmq.Socket, ip: str) -> tuple[str, bytes]:
+    """Listens for peers that know the returned key. The key also applies to any later `bind` of the socket."""
+    key, socket.curve_secretkey = zmq.curve_keypair()
+    socket.curve_server = True
+    socket.ipv6 = ":" in ip
+    socket.bind(f"tcp://[{ip}]:*" if socket.ipv6 else f"tcp://{ip}:*")
+    return socket.getsockopt_string(zmq.LAST_ENDPOINT), key
+
+
+def connect_pusher(address: str, key: bytes | None = None) -> zmq.Socket:
+    """A socket whose `send` never blocks."""
+    socket: zmq.Socket = zmq.Context.instance().socket(zmq.PUSH)
+    socket.sndhwm, socket.linger, socket.ipv6 = 0, 1000, "[" in address
+    if key is not None:
+        socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
+        socket.curve_serverkey = key
+    socket.connect(address)
+    return socket

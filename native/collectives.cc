@@ -1,0 +1,145 @@
+// Moves tensors between the shards of one host. Every ordered pair of shards has a pipe in shared memory,
+// and each collective is a pattern of sends and receives.
+#include <sys/mman.h>
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/reflection/registry.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <vector>
+
+#include "counter.h"
+
+namespace shardserve {
+namespace {
+
+namespace ffi = tvm::ffi;
+
+constexpr std::chrono::microseconds kSpin{500};
+
+// One writer and one reader. The counters wrap, which is harmless because the capacity divides 2^32.
+class Pipe {
+ public:
+  static constexpr uint32_t kCapacity = 1 << 20;  // floats
+
+  void Write(const float* source, size_t count) {
+    while (count > 0) {
+      const uint32_t at = written_.Value();
+      const uint32_t room = kCapacity - (at - read_.WaitPast(at - kCapacity, kSpin));
+      const uint32_t piece = Piece(at, room, count);
+      std::copy_n(source, piece, ring_ + at % kCapacity);
+      written_.Advance(piece);
+      source += piece;
+      count -= piece;
+    }
+  }
+
+  // Calls `merge(piece, size, target)` for each piece as it arrives.
+  template <typename Merge>
+  void Read(float* target, size_t count, Merge merge) {
+    while (count > 0) {
+      const uint32_t at = read_.Value();
+      const uint32_t piece = Piece(at, written_.WaitPast(at, kSpin) - at, count);
+      merge(ring_ + at % kCapacity, piece, target);
+      read_.Advance(piece);
+      target += piece;
+      count -= piece;
+    }
+  }
+
+ private:
+  static uint32_t Piece(uint32_t at, uint32_t available, size_t wanted) {
+    return std::min<size_t>({available, kCapacity - at % kCapacity, wanted});
+  }
+
+  Counter written_;
+  Counter read_;
+  float ring_[kCapacity];
+};
+
+void Copy(const float* source, size_t count, float* target) { std::copy_n(source, count, target); }
+
+void Add(const float* source, size_t count, float* target) {
+  for (size_t i = 0; i < count; ++i) target[i] += source[i];
+}
+
+float* Floats(ffi::TensorView tensor) {
+  TVM_FFI_CHECK((tensor.dtype() == DLDataType{kDLFloat, 32, 1}) && tensor.IsContiguous() &&
+                    tensor.device().device_type == kDLCPU,
+                TypeError)
+      << "collectives take contiguous float32 tensors in host memory";
+  return reinterpret_cast<float*>(static_cast<char*>(tensor.data_ptr()) + tensor.byte_offset());
+}
+
+// One shard's view of its group. Shards are numbered stage by stage, and by rank within a stage.
+class Communicator : public ffi::Object {
+ public:
+  // Every shard passes a descriptor of the same, at first empty, memory file.
+  Communicator(int file, int stages, int ranks, int shard) : shards_(stages * ranks), ranks_(ranks), shard_(shard) {
+    TVM_FFI_CHECK(ftruncate(file, Bytes()) == 0, RuntimeError) << "cannot size shared memory: " << strerror(errno);
+    void* memory = mmap(nullptr, Bytes(), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    TVM_FFI_CHECK(memory != MAP_FAILED, RuntimeError) << "cannot map shared memory: " << strerror(errno);
+    pipes_ = static_cast<Pipe*>(memory);
+  }
+
+  ~Communicator() { munmap(pipes_, Bytes()); }
+
+  void Send(int to, ffi::TensorView tensor) { Between(shard_, to).Write(Floats(tensor), tensor.numel()); }
+
+  void Receive(int from, ffi::TensorView tensor) { Between(from, shard_).Read(Floats(tensor), tensor.numel(), Copy); }
+
+  // Sums over this stage in rank order, so every rank gets the same bits whoever arrives first.
+  void AllReduce(ffi::TensorView part, ffi::TensorView total) {
+    TVM_FFI_CHECK(part.numel() == total.numel(), ValueError) << "all_reduce needs tensors of one size";
+    const int first = shard_ - shard_ % ranks_;
+    // Everyone writes before reading, so a round has to fit in a pipe.
+    for (int64_t start = 0; start < part.numel(); start += kRound) {
+      const size_t count = std::min(kRound, part.numel() - start);
+      const float* own = Floats(part) + start;
+      float* sum = Floats(total) + start;
+      for (int peer = first; peer < first + ranks_; ++peer) {
+        if (peer != shard_) Between(shard_, peer).Write(own, count);
+      }
+      for (int peer = first; peer < first + ranks_; ++peer) {
+        const auto merge = peer == first ? Copy : Add;
+        if (peer == shard_) {
+          merge(own, count, sum);
+        } else {
+          Between(peer, shard_).Read(sum, count, merge);
+        }
+      }
+    }
+  }
+
+  static constexpr bool _type_mutable = true;
+  TVM_FFI_DECLARE_OBJECT_INFO_FINAL("shardserve.Communicator", Communicator, ffi::Object);
+
+ private:
+  static constexpr int64_t kRound = Pipe::kCapacity / 4;
+
+  size_t Bytes() const { return sizeof(Pipe) * shards_ * shards_; }
+
+  Pipe& Between(int from, int to) {
+    TVM_FFI_CHECK(std::min(from, to) >= 0 && std::max(from, to) < shards_, ValueError)
+        << "no pipe from shard " << from << " to shard " << to;
+    return pipes_[from * shards_ + to];
+  }
+
+  const int shards_;
+  const int ranks_;
+  const int shard_;
+  Pipe* pipes_;
+};
+
+}  // namespace
+
+TVM_FFI_STATIC_INIT_BLOCK() {
+  ffi::reflection::ObjectDef<Communicator>()
+      .def(ffi::reflection::init<int, int, int, int>())
+      .def("send", &Communicator::Send)
+      .def("receive", &Communicator::Receive);
+  ffi::reflection::GlobalDef().def_method("shardserve.all_reduce", &Communicator::AllReduce);
+}
+
+}  // namespace shardserve
