@@ -102,8 +102,10 @@ async def measure(
     """For each workload, the run with the median throughput."""
     api = url.rstrip("/").removesuffix("/v1") + "/v1"
     headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    # Some servers close a connection after a stream without saying so, so none is reused.
+    connector, timeout = aiohttp.TCPConnector(force_close=True), aiohttp.ClientTimeout(sock_read=900)
     try:
-        async with aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(sock_read=900)) as session:
+        async with aiohttp.ClientSession(connector=connector, headers=headers, timeout=timeout) as session:
             bench = Bench(session, api, model or await _first_model(session, api), token_ids)
             await bench.run(WARM_UP)
             results = {}

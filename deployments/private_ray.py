@@ -11,11 +11,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-LOOPBACK_ONLY = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps Ray on 127.0.0.1 on Linux too
-}
-
 
 def running_cluster() -> str | None:
     """The address of the cluster that `ray.init()` would join."""
@@ -48,10 +43,18 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def home_without_metadata_lookups(folder: Path) -> Path:
-    """Ray's dashboard asks the cloud metadata services where it runs, unless its home folder has this file."""
+def isolating_settings(folder: Path) -> dict[str, str]:
+    """The environment in which Ray stays on loopback and reports to nobody. `folder` becomes its home."""
+    # The dashboard asks the cloud metadata services where it runs, unless this file is in its home folder.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    return folder
+    return {
+        "HOME": str(folder),
+        # What is normally found through the home folder: the Hub's cache and token, our cache, and Ray's token.
+        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
+        "RAY_AUTH_TOKEN_PATH": os.environ.get("RAY_AUTH_TOKEN_PATH") or str(_token_file()),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps Ray on 127.0.0.1 on Linux too
+    }
 
 
 def _token_file() -> Path:
@@ -69,21 +72,11 @@ def private_cluster() -> Iterator[str | None]:
     """Connects to a new cluster, gives its dashboard's address, and stops all its processes afterwards."""
     with tempfile.TemporaryDirectory(prefix="shardserve-") as scratch:
         # Shards do the work that users wait for, so they should not yield to everything else on the host.
-        tuning = {
-            "RAY_worker_niceness": "0",
-            "RAY_AUTH_TOKEN_PATH": str(_token_file()),
-            **fast_proxy_settings(Path(scratch)),
-        }
-        os.environ.update(tuning | dict(os.environ) | LOOPBACK_ONLY)
+        tuning = {"RAY_worker_niceness": "0", **fast_proxy_settings(Path(scratch))}
+        os.environ.update(tuning | dict(os.environ) | isolating_settings(Path(scratch)))
         import ray
 
-        home = str(Path.home())
-        os.environ["HOME"] = str(home_without_metadata_lookups(Path(scratch)))
         try:
-            # Workers get the real home back: it has the Hub's cache and token, and our own cache.
-            context = ray.init(address="local", runtime_env={"env_vars": {"HOME": home}})
-            os.environ["HOME"] = home
-            yield context.dashboard_url
+            yield ray.init(address="local").dashboard_url
         finally:
-            os.environ["HOME"] = home
-            ray.shutdown()
+            ray.shutdown(wait_for_processes=True)

@@ -39,5 +39,8 @@ def _compile(model: Llama, path: Path) -> None:
             transform.AttachGlobalSymbol(),
         ]
     )
-    tvm.compile(model.export(), target=model.kernels.target, relax_pipeline=pipeline).export_library(str(path))
+    # Storage rewriting would move the kernels' local buffers from the stack to the heap.
+    with tvm.transform.PassContext(config={"tirx.disable_storage_rewrite": True}):
+        executable = tvm.compile(model.export(), target=model.kernels.target, relax_pipeline=pipeline)
+    executable.export_library(str(path))
     logger.info("Compiled %s in %.1f s", model.part.place, time.monotonic() - began)

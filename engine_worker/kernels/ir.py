@@ -64,7 +64,9 @@ def let(value: Expr) -> Expr:
 
 
 def local(*shape: int, dtype: str = "float32") -> Buffer:
-    return T.alloc_buffer([T.int64(size) for size in shape], dtype, scope="local")
+    """Without the annotation, TVM puts it on the heap, from where LLVM cannot move it into registers."""
+    sizes = [index(size) for size in shape]
+    return T.alloc_buffer(sizes, dtype, scope="local", annotations={"disable_lower_builtin": True})
 
 
 def store(buffer: Buffer, at: Sequence[Expr], value: Expr) -> None:

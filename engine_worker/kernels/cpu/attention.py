@@ -19,6 +19,7 @@ from engine_worker.kernels.cpu.vectors import (
     exp2,
     fma,
     lanes,
+    largest,
     parallel,
     reduce,
     splat,
@@ -165,7 +166,7 @@ class _Recurrence:
             for q in range(count):
                 store(highest, [q, whole], T.max(highest[q, whole], self.scores[q, lanes(page * PAGE, PAGE)]))
         for q in range(count):
-            peak = let(reduce("fmax", highest[q, whole]))
+            peak = let(largest(highest[q, whole]))
             store(self.decays, [q, whole], exp2(splat(self.peaks[first + q] - peak, PAGE)))
             store(self.peaks, [first + q], peak)
 

@@ -10,7 +10,7 @@ import numpy as np
 from tvm.tirx.script import builder as T
 
 from engine_worker.kernels.cpu.processors import Processor
-from engine_worker.kernels.cpu.vectors import Sums, convert, lanes, nearest_int, reduce, splat, view
+from engine_worker.kernels.cpu.vectors import Sums, convert, fma, lanes, nearest_int, reduce, splat, view
 from engine_worker.kernels.ir import Buffer, Expr, let, loop, store
 from engine_worker.kernels.quantize import Q8_ZERO, quantize_q8
 from engine_worker.models.layout import GROUP
@@ -107,20 +107,21 @@ class Q8:
         store(inputs, [row, group, self.INPUT_OFFSET], offset)
 
     def accumulate(self, sums: Sums, inputs: Buffer, rows: list[Expr], block: Block, outputs: list[Expr]) -> None:
-        def word(row: Expr, at: int) -> Expr:
+        def word(row: Expr, at: Expr) -> Expr:
             return let(splat(inputs[row, block.group, at], self.lanes))
 
-        totals = [[word(row, self.INPUT_OFFSET)] * len(outputs) for row in rows]
-        for quad in range(QUADS):
+        totals = Sums([[word(row, self.INPUT_OFFSET)] * len(outputs) for row in rows])
+        with loop(QUADS) as quad:
             starts = [(quad * TILE + output) * 4 for output in outputs]
             codes = [let(view(block[lanes(start, 4 * self.lanes)], "int32", self.lanes)) for start in starts]
             for r, row in enumerate(rows):
                 values = word(row, quad)
-                totals[r] = [let(self.processor.dot(*pair, values)) for pair in zip(totals[r], codes, strict=True)]
+                for v, weights in enumerate(codes):
+                    totals[r, v] = self.processor.dot(totals[r, v], weights, values)
 
         halves = [block[lanes(self.SCALES + 2 * output, 2 * self.lanes)] for output in outputs]
         weight_scales = [let(convert(view(half, "float16", self.lanes), "float32")) for half in halves]
         for r, row in enumerate(rows):
             input_scale = view(word(row, self.INPUT_SCALE), "float32", self.lanes)
             for v, weight_scale in enumerate(weight_scales):
-                sums.add_product(r, v, convert(totals[r][v], "float32"), weight_scale * input_scale)
+                sums[r, v] = fma(convert(totals[r, v], "float32"), weight_scale * input_scale, sums[r, v])

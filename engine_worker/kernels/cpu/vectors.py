@@ -48,8 +48,15 @@ def fma(a: Expr, b: Expr, c: Expr) -> Expr:
 def reduce(operation: str, vector: Expr) -> Expr:
     """Folds the lanes with one of LLVM's reductions. `fadd` goes in lane order."""
     start = [T.float32(0)] if operation == "fadd" else []
-    scalar = str(vector.ty.dtype).split("x")[0]
-    return T.call_llvm_pure_intrin(scalar, f"llvm.vector.reduce.{operation}", *start, vector)
+    return T.call_llvm_pure_intrin(_scalar_type(vector), f"llvm.vector.reduce.{operation}", *start, vector)
+
+
+def largest(vector: Expr) -> Expr:
+    """The largest lane, by halving. LLVM's own reduction goes lane by lane, to look for NaNs."""
+    while (half := width(vector) // 2) >= 1:
+        vector = let(vector)
+        vector = T.max(*(T.Shuffle([vector], list(range(start, start + half))) for start in (0, half)))
+    return vector
 
 
 def nearest_int(x: Expr) -> Expr:
@@ -99,20 +106,20 @@ def vectors_per_pass(accumulators: int, height: int, vectors: int) -> int:
 
 
 class Sums:
-    """A grid of float32 vector sums, small enough to stay in registers."""
+    """A grid of vector sums, small enough to stay in registers."""
 
     def __init__(self, initial: list[list[Expr]]) -> None:
         self._width = width(initial[0][0])
-        self._grid = local(len(initial), len(initial[0]), self._width)
+        self._grid = local(len(initial), len(initial[0]), self._width, dtype=_scalar_type(initial[0][0]))
         for row, values in enumerate(initial):
             for column, value in enumerate(values):
-                store(self._grid, [row, column, lanes(0, self._width)], value)
+                self[row, column] = value
 
     def __getitem__(self, at: tuple[int, int]) -> Expr:
         return self._grid[(*at, lanes(0, self._width))]
 
-    def add_product(self, row: int, column: int, a: Expr, b: Expr) -> None:
-        store(self._grid, [row, column, lanes(0, self._width)], fma(a, b, self[row, column]))
+    def __setitem__(self, at: tuple[int, int], value: Expr) -> None:
+        store(self._grid, [*at, lanes(0, self._width)], value)
 
     def add_products(self, scalars: list[Expr], vectors: list[Expr]) -> None:
         """Adds each row's scalar times each column's vector."""
@@ -120,4 +127,8 @@ class Sums:
         for row, scalar in enumerate(scalars):
             spread = let(splat(scalar, self._width))
             for column, vector in enumerate(vectors):
-                self.add_product(row, column, spread, vector)
+                self[row, column] = fma(spread, vector, self[row, column])
+
+
+def _scalar_type(vector: Expr) -> str:
+    return str(vector.ty.dtype).split("x")[0]
