@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import tokenizers
-from tokenizers.decoders import DecodeStream
 
 from engine_worker.errors import loading
 
@@ -21,27 +20,27 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         with loading("tokenizer"):
             path = folder / "tokenizer.json"
+            text = path.read_text(encoding="utf-8-sig")
             try:
-                spec = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-            except ValueError as error:
+                self._inner = tokenizers.Tokenizer.from_str(text)
+            except Exception as error:  # the library raises nothing more specific
                 raise ValueError(f"{path} is not a valid tokenizer: {error}") from error
-            self._is_byte_level = "ByteLevel" in repr(spec.decoder)
-            self._compiled = spec.compile()
-            self._added = self._compiled.added_tokens
+        # Some files keep the settings of their training run, which would change prompts silently.
+        self._inner.no_truncation()
+        self._inner.no_padding()
+        self._is_byte_level = "ByteLevel" in repr(self._inner.decoder)
+        self._added = self._inner.get_added_tokens_decoder()
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        # Some files keep their training run's truncation, which would shorten prompts silently.
-        return self._compiled.encode(text, add_special_tokens=add_special_tokens, padding=None, truncation=None).ids
+        # Unlike `encode`, this lets other threads run.
+        return self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self._compiled.decode(tokens, skip_special_tokens=True)
-
-    def decode_stream(self, context: Sequence[int]) -> DecodeStream:
-        return self._compiled.decode_stream(context or None, skip_special_tokens=True)
+        return self._inner.decode(list(tokens), skip_special_tokens=True)
 
     def token_bytes(self, token: int) -> bytes:
         """What a token stands for, which may be part of a character."""
-        piece = self._compiled.id_to_token(token) or ""
+        piece = self._inner.id_to_token(token) or ""
         if token in self._added:
             return piece.encode()
         if self._is_byte_level:

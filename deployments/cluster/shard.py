@@ -132,8 +132,10 @@ class Shard:
             "node": self._node_id,
             "device": "cpu",
             "pid": os.getpid(),
-            "serving": self._is_serving,
         }
+
+    async def replica_if_serving(self) -> str | None:
+        return self._replica if self._is_serving else None
 
     async def dump_event_trace(self) -> str:
         return self._recorder.dump_json() if self._recorder else "[]"

@@ -69,8 +69,8 @@ class Ingress:
         return json_response({"object": "list", "data": [model]})
 
     async def health(self) -> Response:
-        shards = await ask_shards("describe", STATUS_TIMEOUT_S)
-        serving = Counter(shard["replica"] for shard in shards.values() if shard and shard["serving"])
+        replicas = await ask_shards("replica_if_serving", STATUS_TIMEOUT_S)
+        serving = Counter(filter(None, replicas.values()))
         if self._settings.pipeline_parallel_stages * self._settings.tensor_parallel_shards not in serving.values():
             raise HTTPException(503, "No engine has all its shards ready.")
         return json_response({"status": "ok"})

@@ -82,10 +82,11 @@ class Answer:
                 piece.tokens.append(self._scored(delta.delta_logprob_json_strs[number - 1], text.characters))
             piece.text += text.add(token)
             if text.stopped:
-                piece.finish_reason = "stop"
                 break
-        if piece.finish_reason:
+        if piece.finish_reason or text.stopped:
             piece.text += self._open.pop(index).finish()
+        if text.stopped:
+            piece.finish_reason = "stop"
         return piece
 
     def _scored(self, logprob_json: str, offset: int) -> ScoredToken:

@@ -4,13 +4,16 @@ from collections.abc import Sequence
 
 from engine_worker.tokenizer import Tokenizer
 
+INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+
 
 class Detokenizer:
     """Holds back half a character, and anything that may turn out to begin a stop string."""
 
     def __init__(self, tokenizer: Tokenizer, context: Sequence[int], stops: Sequence[str]) -> None:
-        self._tokenizer, self._stream = tokenizer, tokenizer.decode_stream(context)
-        self._stops = [stop for stop in stops if stop]
+        self._decode, self._stops = tokenizer.decode, [stop for stop in stops if stop]
+        # A token's text can depend on its neighbour, so new tokens are decoded after the latest that gave text.
+        self._context = [] if self._decode(context).endswith(INCOMPLETE) else list(context)
         self._undecoded: list[int] = []
         self._held = ""
         self.characters = 0  # decoded so far, whether held back or not
@@ -19,10 +22,20 @@ class Detokenizer:
     def add(self, token: int) -> str:
         """The text that is now certain. Once `stopped`, that is all there is."""
         self._undecoded.append(token)
-        decoded = self._stream.step(token)
-        if not decoded:
+        decoded = self._new_text()
+        if not decoded or decoded.endswith(INCOMPLETE):
             return ""
-        self._undecoded.clear()
+        return self._release(decoded)
+
+    def finish(self) -> str:
+        """What was held back. An unfinished character becomes U+FFFD."""
+        return self._release(self._new_text()) + self._held
+
+    def _new_text(self) -> str:
+        return self._decode(self._context + self._undecoded)[len(self._decode(self._context)) :]
+
+    def _release(self, decoded: str) -> str:
+        self._context, self._undecoded = self._undecoded, []
         self.characters += len(decoded)
         text = self._held + decoded
         if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
@@ -31,10 +44,6 @@ class Detokenizer:
         certain = next(n for n in range(len(text) + 1) if n == len(text) or self._may_begin_stop(text[n:]))
         self._held = text[certain:]
         return text[:certain]
-
-    def finish(self) -> str:
-        """What was held back. An unfinished character becomes U+FFFD."""
-        return self._held + self._tokenizer.decode(self._undecoded)
 
     def _may_begin_stop(self, tail: str) -> bool:
         return any(stop.startswith(tail) for stop in self._stops)

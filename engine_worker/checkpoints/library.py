@@ -24,6 +24,11 @@ def _compile(model: Llama, path: Path) -> None:
         raise RuntimeError("linking the model needs a C++ compiler; install g++ or clang")
     logger.info("Compiling %s for %s", model.part.place, model.kernels.name)
     began = time.monotonic()
+    compile_module(model.export(), model.kernels.target).export_library(str(path))
+    logger.info("Compiled %s in %.1f s", model.part.place, time.monotonic() - began)
+
+
+def compile_module(module: tvm.IRModule, target: tvm.target.Target) -> tvm.runtime.Executable:
     # TVM's default pipeline, without the passes that look for operators to lower: every call is already a kernel.
     pipeline = tvm.transform.Sequential(
         [
@@ -41,6 +46,4 @@ def _compile(model: Llama, path: Path) -> None:
     )
     # Storage rewriting would move the kernels' local buffers from the stack to the heap.
     with tvm.transform.PassContext(config={"tirx.disable_storage_rewrite": True}):
-        executable = tvm.compile(model.export(), target=model.kernels.target, relax_pipeline=pipeline)
-    executable.export_library(str(path))
-    logger.info("Compiled %s in %.1f s", model.part.place, time.monotonic() - began)
+        return tvm.compile(module, target=target, relax_pipeline=pipeline)

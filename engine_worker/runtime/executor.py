@@ -1,5 +1,6 @@
 """Runs steps on a whole group of shards, from its leader. One shard alone is a group without followers."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +21,10 @@ FollowerCall = Callable[[str, Sequence[Any]], list[Any]]
 class AllocateCache(msgspec.Struct, array_like=True, tag=True):
     pages: int
     context: int
+
+
+# Shows which process each result of `call_on_all_workers` comes from.
+tvm_ffi.register_global_func("shardserve.process_id", os.getpid)
 
 
 def call_global_func(name: str, args: Sequence[Any]) -> Any:

@@ -1,0 +1,24 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+# A command to run the tests under, such as one that cuts off the network.
+SANDBOX ?=
+
+.PHONY: serve test lint
+
+serve: .venv/installed
+	.venv/bin/shardserve serve $(MODEL) $(ARGS)
+
+test: .venv/installed
+	.venv/bin/python -m tests.support.reference
+	$(SANDBOX) .venv/bin/pytest $(ARGS)
+
+lint: .venv/installed
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+.venv/installed: pyproject.toml $(wildcard native/*)
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --editable ".[dev]"
+	touch $@

@@ -1,0 +1,102 @@
+"""A tiny model on 2 x 2 shards, through `serve run` and Serve's default proxy."""
+
+import json
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.support import reference, tiny
+from tests.support.servers import assert_hanging_up_aborts, events, is_running, serve_run, wait_until
+
+CASE = reference.TINY_CASES["plain"]
+LONG = {"prompt": [1], "max_tokens": 30_000, "temperature": 0, "ignore_eos": True, "stream": True, "logprobs": 0}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    model = tiny.write_checkpoint(tmp_path_factory.mktemp("model"), tiny.poison, max_position_embeddings=32768)
+    layout = {"tensor_parallel_shards": 2, "pipeline_parallel_stages": 2}
+    with serve_run(model=model, quantization="q0f32", served_model_name="tiny", enable_debug=True, **layout) as server:
+        server.wait_for_output("is ready at")
+        yield server
+
+
+def complete(server, **fields):
+    return server.post("/v1/completions", {"prompt": CASE["prompt"], "temperature": 0, "max_tokens": 1} | fields)
+
+
+def test_the_answer_is_the_reference(server):
+    reply = complete(server, logprobs=0).json()
+    assert reply["model"] == "tiny"
+    assert reply["choices"][0]["logprobs"]["token_logprobs"] == pytest.approx([CASE["top_logprobs"][0][0][1]], abs=0.01)
+
+
+def test_each_shard_is_its_own_process(server):
+    workers = server.get("/debug/workers").json()
+    assert [(worker["stage"], worker["rank"]) for worker in workers] == [(0, 0), (0, 1), (1, 0), (1, 1)]
+    assert len({worker["pid"] for worker in workers}) == 4
+    assert all(set(worker) == {"replica", "stage", "rank", "node", "device", "pid"} for worker in workers)
+
+
+def test_the_trace_has_every_process_on_one_clock(server):
+    request_id = complete(server).json()["id"]
+    trace = server.post("/debug/dump_event_trace", {"model": "tiny"}).json()
+    names = {event["pid"]: event["args"]["name"][-14:] for event in trace if event["ph"] == "M"}
+    at = {(names[e["pid"]], e["name"], e["ph"]): e["ts"] for e in trace if e["tid"] == request_id}
+    assert len(names) == len(set(names.values())) == 5
+    for rank in range(2):
+        times = [at[f"stage {stage} rank {rank}", "prefill (0)", phase] for stage in range(2) for phase in "BE"]
+        times = [at["ingress", "receive request (0)", "i"], *times]
+        assert times == sorted(times)
+    assert at["stage 1 rank 0", "sampling (0)", "E"] <= at["ingress", "generate (0)", "E"]
+
+
+def test_logits_that_are_not_finite_fail_one_request(server):
+    response = complete(server, prompt=[tiny.POISON_TOKEN])
+    assert response.status_code == 500 and "not finite" in response.json()["error"]["message"]
+    (event,) = events(complete(server, prompt=[tiny.POISON_TOKEN], stream=True))
+    assert "not finite" in event["error"]["message"]
+    assert complete(server).status_code == 200
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_hanging_up_aborts_the_request(server, stream):
+    assert_hanging_up_aborts(server, stream, max_tokens=30_000)
+
+
+def test_reset_ends_running_streams(server):
+    response = server.post("/v1/completions", LONG, stream=True)
+    wait_until(lambda: server.metrics()["running_sequences"] == 1)
+    assert server.post("/debug/reset_engine").json() is None
+    assert "aborted" in events(response)[-1]["error"]["message"]
+    assert server.metrics()["finished_requests"] == 0
+
+
+def test_a_debug_call_reaches_every_shard(server):
+    raylet = next(process for process in server.descendants() if process.name() == "raylet")
+    address = next(part.split("=")[1] for part in raylet.cmdline() if part.startswith("--gcs-address="))
+    script = f"""
+import ray.serve
+ray.init("{address}", log_to_driver=False)
+group = ray.serve.get_deployment_handle("EngineGroup", "default")
+print(group.debug_call_func_on_all_workers.remote("shardserve.process_id").result())
+"""
+    result = subprocess.run([sys.executable, "-c", script], env=server.environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout) == [worker["pid"] for worker in server.get("/debug/workers").json()]
+
+
+def test_a_group_that_loses_a_shard_is_replaced_whole(server):
+    expected = complete(server, logprobs=3).json()
+    shards = [psutil.Process(worker["pid"]) for worker in server.get("/debug/workers").json()]
+    response = server.post("/v1/completions", LONG, stream=True)
+    wait_until(lambda: server.metrics()["running_sequences"] == 1)
+    shards[0].kill()
+    assert events(response)[-1]["error"]["type"] == "server_error"
+    assert server.get("/health").status_code == 503
+    wait_until(lambda: server.get("/health").ok, 120)
+    assert not any(map(is_running, shards))
+    reply = complete(server, logprobs=3).json()
+    assert (reply["choices"], reply["system_fingerprint"]) == (expected["choices"], expected["system_fingerprint"])

@@ -1,0 +1,62 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from engine_worker.checkpoints.cache import cached_file
+from tests.support import engines, tiny
+
+
+class Builder:
+    def __init__(self):
+        self.calls = 0
+
+    def __call__(self, path):
+        self.calls += 1
+        path.write_text("half")
+        time.sleep(0.05)
+        path.write_text("whole")
+
+
+def test_callers_that_start_together_build_once(tmp_path):
+    build = Builder()
+    with ThreadPoolExecutor(4) as pool:
+        contents = list(pool.map(lambda _: cached_file(tmp_path, "a.bin", "key", build).path.read_text(), range(4)))
+    assert (contents, build.calls) == (["whole"] * 4, 1)
+    cached_file(tmp_path, "a.bin", "another key", build)
+    assert build.calls == 2
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda path: path.write_text("wholE"),
+        lambda path: path.write_text(""),
+        lambda path: path.unlink(),
+        lambda path: path.with_name("checksum").unlink(),
+        lambda path: path.with_name("checksum").write_bytes(b"\xff"),
+    ],
+)
+def test_a_damaged_entry_is_rebuilt(tmp_path, damage):
+    build = Builder()
+    damage(cached_file(tmp_path, "a.bin", "key", build).path)
+    assert (cached_file(tmp_path, "a.bin", "key", build).path.read_text(), build.calls) == ("whole", 2)
+
+
+def test_a_failed_build_leaves_no_file(tmp_path):
+    def fail(path):
+        path.write_text("half")
+        raise OSError("disk full")
+
+    with pytest.raises(OSError, match="disk full"):
+        cached_file(tmp_path, "a.bin", "key", fail)
+    assert not list(tmp_path.rglob("a.bin"))
+
+
+def test_changed_weights_are_converted_again(tmp_path):
+    def negate_the_head(weights):
+        weights["lm_head.weight"] *= -1
+
+    before = engines.generate_one(engines.create(tiny.write_checkpoint(tmp_path)), [1, 2])
+    after = engines.generate_one(engines.create(tiny.write_checkpoint(tmp_path, negate_the_head)), [1, 2])
+    assert before.tokens[0] != after.tokens[0]

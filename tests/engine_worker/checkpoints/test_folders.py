@@ -1,0 +1,121 @@
+"""Model folders as people have them, sound and broken."""
+
+import json
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from engine_worker.checkpoints.reader import TensorReader
+from engine_worker.checkpoints.source import find_checkpoint
+from engine_worker.config import EngineConfig
+from engine_worker.errors import LoadError
+from tests.support import engines, tiny
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tiny.write_checkpoint(tmp_path / "my model")
+
+
+def find(model):
+    return find_checkpoint(EngineConfig(model=str(model)))
+
+
+def answer(model):
+    return engines.generate_one(engines.create(model), [1, 2, 3])
+
+
+def edit_config(folder, **changes):
+    tiny.write_json(folder / "config.json", tiny.CONFIG | changes)
+
+
+def split_in_three(folder):
+    weights = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    weight_map = {name: f"model-{number % 3}.safetensors" for number, name in enumerate(weights)}
+    for file in set(weight_map.values()):
+        save_file({name: weights[name] for name in weights if weight_map[name] == file}, folder / file)
+    tiny.write_json(folder / "model.safetensors.index.json", {"weight_map": weight_map})
+    save_file({name: -weight for name, weight in weights.items()}, folder / "consolidated.safetensors")
+
+
+def test_several_weight_files_and_a_stray_one(folder):
+    expected = answer(folder)
+    split_in_three(folder)
+    assert answer(folder) == expected
+
+
+def test_files_with_a_byte_order_mark_crlf_and_nulls(folder):
+    expected = answer(folder)
+    edit_config(folder, rope_scaling=None, hidden_act=None, quantization_config=None)
+    for path in folder.glob("*.json"):
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert answer(folder / "config.json") == expected
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+def test_reading_a_rectangle_that_reaches_past_the_end(tmp_path, dtype):
+    save_file({"w": np.arange(12).reshape(3, 4).astype(dtype)}, tmp_path / "w.safetensors")
+    part = TensorReader([tmp_path / "w.safetensors"]).read("w", (3, 4), range(1, 4), range(2, 4))
+    assert (part.dtype, part.tolist()) == (np.float32, [[6, 7], [10, 11], [0, 0]])
+
+
+def test_every_spelling_of_rope_scaling_reads_alike(folder):
+    spellings = [
+        {"rope_theta": 5e5, "rope_scaling": {"rope_type": "llama3", **tiny.LLAMA3_ROPE}},
+        {"rope_theta": 5e5, "rope_scaling": {"type": "llama3", **tiny.LLAMA3_ROPE}},
+        {"rope_theta": None, "rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **tiny.LLAMA3_ROPE}},
+    ]
+    for spelling in spellings:
+        edit_config(folder, **spelling)
+        assert find(folder).model.rope_parameters.model_dump(exclude={"partial_rotary_factor"}) == {
+            "rope_type": "llama3",
+            "rope_theta": 5e5,
+            **tiny.LLAMA3_ROPE,
+        }
+
+
+def test_generation_defaults(folder):
+    tiny.write_json(folder / "generation_config.json", {"eos_token_id": [257, 46], "temperature": 0.6, "top_p": None})
+    defaults = find(folder).default_generation
+    assert (defaults.stop_token_ids, defaults.temperature, defaults.top_p) == ((257, 46), 0.6, 1.0)
+
+
+def lose_a_file(folder):
+    split_in_three(folder)
+    (folder / "model-1.safetensors").unlink()
+
+
+def truncate_weights(folder):
+    (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-100])
+
+
+@pytest.mark.parametrize(
+    ("damage", "stage", "cause"),
+    [
+        (lambda f: (f / "config.json").unlink(), "model discovery", "config.json"),
+        (lambda f: (f / "config.json").write_text("{,}"), "model discovery", "config.json is not valid JSON"),
+        (lambda f: (f / "config.json").write_text(json.dumps([])), "model discovery", "JSON object"),
+        (lambda f: edit_config(f, model_type="gpt2"), "model discovery", "model_type.*'gpt2'"),
+        (lambda f: edit_config(f, rope_scaling={"type": "yarn"}), "model discovery", "'yarn'"),
+        (lambda f: edit_config(f, attention_bias=True), "model discovery", "attention_bias"),
+        (lambda f: edit_config(f, quantization_config={"bits": 4}), "model discovery", "already quantized"),
+        (lambda f: edit_config(f, vocab_size=301), "weights", "embed_tokens.weight has the shape"),
+        (lambda f: tiny.write_checkpoint(f, lambda w: w.pop("lm_head.weight")), "weights", "no tensor lm_head"),
+        (lose_a_file, "weights", "model-1.safetensors"),
+        (truncate_weights, "weights", "model.safetensors is damaged"),
+        (lambda f: (f / "tokenizer.json").write_text("{}"), "tokenizer", "tokenizer.json"),
+    ],
+)
+def test_a_broken_folder_names_the_stage_and_the_cause(folder, damage, stage, cause):
+    damage(folder)
+    with pytest.raises(LoadError, match=cause) as raised:
+        engines.create(folder)
+    assert raised.value.stage == stage
+
+
+def test_a_missing_folder_is_not_looked_for_on_the_hub(tmp_path):
+    with pytest.raises(LoadError, match="neither a folder"):
+        find(tmp_path / "absent")

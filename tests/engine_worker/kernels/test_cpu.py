@@ -1,0 +1,83 @@
+"""Each kind of processor that this machine can run."""
+
+import numpy as np
+import pytest
+import tvm
+from tvm import relax
+from tvm.relax.frontend import nn
+
+from engine_worker.checkpoints.library import compile_module
+from engine_worker.kernels.cpu import CpuKernels
+from engine_worker.kernels.cpu.processors import PROCESSORS, usable_processors
+from engine_worker.kernels.operations import Norm
+from tests.support import engines, reference, tiny
+
+each_processor = pytest.mark.parametrize("processor", usable_processors(), ids=lambda processor: processor.name)
+
+
+class Mlp(nn.Module):
+    def __init__(self, kernels):
+        self.kernels = kernels
+
+    def run(self, x, norm, matrix, residual):
+        plain = self.kernels.linear(x, matrix, residual=residual)
+        return plain, self.kernels.linear(x, matrix, norm=Norm(norm, 1e-5), gated=True)
+
+
+def compile_mlp(kernels):
+    matrix, tensor = kernels.matrix(128, 96), nn.spec.Tensor
+    spec = {
+        "x": tensor(["rows", 96], "float32"),
+        "norm": tensor([96], "float32"),
+        "matrix": tensor(matrix.shape, str(matrix.dtype)),
+        "residual": tensor(["rows", 128], "float32"),
+    }
+    return compile_module(Mlp(kernels).export_tvm({"run": spec})[0], kernels.target)
+
+
+def through_int8(values, scale_type):
+    groups = values.reshape(len(values), -1, 32)
+    scales = (np.abs(groups).max(-1, keepdims=True) / 127).astype(scale_type).astype(np.float64)
+    return (np.rint(groups / np.where(scales == 0, 1, scales)) * scales).reshape(values.shape)
+
+
+@each_processor
+@pytest.mark.parametrize("quantization", ["q0f32", "q8"])
+def test_linear_agrees_with_numpy_and_with_itself_at_any_row_count(processor, quantization):
+    kernels, random = CpuKernels(processor, quantization), np.random.default_rng(0)
+    x, norm, matrix, residual = (random.standard_normal(s, np.float32) for s in [(205, 96), 96, (128, 96), (205, 128)])
+    x[0], x[1], matrix[0], matrix[1], matrix[2] = 1, 0, 1, -1, 0  # the largest sums, and groups without a scale
+    function = relax.VirtualMachine(compile_mlp(kernels), tvm.cpu())["run"]
+
+    def run(rows):
+        arguments = x[rows], norm, kernels.pack(matrix), residual[rows]
+        return [out.numpy() for out in function(*(tvm.runtime.tensor(np.ascontiguousarray(a)) for a in arguments))]
+
+    def product(rows):
+        if quantization == "q8":
+            return through_int8(rows, np.float32) @ through_int8(matrix, np.float16).T
+        return rows.astype(np.float64) @ matrix.T
+
+    plain, gated = run(slice(None))
+    np.testing.assert_allclose(plain, residual + product(x), atol=1e-4)
+    pairs = product(x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-5) * norm).reshape(205, 2, 2, 32)
+    gate, up = pairs[:, :, 0], pairs[:, :, 1]
+    np.testing.assert_allclose(gated, (gate / (1 + np.exp(-gate)) * up).reshape(205, 64), rtol=1e-4, atol=1e-3)
+    for count in (1, 2, 3, 5, 7, 13, 97):
+        for whole, part in zip((plain, gated), run(slice(9, 9 + count)), strict=True):
+            np.testing.assert_array_equal(part, whole[9 : 9 + count])
+
+
+@each_processor
+def test_a_whole_model_on_each_processor(processor, tiny_model, monkeypatch):
+    monkeypatch.setattr("engine_worker.runtime.runner.usable_processors", lambda: [processor])
+    engines.assert_matches_reference(engines.create(tiny_model, quantization="q0f32"), reference.TINY_CASES["plain"])
+    prompt = tiny.random_tokens(150)
+    whole, chunked = (engines.generate_one(engines.create(tiny_model, prefill_chunk_size=n), prompt) for n in (512, 5))
+    assert whole == chunked
+
+
+def test_the_portable_kernels_compile_for_arm():
+    kernels = CpuKernels(PROCESSORS[-1], "q8")
+    kernels.target = tvm.target.Target({"kind": "llvm", "mtriple": "aarch64-linux-gnu"})
+    assert "fmla" in compile_mlp(kernels).mod.imports[0].inspect_source("asm")

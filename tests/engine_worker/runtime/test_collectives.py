@@ -1,0 +1,44 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tvm_ffi
+
+from engine_worker.models.layout import Place
+from engine_worker.runtime.collectives import Communicator, SharedMemory
+
+LARGER_THAN_A_PIPE = 2_500_003
+
+
+def communicators(stages, ranks):
+    memory = SharedMemory()
+    return [Communicator(memory.path, Place(s, r, stages, ranks)) for s in range(stages) for r in range(ranks)]
+
+
+@pytest.mark.parametrize("size", [0, 1, 577, LARGER_THAN_A_PIPE])
+def test_all_reduce_sums_each_stage_in_rank_order(size):
+    parts = np.random.default_rng(0).standard_normal((6, size), np.float32)
+    all_reduce = tvm_ffi.get_global_func("shardserve.all_reduce")
+
+    def reduce_thrice(communicator, part):
+        total = np.empty_like(part)
+        for _ in range(3):
+            all_reduce(communicator, part, total)
+        return total
+
+    with ThreadPoolExecutor(6) as pool:
+        totals = list(pool.map(reduce_thrice, communicators(2, 3), parts))
+    for shard, total in enumerate(totals):
+        a, b, c = parts[:3] if shard < 3 else parts[3:]
+        np.testing.assert_array_equal(total, (a + b) + c)
+
+
+def test_sends_arrive_whole_and_in_order():
+    sender, receiver = communicators(2, 1)
+    sent = [np.arange(size, dtype=np.float32) + size for size in (5, LARGER_THAN_A_PIPE, 0, 100)]
+    with ThreadPoolExecutor(1) as pool:
+        pool.map(lambda message: sender.send(1, message), sent)
+        for message in sent:
+            received = np.empty_like(message)
+            receiver.receive(0, received)
+            np.testing.assert_array_equal(received, message)

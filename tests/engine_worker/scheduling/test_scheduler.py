@@ -1,0 +1,157 @@
+from collections import deque
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from engine_worker.scheduling.scheduler import Scheduler, Sequence
+from engine_worker.scheduling.step import PAGE
+
+
+def next_token(context):
+    """Depends on every token, so one wrong page changes the answer."""
+    return hash(tuple(context)) % 3
+
+
+class FakeShards:
+    """Keeps, in each slot of the cache, the whole context that its key was computed from."""
+
+    def __init__(self):
+        self.slots = {}
+
+    def run(self, step):
+        def slot(chunk, position):
+            return chunk.pages[position // PAGE], position % PAGE
+
+        for chunk in step.chunks:
+            context = self.slots[slot(chunk, chunk.start - 1)] if chunk.start else ()
+            for position, token in enumerate(chunk.tokens, chunk.start):
+                context = self.slots[slot(chunk, position)] = (*context, token)
+        picked = []
+        for chunk in step.chunks:
+            context = self.slots[slot(chunk, chunk.end - 1)]
+            assert all(self.slots[slot(chunk, position)] == context[: position + 1] for position in range(chunk.end))
+            if chunk.wants_logits:
+                picked.append(next_token(context))
+        return picked
+
+
+class Simulation:
+    def __init__(self, pages, max_sequences=8, step_tokens=64, share_prefixes=True, stages=1):
+        self.scheduler = Scheduler(pages, max_sequences, step_tokens, share_prefixes, stages)
+        self.max_sequences, self.step_tokens, self.stages = max_sequences, step_tokens, stages
+        self.shards, self.in_flight, self.goals, self.batches = FakeShards(), deque(), {}, []
+
+    def add(self, prompt, new_tokens):
+        context = self.scheduler.pool.size * PAGE
+        prompt = prompt[: context - 1]
+        sequence = Sequence(str(len(self.goals)), 0, list(prompt), len(prompt))
+        self.goals[sequence] = min(context, len(prompt) + new_tokens)
+        self.scheduler.add(sequence)
+        return sequence
+
+    def unfinished(self):
+        return [sequence for sequence in self.goals if not sequence.finished]
+
+    def step(self):
+        while len(self.in_flight) < self.stages and (batch := self.scheduler.schedule()).sequences:
+            assert sum(len(chunk.tokens) for chunk in batch.step.chunks) <= self.step_tokens
+            assert len(batch.sequences) <= self.max_sequences
+            self.in_flight.append(batch)
+            self.batches.append(batch)
+        assert self.in_flight or not self.unfinished(), "stalled"
+        if self.in_flight:
+            batch = self.in_flight.popleft()
+            picked = self.shards.run(batch.step)
+            for row, sequence in batch.awaiting_tokens():
+                assert picked[row] == next_token(sequence.tokens)
+                sequence.tokens.append(picked[row])
+                if len(sequence.tokens) == self.goals[sequence]:
+                    self.scheduler.finish(sequence)
+        pool = self.scheduler.pool
+        assert pool.in_use == len({page for sequence in self.scheduler.running for page in sequence.pages})
+        assert pool.in_use + pool.available == pool.size
+
+    def run_to_the_end(self):
+        for _ in range(20_000):
+            if not self.unfinished():
+                return
+            self.step()
+        raise AssertionError("a request never ended")
+
+    def chunk_sizes(self):
+        return [[len(chunk.tokens) for chunk in batch.step.chunks] for batch in self.batches]
+
+
+# Few different pages, so that prompts often begin alike.
+prompts = st.builds(
+    lambda pages, tail: [token for token in pages for _ in range(PAGE)] + tail,
+    st.lists(st.integers(0, 1), max_size=4),
+    st.lists(st.integers(0, 2), min_size=1, max_size=20),
+)
+actions = st.one_of(
+    st.tuples(st.just("add"), prompts, st.integers(1, 60)),
+    st.tuples(st.just("add"), prompts, st.integers(30, 60)),
+    st.tuples(st.just("abort"), st.integers(0, 100)),
+    st.tuples(st.just("step"), st.integers(1, 25)),
+)
+
+
+@settings(max_examples=300)
+@given(
+    st.builds(Simulation, st.integers(1, 10), st.integers(1, 6), st.integers(1, 70), st.booleans(), st.integers(1, 3)),
+    st.lists(actions, min_size=4, max_size=25),
+)
+def test_every_request_ends_rightly_and_no_page_leaks(simulation, actions):
+    for action, *arguments in actions:
+        if action == "add":
+            simulation.add(*arguments)
+        elif action == "step":
+            for _ in range(*arguments):
+                simulation.step()
+        elif alive := simulation.unfinished():
+            simulation.scheduler.finish(alive[arguments[0] % len(alive)])
+    simulation.run_to_the_end()
+    scheduler = simulation.scheduler
+    assert not scheduler.running and not scheduler.waiting
+    assert sorted(scheduler.pool.take() for _ in range(scheduler.pool.size)) == list(range(scheduler.pool.size))
+
+
+def test_decoding_goes_on_while_a_long_prompt_is_prefilled():
+    simulation = Simulation(pages=20, step_tokens=32)
+    simulation.add([0] * 4, 4)
+    simulation.add([1] * 70, 1)
+    simulation.run_to_the_end()
+    assert simulation.chunk_sizes() == [[4, 28], [1, 31], [1, 11], [1]]
+
+
+def test_running_requests_share_pages_and_outlive_the_first():
+    simulation = Simulation(pages=20)
+    sequences = [simulation.add([0] * 2 * PAGE + [n], 2 + 3 * n) for n in range(3)]
+    simulation.step()
+    assert simulation.chunk_sizes() == [[33, 1, 1]]
+    assert simulation.scheduler.pool.in_use == 2 + 3
+    simulation.run_to_the_end()
+    assert [len(sequence.tokens) for sequence in sequences] == [35, 38, 41]
+
+
+def test_the_youngest_is_preempted():
+    simulation = Simulation(pages=4)
+    _, young = simulation.add([0] * 10, 40), simulation.add([1] * 10, 40)
+    simulation.run_to_the_end()
+    assert [sequence for batch in simulation.batches for sequence in batch.preempted] == [young]
+
+
+def test_the_least_recently_used_prefix_is_evicted_first():
+    simulation = Simulation(pages=3)
+    for token in (0, 1, 0, 2, 0, 1):
+        simulation.add([token] * (PAGE + 1), 1)
+        simulation.run_to_the_end()
+    assert simulation.chunk_sizes() == [[17], [17], [1], [17], [1], [17]]
+
+
+def test_decoding_is_spread_over_the_stages():
+    simulation = Simulation(pages=20, stages=2)
+    for token in range(4):
+        simulation.add([token], 3)
+    simulation.run_to_the_end()
+    assert simulation.chunk_sizes() == [[1] * 4, *[[1] * 2] * 4]

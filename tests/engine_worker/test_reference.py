@@ -1,0 +1,62 @@
+"""Every layout against Hugging Face Transformers."""
+
+import numpy as np
+import pytest
+
+from tests.support import engines, reference, tiny
+
+SHARDED = {"tp2": (1, 2), "tp3": (1, 3), "pp2": (2, 1), "pp4": (4, 1), "2x2": (2, 2)}
+LAYOUTS = {"one-shard": (1, 1), **SHARDED}
+
+
+def real_group(layout, quantization):
+    return engines.group(reference.MODEL, *LAYOUTS[layout], revision=reference.REVISION, quantization=quantization)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_float32_gives_the_reference_text_and_logprobs(layout):
+    with real_group(layout, "q0f32") as make_engine:
+        engine = make_engine()
+        for case in reference.CASES:
+            engines.assert_matches_reference(engine, case)
+
+
+def q8_error(layout):
+    """The mean error of the reference's two likeliest logprobs, with the reference's own tokens as context."""
+    errors = []
+    with real_group(layout, "q8") as make_engine:
+        engine = make_engine()
+        for case in reference.CASES:
+            prompts = [case["prompt"] + case["tokens"][:known] for known in range(len(case["tokens"]))]
+            answers = engines.generate(engine, *(engines.request(p, max_tokens=1, top_logprobs=20) for p in prompts))
+            for (choice,), expected in zip(answers, case["top_logprobs"], strict=True):
+                ours = dict(choice.logprobs[0]["top_logprobs"])
+                errors += [abs(ours[token] - logprob) for token, logprob in expected[:2]]
+    print(f"{layout}: mean q8 logprob error {np.mean(errors):.4f}")
+    return np.mean(errors)
+
+
+@pytest.fixture(scope="module")
+def one_shard_q8_error():
+    return q8_error("one-shard")
+
+
+def test_q8_is_close_to_the_reference(one_shard_q8_error):
+    assert one_shard_q8_error < 0.15
+
+
+@pytest.mark.parametrize("layout", SHARDED)
+def test_sharding_takes_q8_no_further_from_the_reference(layout, one_shard_q8_error):
+    # Another summing order rounds activations differently, so each layout draws its own sample of the same noise.
+    assert q8_error(layout) < 1.25 * one_shard_q8_error
+
+
+@pytest.mark.parametrize("variant", tiny.VARIANTS)
+def test_other_shapes_and_rope_kinds(variant, tmp_path):
+    folder = tiny.write_checkpoint(tmp_path, **tiny.VARIANTS[variant])
+    engines.assert_matches_reference(engines.create(folder, quantization="q0f32"), reference.TINY_CASES[variant])
+
+
+def test_more_ranks_than_kv_heads(tiny_model):
+    with engines.group(tiny_model, stages=1, ranks=4, quantization="q0f32") as make_engine:
+        engines.assert_matches_reference(make_engine(), reference.TINY_CASES["plain"])

@@ -1,0 +1,86 @@
+"""Writes the values that tests compare with, from Hugging Face Transformers in float32.
+
+See docs/development.md for how to run it.
+"""
+
+import json
+import random
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+
+from tests.support import tiny
+
+MODEL, REVISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac"
+CHATS = [
+    [{"role": "user", "content": "Why is the sky blue? Answer for a café full of 10-year-olds ☕"}],
+    [
+        {"role": "system", "content": "You write short Python functions."},
+        {"role": "user", "content": "Reverse a list."},
+        {"role": "assistant", "content": "def reverse(items):\n    return items[::-1]"},
+        {"role": "user", "content": "Now one that finds the largest item."},
+    ],
+]
+
+
+def harbour_log(tokenizer, length):
+    """Made-up text of exactly `length` tokens. It ends by asking about its first line, so distant keys matter."""
+    pick = random.Random(length).choice
+    ships, goods = ["Heron", "Marigold", "Petrel", "Osprey", "Juniper"], ["salt", "wool", "timber", "apples", "tin"]
+    lines = [
+        f"On day {day} the {pick(ships)} brought {pick(range(5, 90))} crates of {pick(goods)}." for day in range(200)
+    ]
+    log = tokenizer.encode(" ".join(["The harbour master is called Ottoline Vance.", *lines]))
+    question = tokenizer.encode("\n\nTo sum up, the harbour master is called")
+    return log[: length - len(question)] + question
+
+
+@torch.no_grad()
+def continue_greedily(model, prompt, count):
+    """Ignores the end-of-text token, and recomputes everything at each step."""
+    tokens, top_logprobs = [], []
+    for _ in range(count):
+        best = model(torch.tensor([prompt + tokens]), logits_to_keep=1).logits[0, -1].log_softmax(-1).topk(5)
+        tokens.append(int(best.indices[0]))
+        top_logprobs.append([[int(token), round(float(value), 5)] for value, token in zip(*best, strict=True)])
+    return {"prompt": prompt, "tokens": tokens, "top_logprobs": top_logprobs}
+
+
+def load(name, **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **options)
+
+
+def real_cases():
+    model = load(MODEL, revision=REVISION)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, revision=REVISION)
+    story = "Once upon a time, in a village by the"
+    sources = [({"prompt_text": story}, tokenizer.encode(story))]
+    sources += [
+        ({"messages": chat}, tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False))
+        for chat in CHATS
+    ]
+    sources += [({}, harbour_log(tokenizer, length)) for length in (300, 2000)]
+    for source, prompt in sources:
+        case = source | continue_greedily(model, prompt, 32)
+        yield case | {"text": tokenizer.decode(case["tokens"], skip_special_tokens=True)}
+
+
+def tiny_cases():
+    for variant, overrides in tiny.VARIANTS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            model = load(tiny.write_checkpoint(Path(folder), **overrides))
+            yield {"variant": variant} | continue_greedily(model, tiny.random_tokens(333), 8)
+
+
+def write(name, header, cases):
+    """One line of header, then one for each case."""
+    header |= {"transformers": transformers.__version__, "torch": torch.__version__}
+    lines = [json.dumps(line, separators=(",", ":")) + "\n" for line in [header, *cases]]
+    Path(__file__).with_name(name).write_text("".join(lines))
+
+
+if __name__ == "__main__":
+    write("smollm2.jsonl", {"model": MODEL, "revision": REVISION}, real_cases())
+    write("tiny.jsonl", {}, tiny_cases())

@@ -1,0 +1,109 @@
+"""Starts engines without Ray, and collects what they give."""
+
+import json
+import multiprocessing
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import count
+
+import pytest
+
+from engine_worker.config import EngineConfig, GenerationConfig
+from engine_worker.data import Request, TokenData
+from engine_worker.engine import Engine
+from engine_worker.models.layout import Place
+from engine_worker.runtime.collectives import Communicator, SharedMemory
+from engine_worker.runtime.executor import Executor, Follower
+from engine_worker.runtime.runner import ShardRunner
+
+_request_numbers = count()
+
+
+@dataclass
+class Choice:
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    finish_reason: str | None = None
+    error: str | None = None
+
+
+def request(prompt, **options):
+    config = GenerationConfig(**{"temperature": 0, "max_tokens": 8, "ignore_eos": True, "logprobs": True} | options)
+    return Request(f"r{next(_request_numbers)}", [TokenData(prompt)], config)
+
+
+def generate(engine, *requests):
+    """Runs the requests together. Gives each one's list of choices."""
+    answers = {each.id: [Choice() for _ in range(each.generation_config.n)] for each in requests}
+
+    def collect(outputs):
+        for output in outputs:
+            if not output.is_last:
+                for choice, delta in zip(answers[output.request_id], output.outputs, strict=True):
+                    choice.tokens += delta.delta_token_ids
+                    choice.logprobs += map(json.loads, delta.delta_logprob_json_strs or [])
+                    choice.finish_reason = delta.finish_reason or choice.finish_reason
+                    choice.error = delta.error or choice.error
+
+    engine.request_stream_callback = collect
+    for each in requests:
+        engine.add_request(each)
+    while not engine.empty():
+        engine.step()
+    return list(answers.values())
+
+
+def generate_one(engine, prompt, **options):
+    return generate(engine, request(prompt, **options))[0][0]
+
+
+def metrics(engine):
+    return json.loads(engine.json_metrics())
+
+
+def assert_matches_reference(engine, case):
+    choice = generate_one(engine, case["prompt"], max_tokens=len(case["tokens"]), top_logprobs=10)
+    assert choice.tokens == case["tokens"]
+    for ours, expected in zip(choice.logprobs, case["top_logprobs"], strict=True):
+        values = dict(ours["top_logprobs"])
+        assert {token: values[token] for token, _ in expected} == pytest.approx(dict(expected), abs=0.01)
+
+
+def create(model, recorder=None, **settings):
+    config = EngineConfig(model=str(model), **settings)
+    return Engine.create(config.model_dump_json(), "cpu", lambda outputs: None, recorder).engine
+
+
+def _follow(config, place, memory_path, leader):
+    follower = Follower(ShardRunner(config, place, 1, None, Communicator(memory_path, place)))
+    leader.send(follower.address)
+    follower.run_forever()
+
+
+@contextmanager
+def group(model, stages, ranks, **settings):
+    """Gives a function that makes an engine, with the limits it is passed, over shards in their own processes."""
+    config = EngineConfig(model=str(model), pipeline_parallel_stages=stages, tensor_parallel_shards=ranks, **settings)
+    places = [Place(stage, rank, stages, ranks) for stage in range(stages) for rank in range(ranks)]
+    leader = next(place for place in places if place.is_leader)
+    memory, context, followers, pipes = SharedMemory(), multiprocessing.get_context("spawn"), [], []
+    try:
+        for place in places:
+            if place != leader:
+                ours, theirs = context.Pipe()
+                followers.append(context.Process(target=_follow, args=(config, place, memory.path, theirs)))
+                followers[-1].start()
+                theirs.close()
+                pipes.append(ours)
+        runner = ShardRunner(config, leader, 2, None, Communicator(memory.path, leader))
+        executor = Executor(runner, [pipe.recv() for pipe in pipes])
+
+        def make_engine(**limits):
+            config_json = config.model_copy(update=limits).model_dump_json()
+            return Engine.create(config_json, "cpu", lambda outputs: None, executor=executor).engine
+
+        yield make_engine
+    finally:
+        for follower in followers:
+            follower.kill()
+            follower.join()

@@ -1,0 +1,117 @@
+"""Runs the real commands, as a user would."""
+
+import http.client
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import requests
+
+from deployments.private_ray import free_port, isolating_settings
+
+BIN = Path(sys.executable).parent
+START_TIMEOUT_S = 240
+
+
+def wait_until(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.1)
+    return result
+
+
+def is_running(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Server:
+    def __init__(self, command, port, environment, folder):
+        self.url, self.environment, self._log = f"http://127.0.0.1:{port}", environment, folder / "log"
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
+
+    @property
+    def output(self):
+        return self._log.read_text(errors="replace")
+
+    def wait_for_output(self, text):
+        wait_until(lambda: text in self.output or self.process.poll() is not None, START_TIMEOUT_S)
+        assert text in self.output, self.output
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def press_ctrl_c(self):
+        os.killpg(self.process.pid, signal.SIGINT)
+        return self.process.wait(90)
+
+    def get(self, path):
+        return requests.get(self.url + path, timeout=120)
+
+    def post(self, path, body=None, **options):
+        return requests.post(self.url + path, json=body, **{"timeout": 120} | options)
+
+    def metrics(self):
+        return self.post("/debug/dump_engine_metrics").json()["metrics"]
+
+
+def events(response):
+    """The JSON events of a whole stream, which must end properly."""
+    *lines, last = [line.removeprefix(b"data: ") for line in response.iter_lines() if line]
+    assert last == b"[DONE]"
+    return [json.loads(line) for line in lines]
+
+
+@contextmanager
+def _running(command, port, settings):
+    # Ray puts sockets in its folder, so the path has to be short.
+    with tempfile.TemporaryDirectory(prefix="ss") as scratch:
+        inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+        environment = inherited | {"RAY_TMPDIR": scratch} | settings(Path(scratch))
+        server = Server([str(part) for part in command], port, environment, Path(scratch))
+        try:
+            yield server
+        finally:
+            if server.process.poll() is None:
+                started = [psutil.Process(server.process.pid), *server.descendants()]
+                with suppress(subprocess.TimeoutExpired):
+                    server.press_ctrl_c()
+                for process in filter(is_running, started):
+                    with suppress(psutil.NoSuchProcess):
+                        process.kill()
+
+
+def shardserve_serve(*arguments):
+    """The command isolates Ray by itself."""
+    port = free_port()
+    return _running([BIN / "shardserve", "serve", *arguments, "--port", port], port, lambda folder: {})
+
+
+def serve_run(**settings):
+    socket.create_server(("127.0.0.1", 8000)).close()  # the command has no other port; fail now if this one is taken
+    command = [BIN / "serve", "run", "deployments.app:build", *(f"{key}={value}" for key, value in settings.items())]
+    return _running(command, 8000, isolating_settings)
+
+
+def assert_hanging_up_aborts(server, stream, max_tokens):
+    before = server.metrics()
+    body = {"prompt": [1, 2], "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True, "stream": stream}
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
+    connection.request("POST", "/v1/completions", json.dumps(body))
+    wait_until(lambda: server.metrics()["running_sequences"] == 1)
+    connection.close()
+    wait_until(lambda: server.metrics()["finished_requests"] > before["finished_requests"])
+    after = server.metrics()
+    assert after["completion_tokens_sum"] - before["completion_tokens_sum"] < max_tokens
+    assert after["kv_pages_in_use"] == 0
