@@ -41,7 +41,8 @@ def serve_until_signalled(settings: ServeSettings, host: str, port: int) -> None
             try:
                 serve.run(build(settings.model_dump()), name=APP_NAME)
             except RuntimeError as error:
-                raise StartupError(_root_cause(str(error))) from error
+                deployments = serve.status().applications[APP_NAME].deployments.values()
+                raise StartupError(_root_cause([each.message for each in deployments]) or str(error)) from error
             url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
             _wait_for_proxy(url)
             print(_greeting(settings, url, dashboard), flush=True)
@@ -49,10 +50,7 @@ def serve_until_signalled(settings: ServeSettings, host: str, port: int) -> None
                 signal.pause()
         finally:
             logger.info("Stopping")
-            if address:
-                serve.delete(APP_NAME)
-            else:
-                serve.shutdown()
+            serve.delete(APP_NAME)  # lets running requests finish first
 
 
 @contextmanager
@@ -72,10 +70,10 @@ def _check_port_is_free(host: str, port: int) -> None:
         raise StartupError(f"cannot listen on {host} port {port}: {error.strerror}") from error
 
 
-def _root_cause(report: str) -> str:
-    """Serve reports a failed replica as nested tracebacks. The last exception in them is ours."""
-    causes = re.findall(r"^[\w.]+(?:Error|Exception)(?:\(\w+\))?: (.+)$", report, re.MULTILINE)
-    return causes[-1] if causes else report
+def _root_cause(reports: list[str]) -> str | None:
+    """Serve reports a failed replica as nested tracebacks, which end with the exception that we raised."""
+    causes = re.findall(r"^[\w.]+(?:Error|Exception): (.+)$", "\n".join(reports), re.MULTILINE)
+    return causes[-1] if causes else None
 
 
 def _wait_for_proxy(url: str) -> None:

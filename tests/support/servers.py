@@ -105,10 +105,14 @@ def serve_run(**settings):
 
 
 def assert_hanging_up_aborts(server, stream, max_tokens):
+    wait_until(lambda: server.metrics()["running_sequences"] == 0)
     before = server.metrics()
     body = {"prompt": [1, 2], "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True, "stream": stream}
     connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
-    connection.request("POST", "/v1/completions", json.dumps(body))
+    content = json.dumps(body).encode()
+    connection.request("POST", "/v1/completions", headers={"Content-Length": len(content)})
+    time.sleep(0.2)  # a body that comes after its headers takes another path through HAProxy
+    connection.send(content)
     wait_until(lambda: server.metrics()["running_sequences"] == 1)
     connection.close()
     wait_until(lambda: server.metrics()["finished_requests"] > before["finished_requests"])
