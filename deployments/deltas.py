@@ -36,7 +36,7 @@ class DeltaSender:
         self._sockets: dict[ReturnAddress, zmq.Socket] = {}
         self._routes: dict[str, zmq.Socket] = {}
 
-    def route(self, request_id: str, address: ReturnAddress) -> None:
+    def connect(self, address: ReturnAddress) -> zmq.Socket:
         if address not in self._sockets:
             # A new ingress may have replaced an old one, which would otherwise be dialled for ever.
             for unused in [known for known, socket in self._sockets.items() if socket not in self._routes.values()]:
@@ -45,7 +45,10 @@ class DeltaSender:
             self._sockets[address] = (
                 connect_pusher(address.local) if is_local else connect_pusher(address.remote, address.remote_key)
             )
-        self._routes[request_id] = self._sockets[address]
+        return self._sockets[address]
+
+    def route(self, request_id: str, socket: zmq.Socket) -> None:
+        self._routes[request_id] = socket
 
     def send(self, outputs: list[RequestStreamOutput]) -> None:
         batches: dict[zmq.Socket, list[RequestStreamOutput]] = {}

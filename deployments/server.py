@@ -25,41 +25,65 @@ class StartupError(RuntimeError):
 
 
 def serve_until_signalled(settings: ServeSettings, host: str, port: int) -> None:
-    """Leaves by KeyboardInterrupt, on SIGTERM too, or by an error."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    """Leaves by KeyboardInterrupt, whichever signal came, or by an error."""
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     address = running_cluster()
     if address is None:
         _check_port_is_free(host, port)
     with _joined_cluster(address) if address else private_cluster() as dashboard:
-        from ray import serve
-
-        from deployments.app import build
-
-        try:
-            serve.start(http_options={"host": host, "port": port})
-            try:
-                serve.run(build(settings.model_dump()), name=APP_NAME)
-            except RuntimeError as error:
-                deployments = serve.status().applications[APP_NAME].deployments.values()
-                raise StartupError(_root_cause([each.message for each in deployments]) or str(error)) from error
-            url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        _interrupt_on_signals()  # only now, because connecting to Ray sets a handler of its own
+        with _deployed(settings, host, port):
             _wait_for_proxy(url)
             print(_greeting(settings, url, dashboard), flush=True)
             while True:
                 signal.pause()
-        finally:
-            logger.info("Stopping")
-            serve.delete(APP_NAME)  # lets running requests finish first
+
+
+def _interrupt_on_signals() -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+
+
+@contextmanager
+def _deployed(settings: ServeSettings, host: str, port: int) -> Iterator[None]:
+    from ray import serve
+    from ray.exceptions import RayError
+
+    from deployments.app import build
+
+    if APP_NAME in serve.status().applications:
+        raise StartupError(f"this cluster already has an application named {APP_NAME}")
+    try:
+        serve.start(http_options={"host": host, "port": port})
+    except RayError as error:
+        raise StartupError(f"Serve's proxy did not start: {error}") from error
+    try:
+        try:
+            serve.run(build(settings.model_dump()), name=APP_NAME)
+        except RuntimeError as error:
+            deployments = serve.status().applications[APP_NAME].deployments.values()
+            raise StartupError(_root_cause([each.message for each in deployments]) or str(error)) from error
+        yield
+    finally:
+        logger.info("Stopping")
+        serve.delete(APP_NAME)  # lets running requests finish first
 
 
 @contextmanager
 def _joined_cluster(address: str) -> Iterator[str | None]:
     import ray
+    from ray import serve
 
     logger.info("Joining the Ray cluster at %s", address)
     with ray.init(address=address) as context:
-        yield context.dashboard_url
+        serve_was_running = bool(serve.status().proxies)
+        try:
+            yield context.dashboard_url
+        finally:
+            if not serve_was_running and not serve.status().applications:
+                serve.shutdown()
 
 
 def _check_port_is_free(host: str, port: int) -> None:

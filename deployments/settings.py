@@ -24,11 +24,12 @@ class ServeSettings(EngineConfig):
     def pinned(self) -> Self:
         """Checks these settings against the model, and makes them mean the same in every process at any time."""
         checkpoint = find_checkpoint(self)
+        snapshot = checkpoint.snapshot
         split_model(checkpoint.model, self.pipeline_parallel_stages, self.tensor_parallel_shards)
         return self.model_copy(
             update={
-                "model": f"HF://{checkpoint.repository}" if checkpoint.repository else str(checkpoint.folder),
-                "revision": checkpoint.commit,
+                "model": f"HF://{snapshot.repository}" if snapshot else str(checkpoint.folder),
+                "revision": snapshot and snapshot.commit,
                 "served_model_name": self.served_model_name or self.model,
                 "cache_dir": self.cache_dir and self.cache_dir.expanduser().absolute(),
             }

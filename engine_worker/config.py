@@ -12,7 +12,7 @@ from engine_worker.scheduling.step import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, P
 Temperature = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 TopP = Annotated[float, Field(ge=0, le=1)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
-ChoiceCount = Annotated[int, Field(ge=1, le=128)]
+ChoiceCount = Annotated[int, Field(ge=1, le=32)]
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 
 

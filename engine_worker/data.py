@@ -66,12 +66,13 @@ def check_prompt(tokens: Sequence[int], vocab_size: int, context: int, param: st
     if not tokens:
         raise RequestError("The prompt is empty.", param)
     if len(tokens) >= context:
-        raise RequestError(
-            f"This model's maximum context length is {context} tokens, including the answer. "
-            f"The prompt has {len(tokens)} tokens.",
-            param,
-            "context_length_exceeded",
-        )
+        raise context_exceeded(context, str(len(tokens)), param)
     for token in (min(tokens), max(tokens)):
         if not 0 <= token < vocab_size:
             raise RequestError(f"Token id {token} is outside the vocabulary, 0 to {vocab_size - 1}.", param)
+
+
+def context_exceeded(context: int, prompt_tokens: str, param: str) -> RequestError:
+    """Agents recognize this error by its first words."""
+    message = f"This model's maximum context length is {context} tokens, including the answer."
+    return RequestError(f"{message} The prompt has {prompt_tokens} tokens.", param, "context_length_exceeded")

@@ -64,7 +64,8 @@ class Engine:
         if executor is None:
             if config.tensor_parallel_shards * config.pipeline_parallel_stages > 1:
                 raise ValueError("several shards need Ray actors; start them with `shardserve serve` or `serve run`")
-            executor = Executor(ShardRunner(config, Place(), usable_cores(), trace_recorder))
+            executor = Executor(ShardRunner(config, Place(), trace_recorder))
+            executor.runner.load(usable_cores())
         runner = executor.runner
         tokenizer = Tokenizer(runner.checkpoint.folder)
 

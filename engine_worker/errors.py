@@ -46,7 +46,7 @@ def describe(error: ValidationError) -> str:
     """Pydantic's findings on one line, without its links and with only short values quoted."""
     findings = []
     for finding in error.errors()[:5]:
-        where, value = ".".join(map(str, finding["loc"])), finding["input"]
+        where, value = ".".join(map(str, finding["loc"]))[:100], finding["input"]
         text = finding["msg"].removeprefix("Value error, ")
         if finding["type"] == "extra_forbidden":
             text = "not supported"

@@ -30,6 +30,7 @@ class Tokenizer:
         self._inner.no_padding()
         self._is_byte_level = "ByteLevel" in repr(self._inner.decoder)
         self._added = self._inner.get_added_tokens_decoder()
+        self.special_tokens = frozenset(number for number, token in self._added.items() if token.special)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, this lets other threads run.

@@ -76,6 +76,7 @@ class EngineGroup:
         return await self._leader.call_engine.remote("debug_call_func_on_all_workers", name, args)
 
     async def _start(self, shards: list[Any]) -> EngineInfo:
+        await asyncio.gather(*(shard.find_model.remote() for shard in shards))
         memory_path = await self._leader.share_memory.remote()
         loaded = await asyncio.gather(*(shard.load.remote(memory_path) for shard in shards))
         followers = [shard for shard in shards if shard is not self._leader]

@@ -48,18 +48,19 @@ class Shard:
 
     # Start-up, in the order of the calls.
 
+    async def find_model(self) -> None:
+        from engine_worker.runtime.runner import ShardRunner
+
+        self._runner = await asyncio.to_thread(ShardRunner, self._settings.engine_config(), self._place, self._recorder)
+
     async def share_memory(self) -> str:
         self._memory = SharedMemory()
         return self._memory.path
 
     async def load(self, memory_path: str) -> Loaded:
         from engine_worker.runtime.executor import Follower
-        from engine_worker.runtime.runner import ShardRunner
 
-        config, communicator = self._settings.engine_config(), Communicator(memory_path, self._place)
-        self._runner = await asyncio.to_thread(
-            ShardRunner, config, self._place, self._threads, self._recorder, communicator
-        )
+        await asyncio.to_thread(self._runner.load, self._threads, Communicator(memory_path, self._place))
         if self._place.is_leader:
             return Loaded(self._runner.fingerprint, None)
         follower = Follower(self._runner)
@@ -102,8 +103,10 @@ class Shard:
         finished.set_running_or_notify_cancel()
 
         def add(engine: "Engine") -> None:
+            # Whatever can fail comes before the engine has the request: its deltas must have somewhere to go.
+            socket = self._deltas.connect(reply_to)
             engine.add_request(request)
-            self._deltas.route(request.id, reply_to)
+            self._deltas.route(request.id, socket)
             self._finished[request.id] = finished
 
         try:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 from fastapi import FastAPI, HTTPException, Request, Response
@@ -10,13 +11,13 @@ from fastapi.responses import StreamingResponse
 from ray.serve.handle import DeploymentHandle
 
 from deployments.cluster.directory import ask_shards
-from deployments.cluster.group import EngineInfo
 from deployments.ingress.relay import Relay
 from deployments.ingress.responses import answer_errors_as_openai_does, event_stream, json_response, read_body
 from deployments.ingress.trace_merge import merge_traces
 from deployments.logs import show_logs
+from deployments.openai.answer import Answer
 from deployments.openai.replies import ChatReply, CompletionReply, Reply
-from deployments.openai.requests import ChatRequest, CompletionRequest
+from deployments.openai.requests import ChatRequest, CompletionRequest, RequestBody
 from deployments.openai.served_model import ServedModel, new_request_id
 from deployments.settings import ServeSettings
 from engine_worker.checkpoints.source import find_checkpoint
@@ -35,7 +36,8 @@ class Ingress:
         self._model = ServedModel(find_checkpoint(settings))
         self._recorder = EventTraceRecorder() if settings.enable_tracing else None
         self._relay = Relay(engines, self._recorder)
-        self._engine_info: EngineInfo | None = None
+        # Large bodies must hold up neither the streams nor the threads that health checks use.
+        self._text_workers = ThreadPoolExecutor(4)
         self._started = int(time.time())
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -53,10 +55,10 @@ class Ingress:
         return app
 
     async def chat(self, request: Request) -> Response:
-        return await self._generate(ChatRequest.parse(await read_body(request)), ChatReply)
+        return await self._generate(request, ChatRequest, ChatReply)
 
     async def complete(self, request: Request) -> Response:
-        return await self._generate(CompletionRequest.parse(await read_body(request)), CompletionReply)
+        return await self._generate(request, CompletionRequest, CompletionReply)
 
     async def models(self) -> Response:
         model = {
@@ -64,7 +66,7 @@ class Ingress:
             "object": "model",
             "created": self._started,
             "owned_by": "shardserve",
-            "max_model_len": (await self._describe_engine()).context,
+            "max_model_len": (await self._relay.describe_engine()).context,
         }
         return json_response({"object": "list", "data": [model]})
 
@@ -94,20 +96,20 @@ class Ingress:
     async def reset_engine(self) -> Response:
         return json_response(await self._engines.reset.remote())
 
-    async def _describe_engine(self) -> EngineInfo:
-        """Waits for an engine the first time."""
-        if self._engine_info is None:
-            self._engine_info = await self._engines.describe.remote()
-        return self._engine_info
-
-    async def _generate(self, body: ChatRequest | CompletionRequest, kind: type[Reply]) -> Response:
-        request_id = new_request_id(body)
+    async def _generate(self, request: Request, body_kind: type[RequestBody], reply_kind: type[Reply]) -> Response:
+        content, request_id = await read_body(request), new_request_id(body_kind)
         mark(self._recorder, request_id, "receive request")
-        engine = await self._describe_engine()
-        with span(self._recorder, request_id, "tokenization"):
-            answer = await asyncio.to_thread(self._model.prepare, request_id, body, engine.context)
-        reply, steps = kind(answer, self._name, engine.fingerprint), self._relay.stream(answer)
+        engine = await self._relay.describe_engine()
+
+        def prepare() -> tuple[RequestBody, Answer]:
+            with span(self._recorder, request_id, "tokenization"):
+                body = body_kind.parse(content)
+                return body, self._model.prepare(request_id, body, engine.context)
+
+        body, answer = await asyncio.wrap_future(self._text_workers.submit(prepare))
+        reply, steps = reply_kind(answer, self._name, engine.fingerprint), self._relay.stream(answer)
         if body.stream:
             events = event_stream(reply, steps, body.stream_options.include_usage)
             return StreamingResponse(events, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")
-        return json_response(reply.whole([piece async for pieces in steps for piece in pieces]))
+        pieces = [piece async for step in steps for piece in step]
+        return await asyncio.wrap_future(self._text_workers.submit(lambda: json_response(reply.whole(pieces))))

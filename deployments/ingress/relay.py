@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator
 import ray
 from ray.serve.handle import DeploymentHandle, DeploymentResponse
 
+from deployments.cluster.group import EngineInfo
 from deployments.deltas import DeltaReceiver
 from deployments.openai.answer import Answer, GenerationError, Piece
 from engine_worker.data import RequestStreamOutput
@@ -23,10 +24,17 @@ class EngineLostError(GenerationError):
 
 class Relay:
     def __init__(self, engines: DeploymentHandle, recorder: EventTraceRecorder | None) -> None:
-        self._generate, self._recorder = engines.options(method_name="generate"), recorder
+        self._describe, self._generate, self._recorder = engines.describe, engines.generate, recorder
+        self._engine: EngineInfo | None = None
         self._receiver = DeltaReceiver(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address())
         self._inboxes: dict[str, Inbox] = {}
         self._tasks = {asyncio.create_task(self._sort_deltas())}
+
+    async def describe_engine(self) -> EngineInfo:
+        """Waits for one, unless it is known."""
+        if self._engine is None:
+            self._engine = await self._describe.remote()
+        return self._engine
 
     async def stream(self, answer: Answer) -> AsyncGenerator[list[Piece]]:
         """Yields each step's text. Closing the generator early aborts the request."""
@@ -43,6 +51,7 @@ class Relay:
                     output = await inbox.get()
                     if isinstance(output, Exception):
                         logger.error("Request %s failed: %s", request_id, output)
+                        self._engine = None  # its replacement may have sized itself differently
                         raise EngineLostError("The engine stopped before it finished this request.") from output
                     with span(self._recorder, request_id, "detokenization"):
                         pieces = answer.read(output)

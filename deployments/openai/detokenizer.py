@@ -12,6 +12,7 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, context: Sequence[int], stops: Sequence[str]) -> None:
         self._decode, self._stops = tokenizer.decode, [stop for stop in stops if stop]
+        self._silent = tokenizer.special_tokens
         # A token's text can depend on its neighbour, so new tokens are decoded after the latest that gave text.
         self._context = [] if self._decode(context).endswith(INCOMPLETE) else list(context)
         self._undecoded: list[int] = []
@@ -21,6 +22,8 @@ class Detokenizer:
 
     def add(self, token: int) -> str:
         """The text that is now certain. Once `stopped`, that is all there is."""
+        if token in self._silent:
+            return ""
         self._undecoded.append(token)
         decoded = self._new_text()
         if not decoded or decoded.endswith(INCOMPLETE):

@@ -38,11 +38,13 @@ class Body(BaseModel):
     def _drop_what_changes_nothing(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             raise ValueError("expected a JSON object")
-        return {
-            name: value
-            for name, value in given.items()
-            if value is not None and name not in IGNORED_FIELDS and value not in NEUTRAL_VALUES.get(name, ())
-        }
+        kept = {}
+        for name, value in given.items():
+            if value is not None and name not in IGNORED_FIELDS and value not in NEUTRAL_VALUES.get(name, ()):
+                kept[name] = value
+            if len(kept) > len(cls.model_fields):
+                break  # one is unknown, and that is enough to report
+        return kept
 
 
 def _as_list(value: Any) -> Any:
@@ -91,7 +93,7 @@ def _as_parts(content: Any) -> Any:
 
 class Message(Body):
     role: Literal["system", "user", "assistant"]
-    content: Annotated[list[TextPart], Field(fail_fast=True), BeforeValidator(_as_parts)]
+    content: Annotated[list[TextPart], Field(max_length=256, fail_fast=True), BeforeValidator(_as_parts)]
     name: str | None = None
 
     def for_template(self) -> dict[str, str]:
@@ -100,7 +102,7 @@ class Message(Body):
 
 
 class ChatRequest(GenerationRequest):
-    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    messages: list[Message] = Field(min_length=1, max_length=4096, fail_fast=True)
     max_completion_tokens: PositiveInt | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
@@ -126,3 +128,6 @@ class CompletionRequest(GenerationRequest):
     prompt: Annotated[str | list[int], BeforeValidator(_one_prompt)]
     max_tokens: PositiveInt | None = 16
     logprobs: TopLogprobs | None = None
+
+
+RequestBody = ChatRequest | CompletionRequest

@@ -7,11 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-import huggingface_hub
-from huggingface_hub.errors import EntryNotFoundError
 from pydantic import BaseModel, ValidationError
 
-from engine_worker.checkpoints.progress import DownloadProgress
+from engine_worker.checkpoints.hub import Snapshot, fetch_snapshot
 from engine_worker.config import EngineConfig, GenerationConfig, Temperature, TopP
 from engine_worker.errors import describe, loading
 from engine_worker.models.config import ModelConfig
@@ -47,8 +45,7 @@ class Checkpoint:
     folder: Path
     model: ModelConfig
     default_generation: GenerationConfig
-    repository: str | None = None
-    commit: str | None = None
+    snapshot: Snapshot | None  # if it is from the Hub
 
     def weight_files(self) -> list[Path]:
         """Downloads those that are not here yet."""
@@ -58,25 +55,24 @@ class Checkpoint:
         for name in names:
             if (self.folder / name).exists():
                 continue
-            if self.repository is None:
+            if self.snapshot is None:
                 raise FileNotFoundError(f"{self.folder} has no {name}; weights must be in safetensors files")
-            logger.info("Downloading %s of %s", name, self.repository)
-            huggingface_hub.hf_hub_download(self.repository, name, revision=self.commit, tqdm_class=DownloadProgress)
+            logger.info("Downloading %s of %s", name, self.snapshot.repository)
+            self.snapshot.download(name)
         return [self.folder / name for name in names]
 
 
 def find_checkpoint(config: EngineConfig) -> Checkpoint:
-    """Fetches everything but the weights. Give its `commit` to other processes as their revision."""
+    """Fetches everything but the weights."""
     with loading("model discovery"):
-        path, repository, commit = Path(config.model).expanduser().absolute(), None, None
+        path, snapshot = Path(config.model).expanduser().absolute(), None
         if path.exists():
             folder = path if path.is_dir() else path.parent
         else:
-            repository = _repository(config.model)
-            commit = huggingface_hub.resolve_revision(repository, revision=config.revision).resolved
-            folder = _fetch_small_files(repository, commit)
+            snapshot = fetch_snapshot(_repository(config.model), config.revision, SMALL_FILES, config.cache_root)
+            folder = snapshot.download("config.json").parent
         model = read_settings(folder / "config.json", ModelConfig)
-        return Checkpoint(folder, model, _default_generation(folder), repository, commit)
+        return Checkpoint(folder, model, _default_generation(folder), snapshot)
 
 
 def read_settings(path: Path, kind: type[Settings]) -> Settings:
@@ -102,17 +98,6 @@ def _repository(model: str) -> str:
     if name is None:
         raise FileNotFoundError(f"{model!r} is neither a folder on this machine nor a Hub name like owner/name")
     return name[1]
-
-
-def _fetch_small_files(repository: str, commit: str) -> Path:
-    """With a commit, the Hub client answers from its cache, and remembers which files do not exist."""
-    config = huggingface_hub.hf_hub_download(repository, SMALL_FILES[0], revision=commit, tqdm_class=DownloadProgress)
-    for name in SMALL_FILES[1:]:
-        try:
-            huggingface_hub.hf_hub_download(repository, name, revision=commit, tqdm_class=DownloadProgress)
-        except EntryNotFoundError:
-            logger.debug("%s has no %s", repository, name)
-    return Path(config).parent
 
 
 def _default_generation(folder: Path) -> GenerationConfig:

@@ -41,6 +41,10 @@ def split_parameters(model: Llama, content: np.ndarray) -> list[np.ndarray]:
     return views
 
 
+def weight_bytes(model: Llama) -> int:
+    return sum(map(_size, model.parameters()))
+
+
 def _size(parameter: nn.Parameter) -> int:
     return int(math.prod(parameter.shape)) * np.dtype(str(parameter.dtype)).itemsize
 
@@ -48,7 +52,7 @@ def _size(parameter: nn.Parameter) -> int:
 def _convert(model: Llama, reader: TensorReader, path: Path) -> None:
     activity = f"Converting the weights of {model.part.place} to {model.kernels.name}"
     logger.info("%s", activity)
-    progress, total = Progress(activity), sum(map(_size, model.parameters()))
+    progress, total = Progress(activity), weight_bytes(model)
     with path.open("wb") as file:
         for parameter in model.parameters():
             for piece in _pieces(model.declared.source(parameter), reader, model.kernels):

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-# The limit, the usage, and the line of memory.stat for file pages that the kernel would drop to make room.
-_CGROUP_V2 = ("memory.max", "memory.current", "inactive_file")
-_CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+# The limit, the usage, and the prefix in memory.stat of the file pages that the kernel would drop to make room.
+_CGROUP_V2 = ("memory.max", "memory.current", "")
+_CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 
 
 def usable_cores() -> int:
@@ -31,11 +31,12 @@ def free_memory(membership: Path = Path("/proc/self/cgroup"), mount: Path = Path
     return max(0, min(free))
 
 
-def _room(folder: Path, limit_file: str, usage_file: str, reclaimable: str) -> int | None:
+def _room(folder: Path, limit_file: str, usage_file: str, prefix: str) -> int | None:
     if not (folder / limit_file).exists() or (limit := (folder / limit_file).read_text().strip()) == "max":
         return None
     statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-    return int(limit) - int((folder / usage_file).read_text()) + int(statistics.get(reclaimable, 0))
+    reclaimable = sum(int(statistics.get(prefix + name, 0)) for name in ("active_file", "inactive_file"))
+    return int(limit) - int((folder / usage_file).read_text()) + reclaimable
 
 
 def allocate(shape: tuple[int, ...], dtype: str, *, huge_pages: bool = False) -> np.ndarray:

@@ -10,9 +10,9 @@ from tvm import relax
 
 from engine_worker.checkpoints.library import compiled_library
 from engine_worker.checkpoints.source import find_checkpoint
-from engine_worker.checkpoints.weights import converted_weights, split_parameters
+from engine_worker.checkpoints.weights import converted_weights, split_parameters, weight_bytes
 from engine_worker.config import EngineConfig
-from engine_worker.errors import loading
+from engine_worker.errors import LoadError, loading
 from engine_worker.kernels.cpu import CpuKernels
 from engine_worker.kernels.cpu.processors import usable_processors
 from engine_worker.models.layout import Place, split_model
@@ -30,31 +30,28 @@ logger = logging.getLogger(__name__)
 class ShardRunner:
     """Every shard of a group must be given the same steps in the same order."""
 
-    def __init__(
-        self,
-        config: EngineConfig,
-        place: Place,
-        threads: int,
-        recorder: EventTraceRecorder | None = None,
-        communicator: Communicator | None = None,
-    ) -> None:
-        self.place, self._recorder, self._communicator = place, recorder, communicator
+    def __init__(self, config: EngineConfig, place: Place, recorder: EventTraceRecorder | None = None) -> None:
+        """Finds the model, and checks that the whole group fits. No shard may `load` before all have done this."""
+        self.place, self._recorder, self._cache_root = place, recorder, config.cache_root
         self.checkpoint = find_checkpoint(config)
         with loading("model discovery"):
             self._slices = split_model(self.checkpoint.model, place.stages, place.ranks)
         kernels = CpuKernels(usable_processors()[0], config.quantization)
-        self._model = model = Llama(self.checkpoint.model, self._slices[place.index], kernels)
+        models = [Llama(self.checkpoint.model, part, kernels) for part in self._slices]
+        self._model = models[place.index]
+        if (needed := sum(map(weight_bytes, models))) > (free := free_memory()):
+            raise LoadError("weights", f"they take {needed / 1e9:.1f} GB, and only {free / 1e9:.1f} GB is free")
 
+    def load(self, threads: int, communicator: Communicator | None = None) -> None:
+        model, self._communicator = self._model, communicator
         with loading("library"):
-            library = compiled_library(model, config.cache_root)
+            library = compiled_library(model, self._cache_root)
             self._step = relax.VirtualMachine(tvm.runtime.load_module(str(library.path)), tvm.cpu())["step"]
             tvm_ffi.get_global_func("shardserve.attach_thread_pool")(str(library.path), threads)
 
         with loading("weights"):
-            weights = converted_weights(model, self.checkpoint.weight_files(), config.cache_root)
+            weights = converted_weights(model, self.checkpoint.weight_files(), self._cache_root)
             size = weights.path.stat().st_size
-            if size > (free := free_memory()):
-                raise MemoryError(f"{place} needs {size / 1e9:.1f} GB for its weights, and {free / 1e9:.1f} GB is free")
             content = allocate((size,), "uint8", huge_pages=True)
             with weights.path.open("rb") as file:
                 file.readinto(content.data)
@@ -65,11 +62,11 @@ class ShardRunner:
         part = model.part
         logger.info(
             "Loaded %s: layers %s, query heads %s, %.0f MB in %s, %d thread(s)",
-            place,
+            self.place,
             _first_to_last(part.layers),
             _first_to_last(part.query_heads),
             size / 1e6,
-            kernels.name,
+            model.kernels.name,
             threads,
         )
 

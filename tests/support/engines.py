@@ -74,8 +74,14 @@ def create(model, recorder=None, **settings):
     return Engine.create(config.model_dump_json(), "cpu", lambda outputs: None, recorder).engine
 
 
+def _loaded(config, place, threads, memory_path):
+    runner = ShardRunner(config, place)
+    runner.load(threads, Communicator(memory_path, place))
+    return runner
+
+
 def _follow(config, place, memory_path, leader):
-    follower = Follower(ShardRunner(config, place, 1, None, Communicator(memory_path, place)))
+    follower = Follower(_loaded(config, place, 1, memory_path))
     leader.send(follower.address)
     follower.run_forever()
 
@@ -95,7 +101,7 @@ def group(model, stages, ranks, **settings):
                 followers[-1].start()
                 theirs.close()
                 pipes.append(ours)
-        runner = ShardRunner(config, leader, 2, None, Communicator(memory.path, leader))
+        runner = _loaded(config, leader, 2, memory.path)
         executor = Executor(runner, [pipe.recv() for pipe in pipes])
 
         def make_engine(**limits):

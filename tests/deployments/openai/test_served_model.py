@@ -89,7 +89,7 @@ def test_seeds(model):
                 ("top_p", 1.5),
                 ("max_tokens", 0),
                 ("seed", 2**64),
-                ("n", 129),
+                ("n", 33),
                 ("logprobs", 21),
                 ("stop", ["a"] * 33),
                 ("stop", "a" * 257),
@@ -139,3 +139,8 @@ def test_a_template_that_does_not_parse_stops_loading(tmp_path):
     (tiny.write_checkpoint(tmp_path) / "chat_template.jinja").write_text("\n{% if %}")
     with pytest.raises(LoadError, match="line 2 of the chat template"):
         load(tmp_path)
+
+
+def test_a_huge_prompt_is_refused_without_tokenizing_all_of_it(model):
+    with pytest.raises(RequestError, match=r"maximum context length is 100 tokens.*more than 200 tokens"):
+        prepare(model, prompt="a1" * 2_000_000)

@@ -104,6 +104,7 @@ def truncate_weights(folder):
         (lambda f: edit_config(f, quantization_config={"bits": 4}), "model discovery", "already quantized"),
         (lambda f: edit_config(f, vocab_size=301), "weights", "embed_tokens.weight has the shape"),
         (lambda f: tiny.write_checkpoint(f, lambda w: w.pop("lm_head.weight")), "weights", "no tensor lm_head"),
+        (lambda f: edit_config(f, vocab_size=10**11), "weights", "GB is free"),
         (lose_a_file, "weights", "model-1.safetensors"),
         (truncate_weights, "weights", "model.safetensors is damaged"),
         (lambda f: (f / "tokenizer.json").write_text("{}"), "tokenizer", "tokenizer.json"),
