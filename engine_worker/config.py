@@ -23,7 +23,9 @@ class EngineConfig(BaseModel):
 
     model: str = Field(min_length=1, description="A folder, a config file in one, owner/name or HF://owner/name.")
     revision: str | None = Field(default=None, description="Branch, tag or commit of a model on the Hub.")
-    quantization: Literal["q0f32", "q8"] = Field(default="q8", description="Format of the weights.")
+    quantization: Literal["q0f32", "q0f16", "q0bf16", "q8", "q4"] = Field(
+        default="q8", description="Format of the weights."
+    )
     tensor_parallel_shards: PositiveInt = Field(default=1, description="Shards that split each layer.")
     pipeline_parallel_stages: PositiveInt = Field(default=1, description="Stages that split the layers.")
     mode: Literal["interactive", "local", "server"] = Field(

@@ -14,10 +14,9 @@ from tvm.relax.frontend import nn
 from engine_worker.checkpoints.cache import Entry, cached_file
 from engine_worker.checkpoints.progress import Progress
 from engine_worker.checkpoints.reader import TensorReader
-from engine_worker.kernels.operations import Kernels
 from engine_worker.models.layout import GROUP
 from engine_worker.models.llama import Llama
-from engine_worker.models.parameters import Cut, MatrixSource, VectorSource
+from engine_worker.models.parameters import Cut, VectorSource
 
 logger = logging.getLogger(__name__)
 
@@ -55,17 +54,19 @@ def _convert(model: Llama, reader: TensorReader, path: Path) -> None:
     progress, total = Progress(activity), weight_bytes(model)
     with path.open("wb") as file:
         for parameter in model.parameters():
-            for piece in _pieces(model.declared.source(parameter), reader, model.kernels):
+            for piece in _pieces(model, parameter, reader):
                 file.write(piece.tobytes())
                 progress.report(file.tell(), total)
             file.write(bytes(-file.tell() % ALIGNMENT))
 
 
-def _pieces(source: MatrixSource | VectorSource, reader: TensorReader, kernels: Kernels) -> Iterator[np.ndarray]:
+def _pieces(model: Llama, parameter: nn.Parameter, reader: TensorReader) -> Iterator[np.ndarray]:
     def packed(cut: Cut) -> Iterator[np.ndarray]:
         for start in range(0, len(cut.rows), ROWS_AT_ONCE):
-            yield kernels.pack(reader.read(cut.name, cut.shape, cut.rows[start : start + ROWS_AT_ONCE], cut.columns))
+            values = reader.read(cut.name, cut.shape, cut.rows[start : start + ROWS_AT_ONCE], cut.columns)
+            yield model.kernels.pack(parameter, values)
 
+    source = model.declared.source(parameter)
     if isinstance(source, VectorSource):
         yield reader.read(source.name, (source.size,), range(source.size))
     elif source.interleaved:

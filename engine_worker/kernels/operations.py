@@ -10,6 +10,16 @@ import numpy as np
 from tvm.relax.frontend import nn
 from tvm.target import Target
 
+# For each quantization, the layers' weights and the vocabulary's: a float type, or the bits of a code.
+# Errors in the vocabulary go straight into the logits, so it never has fewer than eight bits.
+WEIGHT_TYPES: dict[str, tuple[str | int, str | int]] = {
+    "q0f32": ("float32", "float32"),
+    "q0f16": ("float16", "float16"),
+    "q0bf16": ("bfloat16", "bfloat16"),
+    "q8": (8, 8),
+    "q4": (4, 8),
+}
+
 
 @dataclass(frozen=True)
 class Heads:
@@ -56,11 +66,11 @@ class Kernels(Protocol):
     @property
     def cache_dtype(self) -> str: ...
 
-    def matrix(self, outputs: int, inputs: int) -> nn.Parameter:
+    def matrix(self, outputs: int, inputs: int, *, is_vocabulary: bool = False) -> nn.Parameter:
         """A parameter for a packed matrix. Its first axis counts groups of outputs."""
 
-    def pack(self, matrix: np.ndarray) -> np.ndarray:
-        """Quantizes and lays out a float32 matrix, or any run of its groups of outputs."""
+    def pack(self, matrix: nn.Parameter, values: np.ndarray) -> np.ndarray:
+        """Quantizes and lays out float32 values for the matrix, or for any run of its groups of outputs."""
 
     def embed(self, tokens: nn.Tensor, matrix: nn.Tensor, first_token: int) -> nn.Tensor:
         """Row `token - first_token` of the matrix for each token, or zeros if it has no such row."""

@@ -43,7 +43,8 @@ class Llama(nn.Module):
         self.declared = declare = Parameters(kernels)
 
         def vocabulary(name: str) -> nn.Parameter:
-            return declare.matrix(Cut.of_rows(name, (config.vocab_size, config.hidden_size), part.vocabulary))
+            cut = Cut.of_rows(name, (config.vocab_size, config.hidden_size), part.vocabulary)
+            return declare.matrix(cut, is_vocabulary=True)
 
         embedding = "model.embed_tokens.weight"
         self.embedding = vocabulary(embedding) if part.place.is_first_stage else None

@@ -21,34 +21,50 @@ def test_float32_gives_the_reference_text_and_logprobs(layout):
             engines.assert_matches_reference(engine, case)
 
 
-def q8_error(layout):
-    """The mean error of the reference's two likeliest logprobs, with the reference's own tokens as context."""
-    errors = []
-    with real_group(layout, "q8") as make_engine:
+def predictions(layout, quantization):
+    """Our top logprobs beside the reference's at each position, with the reference's own tokens as context."""
+    with real_group(layout, quantization) as make_engine:
         engine = make_engine()
         for case in reference.CASES:
             prompts = [case["prompt"] + case["tokens"][:known] for known in range(len(case["tokens"]))]
             answers = engines.generate(engine, *(engines.request(p, max_tokens=1, top_logprobs=20) for p in prompts))
             for (choice,), expected in zip(answers, case["top_logprobs"], strict=True):
-                ours = dict(choice.logprobs[0]["top_logprobs"])
-                errors += [abs(ours[token] - logprob) for token, logprob in expected[:2]]
-    print(f"{layout}: mean q8 logprob error {np.mean(errors):.4f}")
-    return np.mean(errors)
+                yield choice.logprobs[0]["top_logprobs"], expected
+
+
+def logprob_error(layout, quantization="q8"):
+    """The mean error in the logprobs of the reference's two likeliest tokens."""
+    pairs = predictions(layout, quantization)
+    error = np.mean([abs(dict(ours)[token] - value) for ours, expected in pairs for token, value in expected[:2]])
+    print(f"{layout}: mean {quantization} logprob error {error:.4f}")
+    return error
 
 
 @pytest.fixture(scope="module")
 def one_shard_q8_error():
-    return q8_error("one-shard")
+    return logprob_error("one-shard")
 
 
 def test_q8_is_close_to_the_reference(one_shard_q8_error):
     assert one_shard_q8_error < 0.15
 
 
+@pytest.mark.parametrize("quantization", ["q0f16", "q0bf16"])
+def test_sixteen_bits_are_close_to_the_reference(quantization):
+    # The checkpoint is in bfloat16, so the error is that of the float16 KV cache.
+    assert logprob_error("one-shard", quantization) < 0.01
+
+
+def test_q4_mostly_picks_the_reference_token():
+    agreement = np.mean([ours[0][0] == expected[0][0] for ours, expected in predictions("one-shard", "q4")])
+    print(f"q4 agreement {agreement:.3f}")
+    assert agreement > 0.75
+
+
 @pytest.mark.parametrize("layout", SHARDED)
 def test_sharding_takes_q8_no_further_from_the_reference(layout, one_shard_q8_error):
     # Another summing order rounds activations differently, so each layout draws its own sample of the same noise.
-    assert q8_error(layout) < 1.25 * one_shard_q8_error
+    assert logprob_error(layout) < 1.25 * one_shard_q8_error
 
 
 @pytest.mark.parametrize("variant", tiny.VARIANTS)

@@ -8,6 +8,8 @@ PROMPT = tiny.random_tokens(150)  # past the first block of keys
 SETUPS = {
     "tiny-q8": (None, 1, 1, {"quantization": "q8"}),
     "tiny-q0f32": (None, 1, 1, {"quantization": "q0f32"}),
+    "tiny-q4": (None, 1, 1, {"quantization": "q4"}),
+    "tiny-q0bf16": (None, 1, 1, {"quantization": "q0bf16"}),
     "tiny-q8-2x2": (None, 2, 2, {"quantization": "q8"}),
     "smollm2-q8": (reference.MODEL, 1, 1, {"quantization": "q8", "revision": reference.REVISION}),
 }

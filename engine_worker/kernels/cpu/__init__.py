@@ -5,10 +5,10 @@ from tvm.relax.frontend import nn
 
 from engine_worker.kernels import ir
 from engine_worker.kernels.cpu import attention, rows
-from engine_worker.kernels.cpu.formats import Q8, TILE, Float32, Format
+from engine_worker.kernels.cpu.formats import TILE, Codes, Floats, Format
 from engine_worker.kernels.cpu.matmul import matmul
 from engine_worker.kernels.cpu.processors import Processor
-from engine_worker.kernels.operations import Heads, Norm, Paging
+from engine_worker.kernels.operations import WEIGHT_TYPES, Heads, Norm, Paging
 from engine_worker.models.layout import GROUP
 
 
@@ -20,18 +20,21 @@ class CpuKernels:
         self.target = processor.target
         self.cache_dtype = "float32" if quantization == "q0f32" else "float16"
         self._processor = processor
-        self._format: Format = Float32(processor) if quantization == "q0f32" else Q8(processor)
+        self._layer_format, self._vocabulary_format = (
+            Codes(processor, kind) if isinstance(kind, int) else Floats(processor, kind)
+            for kind in WEIGHT_TYPES[quantization]
+        )
 
-    def matrix(self, outputs: int, inputs: int) -> nn.Parameter:
-        size, dtype = self._format.block
+    def matrix(self, outputs: int, inputs: int, *, is_vocabulary: bool = False) -> nn.Parameter:
+        size, dtype = (self._vocabulary_format if is_vocabulary else self._layer_format).block
         return nn.Parameter((outputs // TILE, inputs // GROUP, size), dtype)
 
-    def pack(self, matrix: np.ndarray) -> np.ndarray:
-        return self._format.pack(matrix)
+    def pack(self, matrix: nn.Parameter, values: np.ndarray) -> np.ndarray:
+        return self._format_of(matrix).pack(values)
 
     def embed(self, tokens: nn.Tensor, matrix: nn.Tensor, first_token: int) -> nn.Tensor:
         shape = (tokens.shape[0], matrix.shape[1] * GROUP)
-        return ir.call(rows.embed, (self._format, first_token), [tokens, matrix], shape)
+        return ir.call(rows.embed, (self._format_of(matrix), first_token), [tokens, matrix], shape)
 
     def linear(
         self,
@@ -42,15 +45,16 @@ class CpuKernels:
         gated: bool = False,
         residual: nn.Tensor | None = None,
     ) -> nn.Tensor:
-        size, dtype = self._format.input_block
+        format = self._format_of(matrix)
+        size, dtype = format.input_block
         shape = (x.shape[0], matrix.shape[1], size)
         if norm is None:
-            inputs = ir.call(rows.prepare, (self._format,), [x], shape, dtype)
+            inputs = ir.call(rows.prepare, (format,), [x], shape, dtype)
         else:
-            inputs = ir.call(rows.prepare_normed, (self._format, norm.epsilon), [x, norm.weight], shape, dtype)
+            inputs = ir.call(rows.prepare_normed, (format, norm.epsilon), [x, norm.weight], shape, dtype)
         operands = [inputs, matrix] if residual is None else [inputs, matrix, residual]
         outputs = matrix.shape[0] * TILE // (2 if gated else 1)
-        return ir.call(matmul, (self._processor, self._format, gated), operands, (x.shape[0], outputs))
+        return ir.call(matmul, (self._processor, format, gated), operands, (x.shape[0], outputs))
 
     def attend(self, qkv: nn.Tensor, cache: nn.Tensor, rotations: nn.Tensor, paging: Paging, heads: Heads) -> nn.Tensor:
         inputs = [qkv, rotations, paging.runs, paging.page_table]
@@ -60,3 +64,6 @@ class CpuKernels:
 
     def take_rows(self, x: nn.Tensor, picks: nn.Tensor) -> nn.Tensor:
         return ir.call(rows.take_rows, (), [x, picks], (picks.shape[0], x.shape[1]))
+
+    def _format_of(self, matrix: nn.Tensor) -> Format:
+        return self._layer_format if matrix.shape[2] == self._layer_format.block[0] else self._vocabulary_format

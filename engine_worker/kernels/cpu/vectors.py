@@ -32,12 +32,12 @@ def width(vector: Expr) -> int:
 
 
 def convert(vector: Expr, dtype: str) -> Expr:
-    return T.Cast(f"{dtype}x{width(vector)}", vector)
+    return T.Cast(_vector_type(dtype, width(vector)), vector)
 
 
 def view(vector: Expr, dtype: str, count: int) -> Expr:
     """The same bits as `count` lanes of another type."""
-    return T.reinterpret(f"{dtype}x{count}", vector)
+    return T.reinterpret(_vector_type(dtype, count), vector)
 
 
 def fma(a: Expr, b: Expr, c: Expr) -> Expr:
@@ -132,3 +132,7 @@ class Sums:
 
 def _scalar_type(vector: Expr) -> str:
     return str(vector.ty.dtype).split("x")[0]
+
+
+def _vector_type(scalar: str, count: int) -> str:
+    return scalar if count == 1 else f"{scalar}x{count}"

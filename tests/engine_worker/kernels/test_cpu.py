@@ -1,5 +1,7 @@
 """Each kind of processor that this machine can run."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import tvm
@@ -9,7 +11,8 @@ from tvm.relax.frontend import nn
 from engine_worker.checkpoints.library import compile_module
 from engine_worker.kernels.cpu import CpuKernels
 from engine_worker.kernels.cpu.processors import PROCESSORS, usable_processors
-from engine_worker.kernels.operations import Norm
+from engine_worker.kernels.operations import WEIGHT_TYPES, Norm
+from engine_worker.kernels.quantize import quantize, zero_point
 from tests.support import engines, reference, tiny
 
 each_processor = pytest.mark.parametrize("processor", usable_processors(), ids=lambda processor: processor.name)
@@ -35,14 +38,33 @@ def compile_mlp(kernels):
     return compile_module(Mlp(kernels).export_tvm({"run": spec})[0], kernels.target)
 
 
-def through_int8(values, scale_type):
-    groups = values.reshape(len(values), -1, 32)
-    scales = (np.abs(groups).max(-1, keepdims=True) / 127).astype(scale_type).astype(np.float64)
-    return (np.rint(groups / np.where(scales == 0, 1, scales)) * scales).reshape(values.shape)
+def through_int8(rows):
+    groups = rows.reshape(len(rows), -1, 32)
+    scales = (np.abs(groups).max(-1, keepdims=True) / 127).astype(np.float32).astype(np.float64)
+    return (np.rint(groups / np.where(scales == 0, 1, scales)) * scales).reshape(rows.shape)
+
+
+def exact_product(rows, matrix, quantization):
+    kind = WEIGHT_TYPES[quantization][0]
+    if isinstance(kind, str):
+        return rows.astype(np.float64) @ matrix.astype(kind).astype(np.float64).T
+    return through_int8(rows) @ dequantized(matrix, kind).T
+
+
+def dequantized(matrix, bits):
+    codes, scales = quantize(matrix, bits)
+    return ((codes.astype(np.float64) - zero_point(bits)) * scales[..., None]).reshape(matrix.shape)
+
+
+@pytest.mark.parametrize(("bits", "levels"), [(8, 127), (4, 7)])
+def test_quantizing_loses_no_more_than_rounding_to_symmetric_levels(bits, levels):
+    groups = np.random.default_rng(0).standard_normal((500, 32), np.float32)
+    step = np.abs(groups).max(-1, keepdims=True) / levels
+    assert np.std(dequantized(groups, bits) - groups) < 1.01 * np.std(np.rint(groups / step) * step - groups)
 
 
 @each_processor
-@pytest.mark.parametrize("quantization", ["q0f32", "q8"])
+@pytest.mark.parametrize("quantization", WEIGHT_TYPES)
 def test_linear_agrees_with_numpy_and_with_itself_at_any_row_count(processor, quantization):
     kernels, random = CpuKernels(processor, quantization), np.random.default_rng(0)
     x, norm, matrix, residual = (random.standard_normal(s, np.float32) for s in [(205, 96), 96, (128, 96), (205, 128)])
@@ -50,14 +72,10 @@ def test_linear_agrees_with_numpy_and_with_itself_at_any_row_count(processor, qu
     function = relax.VirtualMachine(compile_mlp(kernels), tvm.cpu())["run"]
 
     def run(rows):
-        arguments = x[rows], norm, kernels.pack(matrix), residual[rows]
+        arguments = x[rows], norm, kernels.pack(kernels.matrix(128, 96), matrix), residual[rows]
         return [out.numpy() for out in function(*(tvm.runtime.tensor(np.ascontiguousarray(a)) for a in arguments))]
 
-    def product(rows):
-        if quantization == "q8":
-            return through_int8(rows, np.float32) @ through_int8(matrix, np.float16).T
-        return rows.astype(np.float64) @ matrix.T
-
+    product = partial(exact_product, matrix=matrix, quantization=quantization)
     plain, gated = run(slice(None))
     np.testing.assert_allclose(plain, residual + product(x), atol=1e-4)
     pairs = product(x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-5) * norm).reshape(205, 2, 2, 32)

@@ -1,0 +1,47 @@
+"""Perplexity of each quantization on a text file, and its ratio to that of q0f32.
+
+python benchmarks/perplexity.py HuggingFaceTB/SmolLM2-360M-Instruct TEXT_FILE
+
+It scores the second half of each of the first eight windows of 512 tokens, as llama.cpp does.
+"""
+
+import math
+import statistics
+import sys
+from pathlib import Path
+
+from engine_worker.config import EngineConfig
+from engine_worker.kernels.operations import WEIGHT_TYPES
+from engine_worker.models.layout import Place
+from engine_worker.runtime.host import usable_cores
+from engine_worker.runtime.runner import ShardRunner
+from engine_worker.sampling.sampler import logprobs
+from engine_worker.scheduling.step import Chunk, Step, pages_for
+from engine_worker.tokenizer import Tokenizer
+
+WINDOW, WINDOWS = 512, 8
+
+
+def perplexity(model: str, quantization: str, text: str) -> float:
+    runner = ShardRunner(EngineConfig(model=model, quantization=quantization), Place())
+    runner.load(usable_cores())
+    runner.allocate_cache(pages_for(WINDOW), WINDOW)
+    tokens = Tokenizer(runner.checkpoint.folder).encode(text, add_special_tokens=True)
+    pages, half, scores = list(range(pages_for(WINDOW))), WINDOW // 2, []
+    for start in range(0, min(len(tokens) // WINDOW, WINDOWS) * WINDOW, WINDOW):
+        window = tokens[start : start + WINDOW]
+        # Only a chunk's last token gets logits, so each scored token is a chunk of its own.
+        scored = [Chunk("", at, [window[at]], pages, True, False) for at in range(half, WINDOW - 1)]
+        logits = runner.run(Step([Chunk("", 0, window[:half], pages, False, False), *scored]))
+        scores += [logprobs(row, token, 0).logprob for row, token in zip(logits, window[half + 1 :], strict=True)]
+    return math.exp(-statistics.mean(scores))
+
+
+def main(model: str, text_file: str) -> None:
+    results = {name: perplexity(model, name, Path(text_file).read_text()) for name in WEIGHT_TYPES}
+    for name, value in results.items():
+        print(f"{name}: {value:.3f}, {value / results['q0f32']:.4f} of q0f32")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
