@@ -2,6 +2,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 # A command to run the tests under, such as one that cuts off the network.
 SANDBOX ?=
+EXTRAS := dev$(shell test -e /dev/nvidiactl && echo ,cuda)
 
 .PHONY: serve test lint
 
@@ -20,5 +21,5 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml $(wildcard native/*)
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --editable ".[dev]"
+	.venv/bin/pip install --editable ".[$(EXTRAS)]"
 	touch $@

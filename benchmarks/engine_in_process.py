@@ -1,6 +1,6 @@
 """The workloads of `shardserve bench` on one engine in this process: the ceiling for what the server can reach.
 
-python benchmarks/engine_in_process.py HuggingFaceTB/SmolLM2-360M-Instruct [QUANTIZATION]
+python benchmarks/engine_in_process.py HuggingFaceTB/SmolLM2-360M-Instruct [DEVICE] [QUANTIZATION]
 """
 
 import json
@@ -34,8 +34,8 @@ def tokens_per_s(engine: Engine, workload: Workload) -> float:
     return workload.clients * workload.output / (time.perf_counter() - began)
 
 
-def main(model: str, quantization: str = "q8") -> None:
-    engine = Engine.create(json.dumps({"model": model, "quantization": quantization}), "cpu", lambda _: None).engine
+def main(model: str, device: str = "auto", quantization: str | None = None) -> None:
+    engine = Engine.create(json.dumps({"model": model, "quantization": quantization}), device, lambda _: None).engine
     for name, workload in WORKLOADS.items():
         print(f"{name}: {statistics.median(tokens_per_s(engine, workload) for _ in range(3)):.1f} tokens/s")
 

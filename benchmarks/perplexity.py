@@ -10,12 +10,15 @@ import statistics
 import sys
 from pathlib import Path
 
+import numpy as np
+
 from engine_worker.config import EngineConfig
+from engine_worker.devices.cpu import CpuDevice
+from engine_worker.devices.host import usable_cores
 from engine_worker.kernels.operations import WEIGHT_TYPES
 from engine_worker.models.layout import Place
-from engine_worker.runtime.host import usable_cores
 from engine_worker.runtime.runner import ShardRunner
-from engine_worker.sampling.sampler import logprobs
+from engine_worker.sampling.sampler import scored
 from engine_worker.scheduling.step import Chunk, Step, pages_for
 from engine_worker.tokenizer import Tokenizer
 
@@ -23,17 +26,18 @@ WINDOW, WINDOWS = 512, 8
 
 
 def perplexity(model: str, quantization: str, text: str) -> float:
-    runner = ShardRunner(EngineConfig(model=model, quantization=quantization), Place())
-    runner.load(usable_cores())
+    runner = ShardRunner(EngineConfig(model=model, quantization=quantization), Place(), CpuDevice(usable_cores()))
+    runner.load()
     runner.allocate_cache(pages_for(WINDOW), WINDOW)
     tokens = Tokenizer(runner.checkpoint.folder).encode(text, add_special_tokens=True)
     pages, half, scores = list(range(pages_for(WINDOW))), WINDOW // 2, []
     for start in range(0, min(len(tokens) // WINDOW, WINDOWS) * WINDOW, WINDOW):
         window = tokens[start : start + WINDOW]
         # Only a chunk's last token gets logits, so each scored token is a chunk of its own.
-        scored = [Chunk("", at, [window[at]], pages, True, False) for at in range(half, WINDOW - 1)]
-        logits = runner.run(Step([Chunk("", 0, window[:half], pages, False, False), *scored]))
-        scores += [logprobs(row, token, 0).logprob for row, token in zip(logits, window[half + 1 :], strict=True)]
+        singles = [Chunk("", at, [window[at]], pages, True, False) for at in range(half, WINDOW - 1)]
+        (logits,), _ = runner.compute(Step([Chunk("", 0, window[:half], pages, False, False), *singles]), [])
+        rows = zip(np.from_dlpack(logits), window[half + 1 :], strict=True)
+        scores += [scored(row[: runner.checkpoint.model.vocab_size], token, 0).logprob for row, token in rows]
     return math.exp(-statistics.mean(scores))
 
 

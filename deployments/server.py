@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import shlex
 import signal
@@ -30,6 +31,7 @@ def serve_until_signalled(settings: ServeSettings, host: str, port: int) -> None
     address = running_cluster()
     if address is None:
         _check_port_is_free(host, port)
+        settings = _with_gpus_from_the_named_one(settings)
     with _joined_cluster(address) if address else private_cluster() as dashboard:
         _interrupt_on_signals()  # only now, because connecting to Ray sets a handler of its own
         with _deployed(settings, host, port):
@@ -37,6 +39,17 @@ def serve_until_signalled(settings: ServeSettings, host: str, port: int) -> None
             print(_greeting(settings, url, dashboard), flush=True)
             while True:
                 signal.pause()
+
+
+def _with_gpus_from_the_named_one(settings: ServeSettings) -> ServeSettings:
+    """For cuda:N, shows the Ray that is about to start only GPU N and those that further shards need after it."""
+    if ":" not in settings.device:
+        return settings
+    first, shards = int(settings.device[5:]), settings.tensor_parallel_shards * settings.pipeline_parallel_stages
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = visible.split(",") if visible is not None else [str(number) for number in range(first + shards)]
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(names[first : first + shards])
+    return settings.model_copy(update={"device": "cuda"})
 
 
 def _interrupt_on_signals() -> None:

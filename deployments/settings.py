@@ -1,16 +1,19 @@
 """The settings that `serve run` and `shardserve serve` both take."""
 
-from typing import Literal, Self
+from typing import Self
 
 from pydantic import Field
 
 from engine_worker.checkpoints.source import find_checkpoint
-from engine_worker.config import EngineConfig
+from engine_worker.config import DEVICE_PATTERN, EngineConfig
 from engine_worker.models.layout import split_model
 
 
 class ServeSettings(EngineConfig):
-    device: Literal["auto", "cpu"] = Field(default="auto", description="Where the shards compute.")
+    device: str = Field(
+        default="auto", pattern=DEVICE_PATTERN, description="auto, cpu, cuda or cuda:N. auto is cuda if Ray has GPUs."
+    )
+    accelerator_type: str | None = Field(default=None, description="The kind of GPU to ask Ray for, such as H100.")
     cpus_per_shard: float | None = Field(
         default=None,
         ge=0.01,

@@ -9,11 +9,15 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from engine_worker.scheduling.step import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, PAGE
 
+MAX_TOP_LOGPROBS = 20
+DEVICE_PATTERN = r"^(auto|cpu|cuda(:[0-9]+)?)$"
+
+Quantization = Literal["q0f32", "q0f16", "q0bf16", "q8", "q4"]
 Temperature = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 TopP = Annotated[float, Field(ge=0, le=1)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 ChoiceCount = Annotated[int, Field(ge=1, le=32)]
-TopLogprobs = Annotated[int, Field(ge=0, le=20)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
 class EngineConfig(BaseModel):
@@ -23,8 +27,8 @@ class EngineConfig(BaseModel):
 
     model: str = Field(min_length=1, description="A folder, a config file in one, owner/name or HF://owner/name.")
     revision: str | None = Field(default=None, description="Branch, tag or commit of a model on the Hub.")
-    quantization: Literal["q0f32", "q0f16", "q0bf16", "q8", "q4"] = Field(
-        default="q8", description="Format of the weights."
+    quantization: Quantization | None = Field(
+        default=None, description="Format of the weights. Unset, it is q8 on a CPU and the checkpoint's own on a GPU."
     )
     tensor_parallel_shards: PositiveInt = Field(default=1, description="Shards that split each layer.")
     pipeline_parallel_stages: PositiveInt = Field(default=1, description="Stages that split the layers.")
@@ -42,6 +46,11 @@ class EngineConfig(BaseModel):
     prefix_cache_mode: Literal["radix", "disable"] = Field(
         default="radix", description="Whether prompts that begin alike share KV pages."
     )
+    gpu_memory_utilization: float = Field(
+        default=0.85, gt=0, le=1, description="Share of each GPU's memory to fill with weights and KV pages."
+    )
+    tensor_cores: bool = Field(default=True, description="Use a GPU's tensor cores.")
+    cuda_graphs: bool = Field(default=True, description="Replay decode steps as CUDA graphs.")
     cache_dir: Path | None = Field(default=None, description="Where compiled libraries and quantized weights are kept.")
 
     @property

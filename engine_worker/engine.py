@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import numpy as np
 import tvm
 
 from engine_worker.config import EngineConfig, GenerationConfig
@@ -21,18 +20,20 @@ from engine_worker.data import (
     TextData,
     check_prompt,
 )
+from engine_worker.devices.choice import open_device
+from engine_worker.devices.host import usable_cores
 from engine_worker.errors import RequestError, loading
 from engine_worker.generation import Generation
 from engine_worker.metrics import EngineMetrics
 from engine_worker.models.layout import Place
 from engine_worker.runtime.executor import Executor
-from engine_worker.runtime.host import free_memory, usable_cores
 from engine_worker.runtime.runner import ShardRunner
+from engine_worker.sampling.sampler import Draw
 from engine_worker.scheduling.limits import Limits, choose_limits
 from engine_worker.scheduling.scheduler import Batch, Scheduler
 from engine_worker.scheduling.step import Chunk, Step
 from engine_worker.tokenizer import Tokenizer
-from engine_worker.trace import EventTraceRecorder, mark, span
+from engine_worker.trace import EventTraceRecorder, mark
 
 logger = logging.getLogger(__name__)
 
@@ -59,27 +60,28 @@ class Engine:
     ) -> EngineCreationOutput:
         """Loads the model into this process, unless an executor brings shards that have loaded it."""
         config = EngineConfig.model_validate_json(config_json)
-        if device not in ("auto", "cpu") and not (isinstance(device, tvm.runtime.Device) and device == tvm.cpu()):
-            raise ValueError(f"the device {device!r} is not supported; use 'cpu' or 'auto'")
         if executor is None:
             if config.tensor_parallel_shards * config.pipeline_parallel_stages > 1:
                 raise ValueError("several shards need Ray actors; start them with `shardserve serve` or `serve run`")
-            executor = Executor(ShardRunner(config, Place(), trace_recorder))
-            executor.runner.load(usable_cores())
+            only = ShardRunner(config, Place(), open_device(device, config, usable_cores()), trace_recorder)
+            only.load()
+            executor = Executor(only)
         runner = executor.runner
         tokenizer = Tokenizer(runner.checkpoint.folder)
 
         with loading("KV cache"):
             model_context = runner.checkpoint.model.max_position_embeddings
-            limits = choose_limits(config, model_context, free_memory(), runner.group_bytes_per_token)
+            limits = choose_limits(config, model_context, executor.cache_room)
             executor.allocate_cache(limits.pages, limits.max_single_sequence_length)
         logger.info("Mode %s: %s", config.mode, ", ".join(f"{name}={n}" for name, n in asdict(limits).items()))
 
         with loading("inference"):
-            executor.submit(Step([Chunk("warm-up", 0, [0], [0], wants_logits=True, is_decode=False)]))
-            executor.collect()
+            # Twice, with different tokens: a GPU captures the first step, and checks its replay on the second.
+            for token in range(2):
+                executor.submit(Step([Chunk("warm-up", 0, [token], [0], wants_logits=True, is_decode=False)]))
+                executor.collect([Draw("warm-up", 0, temperature=1, top_p=0.5, uniform=0, top_logprobs=1)])
 
-        config = config.model_copy(update=asdict(limits))
+        config = config.model_copy(update=asdict(limits) | {"quantization": runner.quantization})
         engine = cls(config, limits, executor, tokenizer, request_stream_callback, trace_recorder)
         return EngineCreationOutput(engine, config, runner.checkpoint.default_generation)
 
@@ -132,10 +134,8 @@ class Engine:
             self._executor.submit(batch.step)
             self._in_flight.append(batch)
         if self._in_flight:
-            outputs = self._apply(self._in_flight.popleft(), self._executor.collect())
+            self._finish_oldest()
             self._metrics.engine_step_time_sum += time.monotonic() - began
-            if outputs:
-                self.request_stream_callback(outputs)
 
     def empty(self) -> bool:
         return not self._generations and not self._in_flight
@@ -143,8 +143,7 @@ class Engine:
     def reset(self) -> None:
         """Aborts every request, and clears the prefix cache and the metrics."""
         self.abort_all_requests()
-        while self._in_flight:
-            self.step()
+        self._drain()
         self._metrics = EngineMetrics()
         self._scheduler = Scheduler(
             self._limits.pages,
@@ -166,6 +165,7 @@ class Engine:
 
     def debug_call_func_on_all_workers(self, name: str, args: Sequence[Any] | None = None) -> list[Any]:
         """Calls a registered TVM global function on every shard. Results come by stage, then by rank."""
+        self._drain()  # a function may wait for its device, which may be waiting for the leader
         return self._executor.call_on_all_workers(name, args or ())
 
     def _tokenize(self, request: Request) -> list[int]:
@@ -183,18 +183,21 @@ class Engine:
         self._metrics.count_batch(batch)
         return batch if batch.sequences else None
 
-    def _apply(self, batch: Batch, logits: np.ndarray) -> list[RequestStreamOutput]:
+    def _drain(self) -> None:
+        while self._in_flight:
+            self._finish_oldest()
+
+    def _finish_oldest(self) -> None:
+        batch = self._in_flight.popleft()
         awaiting = batch.awaiting_tokens()
+        samples = self._executor.collect([self._generations[s.request_id].draw(s, row) for row, s in awaiting])
         advanced: dict[str, dict[int, SingleRequestStreamOutput]] = {s.request_id: {} for _, s in awaiting}
-        with span(self._recorder, list(advanced), "sampling"):
-            for row, sequence in awaiting:
-                generation = self._generations[sequence.request_id]
-                advanced[sequence.request_id][sequence.choice] = generation.advance(sequence, logits[row])
-        return [
-            output
-            for request_id, outputs in advanced.items()
-            for output in self._settle(self._generations[request_id], outputs)
-        ]
+        for (_, sequence), sample in zip(awaiting, samples, strict=True):
+            generation = self._generations[sequence.request_id]
+            advanced[sequence.request_id][sequence.choice] = generation.advance(sequence, sample)
+        told = [output for id_, news in advanced.items() for output in self._settle(self._generations[id_], news)]
+        if told:
+            self.request_stream_callback(told)
 
     def _settle(self, generation: Generation, news: dict[int, SingleRequestStreamOutput]) -> list[RequestStreamOutput]:
         """Retires what these outputs, by choice, have finished. Returns all that the caller is to be told."""

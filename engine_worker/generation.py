@@ -4,11 +4,10 @@ import json
 import time
 
 import msgspec
-import numpy as np
 
 from engine_worker.config import GenerationConfig
 from engine_worker.data import FinishReason, SingleRequestStreamOutput
-from engine_worker.sampling.sampler import NonFiniteLogitsError, logprobs, sample
+from engine_worker.sampling.sampler import Draw, Sample, uniform
 from engine_worker.scheduling.scheduler import Sequence
 
 
@@ -31,19 +30,21 @@ class Generation:
     def completion_tokens(self) -> int:
         return sum(len(sequence.tokens) - self.prompt_tokens for sequence in self.sequences)
 
-    def advance(self, sequence: Sequence, logits: np.ndarray) -> SingleRequestStreamOutput:
+    def draw(self, sequence: Sequence, row: int) -> Draw:
+        config = self.config
+        number = uniform(config.seed, sequence.choice, len(sequence.tokens))
+        top_logprobs = config.top_logprobs if config.logprobs else None
+        return Draw(self.request_id, row, config.temperature, config.top_p, number, top_logprobs)
+
+    def advance(self, sequence: Sequence, sample: Sample | None) -> SingleRequestStreamOutput:
         """Appends the sequence's next token."""
-        try:
-            token = sample(logits, self.config, sequence.choice, len(sequence.tokens))
-        except NonFiniteLogitsError as error:
-            return SingleRequestStreamOutput(finish_reason="error", error=str(error))
-        sequence.tokens.append(token)
+        if sample is None:
+            error = f"The model gave logits that are not finite for position {len(sequence.tokens)}."
+            return SingleRequestStreamOutput(finish_reason="error", error=error)
+        sequence.tokens.append(sample.token_id)
         self._first_token_at = self._first_token_at or time.monotonic()
-        output = SingleRequestStreamOutput([token], finish_reason=self._finish_reason(sequence))
-        if self.config.logprobs:
-            scores = logprobs(logits, token, self.config.top_logprobs)
-            output.delta_logprob_json_strs = [msgspec.json.encode(scores).decode()]
-        return output
+        logprobs = [msgspec.json.encode(sample).decode()] if self.config.logprobs else None
+        return SingleRequestStreamOutput([sample.token_id], logprobs, self._finish_reason(sequence))
 
     def usage(self) -> SingleRequestStreamOutput:
         timings = {"end_to_end_latency_s": time.monotonic() - self._added_at}

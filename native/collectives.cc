@@ -7,7 +7,6 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
-#include <vector>
 
 #include "counter.h"
 
@@ -35,13 +34,11 @@ class Pipe {
     }
   }
 
-  // Calls `merge(piece, size, target)` for each piece as it arrives.
-  template <typename Merge>
-  void Read(float* target, size_t count, Merge merge) {
+  void Read(float* target, size_t count) {
     while (count > 0) {
       const uint32_t at = read_.Value();
       const uint32_t piece = Piece(at, written_.WaitPast(at, kSpin) - at, count);
-      merge(ring_ + at % kCapacity, piece, target);
+      std::copy_n(ring_ + at % kCapacity, piece, target);
       read_.Advance(piece);
       target += piece;
       count -= piece;
@@ -57,12 +54,6 @@ class Pipe {
   Counter read_;
   float ring_[kCapacity];
 };
-
-void Copy(const float* source, size_t count, float* target) { std::copy_n(source, count, target); }
-
-void Add(const float* source, size_t count, float* target) {
-  for (size_t i = 0; i < count; ++i) target[i] += source[i];
-}
 
 float* Floats(ffi::TensorView tensor) {
   TVM_FFI_CHECK((tensor.dtype() == DLDataType{kDLFloat, 32, 1}) && tensor.IsContiguous() &&
@@ -87,26 +78,25 @@ class Communicator : public ffi::Object {
 
   void Send(int to, ffi::TensorView tensor) { Between(shard_, to).Write(Floats(tensor), tensor.numel()); }
 
-  void Receive(int from, ffi::TensorView tensor) { Between(from, shard_).Read(Floats(tensor), tensor.numel(), Copy); }
+  void Receive(int from, ffi::TensorView tensor) { Between(from, shard_).Read(Floats(tensor), tensor.numel()); }
 
-  // Sums over this stage in rank order, so every rank gets the same bits whoever arrives first.
-  void AllReduce(ffi::TensorView part, ffi::TensorView total) {
-    TVM_FFI_CHECK(part.numel() == total.numel(), ValueError) << "all_reduce needs tensors of one size";
+  // Gives every rank of this stage all their parts, in rank order.
+  void AllGather(ffi::TensorView part, ffi::TensorView parts) {
+    TVM_FFI_CHECK(part.numel() * ranks_ == parts.numel(), ValueError) << "all_gather needs room for each rank's part";
     const int first = shard_ - shard_ % ranks_;
     // Everyone writes before reading, so a round has to fit in a pipe.
     for (int64_t start = 0; start < part.numel(); start += kRound) {
       const size_t count = std::min(kRound, part.numel() - start);
       const float* own = Floats(part) + start;
-      float* sum = Floats(total) + start;
       for (int peer = first; peer < first + ranks_; ++peer) {
         if (peer != shard_) Between(shard_, peer).Write(own, count);
       }
       for (int peer = first; peer < first + ranks_; ++peer) {
-        const auto merge = peer == first ? Copy : Add;
+        float* target = Floats(parts) + (peer - first) * part.numel() + start;
         if (peer == shard_) {
-          merge(own, count, sum);
+          std::copy_n(own, count, target);
         } else {
-          Between(peer, shard_).Read(sum, count, merge);
+          Between(peer, shard_).Read(target, count);
         }
       }
     }
@@ -139,7 +129,7 @@ TVM_FFI_STATIC_INIT_BLOCK() {
       .def(ffi::reflection::init<int, int, int, int>())
       .def("send", &Communicator::Send)
       .def("receive", &Communicator::Receive);
-  ffi::reflection::GlobalDef().def_method("shardserve.all_reduce", &Communicator::AllReduce);
+  ffi::reflection::GlobalDef().def_method("shardserve.all_gather", &Communicator::AllGather);
 }
 
 }  // namespace shardserve

@@ -13,7 +13,7 @@ from ray import serve
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from deployments.cluster.directory import shard_name
-from deployments.cluster.placement import reserve
+from deployments.cluster.placement import choose_device, reserve
 from deployments.cluster.shard import Shard
 from deployments.deltas import ReturnAddress
 from deployments.logs import show_logs
@@ -30,26 +30,33 @@ class EngineInfo:
     fingerprint: str
 
 
+async def _place_shards(settings: ServeSettings) -> dict[Place, Any]:
+    """Places the actors, which have loaded nothing yet."""
+    stages, ranks, device = settings.pipeline_parallel_stages, settings.tensor_parallel_shards, choose_device(settings)
+    places = [Place(stage, rank, stages, ranks) for stage in range(stages) for rank in range(ranks)]
+    placement = await reserve(len(places), device, settings)
+    bundle, context = placement.bundle_specs[0], serve.get_replica_context()
+    app, replica = context.app_name, context.replica_id.unique_id
+    return {
+        place: ray.remote(Shard)
+        .options(
+            name=shard_name(app, replica, place),
+            num_cpus=bundle["CPU"],
+            num_gpus=bundle.get("GPU", 0),
+            max_concurrency=10_000,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(placement, place.index),
+        )
+        .remote(settings, replica, place, device, max(1, int(bundle["CPU"])))
+        for place in places
+    }
+
+
 class EngineGroup:
     """Owns its shards and their placement group, so Ray removes them when this process ends."""
 
     async def __init__(self, settings: ServeSettings) -> None:  # type: ignore[misc]  # Serve awaits it
         show_logs()
-        stages, ranks = settings.pipeline_parallel_stages, settings.tensor_parallel_shards
-        places = [Place(stage, rank, stages, ranks) for stage in range(stages) for rank in range(ranks)]
-        placement = await reserve(len(places), settings.cpus_per_shard)
-        cpus, replica = placement.bundle_specs[0]["CPU"], serve.get_replica_context().replica_id.unique_id
-        shards = {
-            place: ray.remote(Shard)
-            .options(
-                name=shard_name(replica, place),
-                num_cpus=cpus,
-                max_concurrency=10_000,
-                scheduling_strategy=PlacementGroupSchedulingStrategy(placement, place.index),
-            )
-            .remote(settings, replica, place, max(1, int(cpus)))
-            for place in places
-        }
+        shards = await _place_shards(settings)
         self._leader: Any = next(shard for place, shard in shards.items() if place.is_leader)
         self._info = await self._start(list(shards.values()))
         self._watchers = [asyncio.create_task(_exit_with(shard, place)) for place, shard in shards.items()]
@@ -77,11 +84,13 @@ class EngineGroup:
 
     async def _start(self, shards: list[Any]) -> EngineInfo:
         await asyncio.gather(*(shard.find_model.remote() for shard in shards))
-        memory_path = await self._leader.share_memory.remote()
-        loaded = await asyncio.gather(*(shard.load.remote(memory_path) for shard in shards))
+        meeting = await self._leader.host_meeting.remote() if len(shards) > 1 else None
+        loaded = await asyncio.gather(*(shard.load.remote(meeting) for shard in shards))
         followers = [shard for shard in shards if shard is not self._leader]
+        addresses = [each.step_address for each in loaded if each.step_address]
+        rooms = await asyncio.gather(*(follower.cache_room.remote() for follower in followers))
         # A follower that fails now would leave the leader waiting in its first step.
-        leading = self._leader.lead.remote(followers, [each.step_address for each in loaded if each.step_address])
+        leading = self._leader.lead.remote(followers, addresses, rooms)
         context = await next(asyncio.as_completed([leading, *(follower.watch.remote() for follower in followers)]))
         digest = hashlib.sha256(" ".join(each.fingerprint for each in loaded).encode()).hexdigest()
         return EngineInfo(context, f"fp_{digest[:16]}")

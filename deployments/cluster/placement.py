@@ -1,10 +1,13 @@
-"""Reserves CPUs for a group's shards, all on one node."""
+"""Reserves CPUs and GPUs for a group's shards, all on one node."""
 
 import asyncio
 import math
+from typing import Literal
 
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+
+from deployments.settings import ServeSettings
 
 PLACEMENT_TIMEOUT_S = 30
 
@@ -15,14 +18,28 @@ def cpus_for_each(shards: int, wanted: float | None, node_cpus: float) -> float:
     return math.floor(share) if share >= 1 else max(math.floor(round(share * 100, 6)) / 100, 0.01)
 
 
-async def reserve(shards: int, cpus_per_shard: float | None) -> PlacementGroup:
+def choose_device(settings: ServeSettings) -> Literal["cpu", "cuda"]:
+    if ":" in settings.device:
+        raise ValueError(
+            f"{settings.device} needs a Ray that `shardserve serve` starts; use cuda, and Ray picks the GPUs"
+        )
+    if settings.device == "auto":
+        return "cuda" if settings.accelerator_type or ray.cluster_resources().get("GPU") else "cpu"
+    return "cuda" if settings.device == "cuda" else "cpu"
+
+
+async def reserve(shards: int, device: str, settings: ServeSettings) -> PlacementGroup:
+    """One bundle for each shard."""
+    gpu: dict[str, float] = {"GPU": 1} if device == "cuda" else {}
+    if gpu and settings.accelerator_type:
+        gpu[f"accelerator_type:{settings.accelerator_type}"] = 0.001  # how Ray asks for a kind
     largest = max(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"])
-    cpus = cpus_for_each(shards, cpus_per_shard, largest)
-    group = placement_group([{"CPU": cpus}] * shards, strategy="STRICT_PACK")
+    # A shard with a GPU needs only a CPU to drive it.
+    cpus = cpus_for_each(shards, settings.cpus_per_shard, min(largest, shards) if gpu else largest)
+    bundle = {"CPU": cpus, **gpu}
+    group = placement_group([bundle] * shards, strategy="STRICT_PACK")
     if not await asyncio.to_thread(group.wait, PLACEMENT_TIMEOUT_S):
         remove_placement_group(group)
-        raise TimeoutError(
-            f"{shards} shard(s) need {cpus:g} CPU(s) each on one node. The largest node has {largest:g}, and "
-            f"{ray.available_resources().get('CPU', 0):g} are free in the cluster; set cpus_per_shard lower"
-        )
+        free = {name: ray.available_resources().get(name, 0) for name in bundle}
+        raise TimeoutError(f"{shards} shard(s) on one node need {bundle} each, and the whole cluster has {free} free")
     return group

@@ -20,7 +20,7 @@ from deployments.logs import show_logs
 from deployments.settings import ServeSettings
 from engine_worker.data import Request, RequestStreamOutput
 from engine_worker.models.layout import Place
-from engine_worker.runtime.collectives import Communicator, SharedMemory
+from engine_worker.scheduling.limits import CacheRoom
 from engine_worker.trace import EventTraceRecorder
 
 if TYPE_CHECKING:
@@ -34,8 +34,9 @@ class Loaded:
 
 
 class Shard:
-    def __init__(self, settings: ServeSettings, replica: str, place: Place, threads: int) -> None:
+    def __init__(self, settings: ServeSettings, replica: str, place: Place, device: str, threads: int) -> None:
         show_logs()
+        self._device = device
         self._settings, self._replica, self._place, self._threads = settings, replica, place, threads
         self._node_id = ray.get_runtime_context().get_node_id()
         self._recorder = EventTraceRecorder() if settings.enable_tracing else None
@@ -49,25 +50,31 @@ class Shard:
     # Start-up, in the order of the calls.
 
     async def find_model(self) -> None:
+        from engine_worker.devices.choice import open_device
         from engine_worker.runtime.runner import ShardRunner
 
-        self._runner = await asyncio.to_thread(ShardRunner, self._settings.engine_config(), self._place, self._recorder)
+        config = self._settings.engine_config()
+        # Ray shows an actor only its own GPU, so that is always the first.
+        device = open_device(self._device, config, self._threads)
+        self._runner = await asyncio.to_thread(ShardRunner, config, self._place, device, self._recorder)
 
-    async def share_memory(self) -> str:
-        self._memory = SharedMemory()
-        return self._memory.path
+    async def host_meeting(self) -> str:
+        return self._runner.device.host_meeting()
 
-    async def load(self, memory_path: str) -> Loaded:
+    async def load(self, meeting: str | None) -> Loaded:
         from engine_worker.runtime.executor import Follower
 
-        await asyncio.to_thread(self._runner.load, self._threads, Communicator(memory_path, self._place))
+        await asyncio.to_thread(self._runner.load, meeting)
         if self._place.is_leader:
             return Loaded(self._runner.fingerprint, None)
         follower = Follower(self._runner)
         self._run_in_background(follower.run_forever)
         return Loaded(self._runner.fingerprint, follower.address)
 
-    async def lead(self, followers: list[ActorHandle], step_addresses: list[str]) -> int:
+    async def cache_room(self) -> CacheRoom:
+        return self._runner.cache_room()
+
+    async def lead(self, followers: list[ActorHandle], step_addresses: list[str], rooms: list[CacheRoom]) -> int:
         """Starts the engine, and returns its context length."""
         from engine_worker.engine import Engine
         from engine_worker.loop import EngineLoop
@@ -81,10 +88,10 @@ class Shard:
         created = await asyncio.to_thread(
             Engine.create,
             self._settings.engine_config().model_dump_json(),
-            self._settings.device,
+            self._device,
             self._deliver,
             self._recorder,
-            executor=Executor(self._runner, step_addresses, call_followers),
+            executor=Executor(self._runner, step_addresses, call_followers, rooms),
         )
         self._loop = EngineLoop(created.engine)
         self._run_in_background(self._loop.run_forever)
@@ -133,7 +140,7 @@ class Shard:
             "stage": place.stage,
             "rank": place.rank,
             "node": self._node_id,
-            "device": "cpu",
+            "device": "cpu" if self._device == "cpu" else f"cuda:{ray.get_gpu_ids()[0]}",
             "pid": os.getpid(),
         }
 

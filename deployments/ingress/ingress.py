@@ -52,6 +52,7 @@ class Ingress:
         app.post("/debug/dump_engine_metrics")(self.dump_engine_metrics)
         if self._settings.enable_debug:
             app.post("/debug/reset_engine")(self.reset_engine)
+            app.post("/debug/cuda_profiler_{action}")(self.cuda_profiler)
         return app
 
     async def chat(self, request: Request) -> Response:
@@ -95,6 +96,16 @@ class Ingress:
 
     async def reset_engine(self) -> Response:
         return json_response(await self._engines.reset.remote())
+
+    async def cuda_profiler(self, action: str) -> Response:
+        if action not in ("start", "stop"):
+            raise HTTPException(404)
+        if any(
+            shard and shard["device"] == "cpu" for shard in (await ask_shards("describe", STATUS_TIMEOUT_S)).values()
+        ):
+            raise RequestError("The shards are not on GPUs.")
+        await self._engines.debug_call_func_on_all_workers.remote(f"shardserve.cuda_profiler_{action}")
+        return json_response(None)
 
     async def _generate(self, request: Request, body_kind: type[RequestBody], reply_kind: type[Reply]) -> Response:
         content, request_id = await read_body(request), new_request_id(body_kind)

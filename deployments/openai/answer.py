@@ -7,7 +7,7 @@ import msgspec
 
 from deployments.openai.detokenizer import Detokenizer
 from engine_worker.data import Request, RequestStreamOutput, SingleRequestStreamOutput
-from engine_worker.sampling.sampler import Logprobs
+from engine_worker.sampling.sampler import Sample
 from engine_worker.tokenizer import Tokenizer
 
 
@@ -90,6 +90,7 @@ class Answer:
         return piece
 
     def _scored(self, logprob_json: str, offset: int) -> ScoredToken:
-        scores, content = msgspec.json.decode(logprob_json, type=Logprobs), self._tokenizer.token_bytes
+        scores, content = msgspec.json.decode(logprob_json, type=Sample), self._tokenizer.token_bytes
+        assert scores.logprob is not None
         alternatives = [(content(token), logprob) for token, logprob in scores.top_logprobs]
         return ScoredToken(content(scores.token_id), scores.logprob, alternatives, offset)

@@ -51,7 +51,7 @@ def cached_file(root: Path, name: str, key: object, build: Callable[[Path], None
 def source_digest() -> str:
     """Covers the code that decides what a library or a weights file holds."""
     package = Path(__file__).parent.parent
-    patterns = ("checkpoints/*.py", "kernels/**/*.py", "models/*.py", "scheduling/step.py")
+    patterns = ("checkpoints/*.py", "kernels/**/*.py", "models/*.py", "sampling/*.py", "scheduling/step.py")
     files = sorted(path for pattern in patterns for path in package.glob(pattern))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 

@@ -3,20 +3,28 @@
 import logging
 import shutil
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import tvm
 from tvm.relax import transform
 
-from engine_worker.checkpoints.cache import Entry, cached_file
+from engine_worker.checkpoints.cache import cached_file
 from engine_worker.models.llama import Llama
 
 logger = logging.getLogger(__name__)
 
 
-def compiled_library(model: Llama, cache_root: Path) -> Entry:
+@dataclass(frozen=True)
+class Library:
+    module: tvm.runtime.Module
+    path: Path
+
+
+def compiled_library(model: Llama, cache_root: Path) -> Library:
     key = (model.config, model.part, model.kernels.name, tvm.__version__)
-    return cached_file(cache_root, "library.so", key, lambda path: _compile(model, path))
+    entry = cached_file(cache_root, "library.so", key, lambda path: _compile(model, path))
+    return Library(tvm.runtime.load_module(str(entry.path)), entry.path)
 
 
 def _compile(model: Llama, path: Path) -> None:
@@ -44,6 +52,5 @@ def compile_module(module: tvm.IRModule, target: tvm.target.Target) -> tvm.runti
             transform.AttachGlobalSymbol(),
         ]
     )
-    # Storage rewriting would move the kernels' local buffers from the stack to the heap.
-    with tvm.transform.PassContext(config={"tirx.disable_storage_rewrite": True}):
-        return tvm.compile(module, target=target, relax_pipeline=pipeline)
+    # Kernels are lowered as written. The default would move their local buffers to the heap, and add barriers.
+    return tvm.compile(module, target=target, relax_pipeline=pipeline, tir_pipeline="tirx")

@@ -4,9 +4,9 @@ A kernel is a Python function that emits TIR as it runs. A Python loop is unroll
 `with loop(...)` block is a loop in the result.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any, TypeAlias
 
 from tvm import tirx
@@ -71,6 +71,11 @@ def local(*shape: int, dtype: str = "float32") -> Buffer:
 
 def store(buffer: Buffer, at: Sequence[Expr], value: Expr) -> None:
     T.buffer_store(buffer, value, list(at))
+
+
+def in_order(terms: Iterable[Expr]) -> Expr:
+    """Their sum, from the left."""
+    return reduce(lambda total, term: let(total + term), terms)
 
 
 def ceil_div(a: Expr, b: int) -> Expr:

@@ -1,14 +1,20 @@
-"""The few operations that models are written in. Each kind of device implements them once.
+"""The few operations that models are written in. Each kind of device has a `Backend` of kernels for them.
 
 Every operation gives a row the same bits whatever other rows are in the step.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
+from tvm import relax
 from tvm.relax.frontend import nn
 from tvm.target import Target
+
+from engine_worker.kernels import ir
+from engine_worker.kernels.layouts import TILE, WeightFormat
+from engine_worker.models.layout import GROUP
 
 # For each quantization, the layers' weights and the vocabulary's: a float type, or the bits of a code.
 # Errors in the vocabulary go straight into the logits, so it never has fewer than eight bits.
@@ -47,33 +53,63 @@ class Norm:
 
 @dataclass(frozen=True)
 class Paging:
-    """Where a step's rows lie in their sequences and in the KV cache. See `runtime/step_inputs.py`."""
+    """Where a step's rows lie in their sequences and in the KV cache. See `runtime/step_tables.py`."""
 
     runs: nn.Tensor
     page_table: nn.Tensor
 
 
-class Kernels(Protocol):
-    """Matrices have the shape [outputs, inputs], both multiples of GROUP, and a layout that is private."""
+@dataclass(frozen=True)
+class Backend:
+    """The kernels of one kind of device. `Kernels` shows the arguments that each is given."""
 
+    format: Callable[[Any, str | int], WeightFormat]
+    embed: ir.Kernel
+    prepare: ir.Kernel
+    prepare_normed: ir.Kernel
+    matmul: ir.Kernel
+    store_kv: ir.Kernel
+    attend: ir.Kernel
+    take_rows: ir.Kernel
+    copy: ir.Kernel
+    sum_parts: ir.Kernel
+    all_gather: str  # a global function of a communicator, a rank's part and room for every rank's
+    # Only where the logits are too far away to sample on the host.
+    sample: Callable[[list[nn.Tensor], nn.Tensor, int], nn.Tensor] | None = None
+
+
+class Hardware(Protocol):
     @property
     def name(self) -> str:
-        """Tells apart implementations whose code or results differ."""
+        """Tells apart hardware whose code or results differ."""
 
     @property
     def target(self) -> Target: ...
 
-    @property
-    def cache_dtype(self) -> str: ...
+
+class Kernels:
+    """Matrices have the shape [outputs, inputs], both multiples of GROUP."""
+
+    def __init__(self, backend: Backend, hardware: Hardware, quantization: str) -> None:
+        self.name, self.target = f"{hardware.name}-{quantization}", hardware.target
+        self.quantization, self.sample = quantization, backend.sample
+        self.cache_dtype = "float32" if quantization == "q0f32" else "float16"
+        self._backend, self._hardware = backend, hardware
+        self._layer_format, self._vocabulary_format = (backend.format(hardware, k) for k in WEIGHT_TYPES[quantization])
 
     def matrix(self, outputs: int, inputs: int, *, is_vocabulary: bool = False) -> nn.Parameter:
         """A parameter for a packed matrix. Its first axis counts groups of outputs."""
+        size, dtype = (self._vocabulary_format if is_vocabulary else self._layer_format).block
+        return nn.Parameter((outputs // TILE, inputs // GROUP, size), dtype)
 
     def pack(self, matrix: nn.Parameter, values: np.ndarray) -> np.ndarray:
         """Quantizes and lays out float32 values for the matrix, or for any run of its groups of outputs."""
+        return self._format_of(matrix).pack(values)
 
     def embed(self, tokens: nn.Tensor, matrix: nn.Tensor, first_token: int) -> nn.Tensor:
         """Row `token - first_token` of the matrix for each token, or zeros if it has no such row."""
+        shape = (tokens.shape[0], matrix.shape[1] * GROUP)
+        return ir.call(self._backend.embed, (self._format_of(matrix), first_token), [tokens, matrix], shape)
 
     def linear(
         self,
@@ -85,8 +121,35 @@ class Kernels(Protocol):
         residual: nn.Tensor | None = None,
     ) -> nn.Tensor:
         """`residual + norm(x) @ matrix.T`. Gated, groups of outputs alternate a and b, and give `silu(a) * b`."""
+        backend, format = self._backend, self._format_of(matrix)
+        size, dtype = format.input_block
+        shape = (x.shape[0], matrix.shape[1], size)
+        if norm is None:
+            inputs = ir.call(backend.prepare, (format,), [x], shape, dtype)
+        else:
+            inputs = ir.call(backend.prepare_normed, (format, norm.epsilon), [x, norm.weight], shape, dtype)
+        operands = [inputs, matrix] if residual is None else [inputs, matrix, residual]
+        outputs = matrix.shape[0] * TILE // (2 if gated else 1)
+        return ir.call(backend.matmul, (self._hardware, format, gated), operands, (x.shape[0], outputs))
 
     def attend(self, qkv: nn.Tensor, cache: nn.Tensor, rotations: nn.Tensor, paging: Paging, heads: Heads) -> nn.Tensor:
         """Applies RoPE, writes keys and values into the cache, and attends causally over what the cache holds."""
+        inputs = [qkv, rotations, paging.runs, paging.page_table]
+        cache = ir.update(self._backend.store_kv, (heads,), [*inputs, cache])
+        shape = (qkv.shape[0], heads.queries * heads.size)
+        return ir.call(self._backend.attend, (self._hardware, heads), [*inputs, cache], shape)
 
-    def take_rows(self, x: nn.Tensor, picks: nn.Tensor) -> nn.Tensor: ...
+    def take_rows(self, x: nn.Tensor, picks: nn.Tensor) -> nn.Tensor:
+        return ir.call(self._backend.take_rows, (), [x, picks], (picks.shape[0], x.shape[1]))
+
+    def copy(self, x: nn.Tensor, into: nn.Tensor) -> nn.Tensor:
+        return ir.update(self._backend.copy, (), [x, into])
+
+    def all_reduce(self, communicator: nn.Object, part: nn.Tensor, ranks: int) -> nn.Tensor:
+        """Sums in rank order, so every rank gets the same bits whoever arrives first."""
+        room = nn.Tensor.placeholder((ranks, *part.shape), "float32")._expr.ty
+        parts = relax.call_dps_packed(self._backend.all_gather, [communicator._expr, part._expr], room)
+        return ir.call(self._backend.sum_parts, (), [nn.op.wrap_nested(parts, "parts")], part.shape)
+
+    def _format_of(self, matrix: nn.Tensor) -> WeightFormat:
+        return self._layer_format if matrix.shape[2] == self._layer_format.block[0] else self._vocabulary_format

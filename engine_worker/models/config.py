@@ -36,6 +36,7 @@ class ModelConfig(BaseModel):
     rms_norm_eps: PositiveFloat = 1e-6
     tie_word_embeddings: bool = False
     rope_parameters: RopeConfig = RopeConfig()
+    dtype: str = Field(default="float32", validation_alias=AliasChoices("dtype", "torch_dtype"))
     hidden_act: Literal["silu"] = "silu"
     attention_bias: Literal[False] = False
     mlp_bias: Literal[False] = False

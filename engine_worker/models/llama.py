@@ -1,13 +1,13 @@
 """The Llama architecture, as one shard sees it. A whole model is the case of one stage and one rank."""
 
-from tvm import relax
 from tvm.ir import IRModule
 from tvm.relax.frontend import nn
 
 from engine_worker.kernels.operations import Heads, Kernels, Norm, Paging
 from engine_worker.models.config import ModelConfig
-from engine_worker.models.layout import Slice, scaled
+from engine_worker.models.layout import Slice, scaled, split_model
 from engine_worker.models.parameters import Cut, Parameters
+from engine_worker.sampling.sampler import DRAW_FIELDS
 from engine_worker.scheduling.step import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, PAGE
 
 
@@ -71,12 +71,16 @@ class Llama(nn.Module):
         rotations: nn.Tensor,
         caches: list[nn.Tensor],
         communicator: nn.Object,
+        out: nn.Tensor,
     ) -> nn.Tensor:
-        """Takes tokens or the previous stage's rows. Gives rows or, for the picked ones, this rank's logits."""
+        """Takes tokens or the previous stage's rows. Leaves in `out` rows or, for the picked ones, this rank's logits.
+
+        A result that TVM allocated would take a new buffer for each row count, and keep them all.
+        """
         kernels, place, epsilon = self.kernels, self.part.place, self.config.rms_norm_eps
 
         def sum_ranks(part: nn.Tensor) -> nn.Tensor:
-            return part if place.ranks == 1 else _all_reduce(communicator, part)
+            return part if place.ranks == 1 else kernels.all_reduce(communicator, part, place.ranks)
 
         def add_projection(x: nn.Tensor, y: nn.Tensor, matrix: nn.Tensor) -> nn.Tensor:
             return sum_ranks(kernels.linear(y, matrix, residual=x if place.rank == 0 else None))
@@ -92,31 +96,43 @@ class Llama(nn.Module):
             x = add_projection(x, attended, layer.out)
             gated = kernels.linear(x, layer.gate_up, norm=Norm(layer.mlp_norm, epsilon), gated=True)
             x = add_projection(x, gated, layer.down)
-        if not place.is_last_stage:
-            return x
-        head = self.embedding if self.head is None else self.head
-        return kernels.linear(x, head, norm=Norm(self.final_norm, epsilon))
+        if place.is_last_stage:
+            head = self.embedding if self.head is None else self.head
+            x = kernels.linear(x, head, norm=Norm(self.final_norm, epsilon))
+        return kernels.copy(x, into=out)
+
+    def sample(self, logits: list[nn.Tensor], draws: nn.Tensor) -> nn.Tensor:
+        assert self.kernels.sample is not None
+        return self.kernels.sample(logits, draws, self.config.vocab_size)
 
     def export(self) -> IRModule:
-        """A module whose `step` takes the arguments above, and then a list of the parameters."""
-        tensor, hidden = nn.spec.Tensor, self.config.hidden_size
+        """A module whose `step` takes the arguments above, and then a list of the parameters.
+
+        On the leader of a device that samples, it has `sample` too.
+        """
+        tensor, hidden, place = nn.spec.Tensor, self.config.hidden_size, self.part.place
         spec = {
-            "x": tensor(["rows"], "int32") if self.part.place.is_first_stage else tensor(["rows", hidden], "float32"),
+            "x": tensor(["rows"], "int32") if place.is_first_stage else tensor(["rows", hidden], "float32"),
             "runs": tensor(["runs", 4], "int32"),
             "page_table": tensor(["entries"], "int32"),
             "picks": tensor(["picks"], "int32"),
             "rotations": tensor(["positions", self.heads.size], "float32"),
             "caches": [tensor(["pages", *self.page_shape], self.kernels.cache_dtype) for _ in self.layers],
             "communicator": nn.spec.Object(nn.Object),
+            "out": tensor(["picks", len(self.part.vocabulary)] if place.is_last_stage else ["rows", hidden], "float32"),
             "$": {"param_mode": "packed", "effect_mode": "none"},
         }
-        module, _ = self.export_tvm({"step": spec})
+        functions = {"step": spec}
+        if self.kernels.sample is not None and place.is_leader:
+            ranks = split_model(self.config, place.stages, place.ranks)[place.index :]
+            functions["sample"] = {
+                "logits": [tensor(["picks", len(rank.vocabulary)], "float32") for rank in ranks],
+                "draws": tensor(["draws", DRAW_FIELDS], "float32"),
+                "$": {"param_mode": "none", "effect_mode": "none"},
+            }
+        module, _ = self.export_tvm(functions)
         # With bounds, TVM reuses a few fixed buffers instead of keeping some for every row count it has seen.
         bounds = {"rows": MAX_STEP_TOKENS, "picks": MAX_STEP_SEQUENCES}
-        module["step"] = module["step"].with_attr("tir_var_upper_bound", bounds)
+        for name in functions:
+            module[name] = module[name].with_attr("tir_var_upper_bound", bounds)
         return module
-
-
-def _all_reduce(communicator: nn.Object, part: nn.Tensor) -> nn.Tensor:
-    call = relax.call_dps_packed("shardserve.all_reduce", [communicator._expr, part._expr], part._expr.ty)
-    return nn.op.wrap_nested(call, "all_reduce")

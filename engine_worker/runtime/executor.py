@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
-import numpy as np
 import tvm_ffi
 import zmq
 
 from engine_worker.runtime.runner import ShardRunner
+from engine_worker.sampling.sampler import Draw, Sample
+from engine_worker.scheduling.limits import CacheRoom
 from engine_worker.scheduling.step import Step
 from engine_worker.sockets import bind_local, connect_pusher
 
@@ -44,7 +45,7 @@ class Follower:
         while True:
             message = decoder.decode(self._socket.recv())
             if isinstance(message, Step):
-                self._runner.run(message)
+                self._runner.run(message, [])
             else:
                 self._runner.allocate_cache(message.pages, message.context)
 
@@ -57,7 +58,9 @@ class Executor:
         runner: ShardRunner,
         follower_addresses: Sequence[str] = (),
         call_followers: FollowerCall = lambda name, args: [],
+        follower_rooms: Sequence[CacheRoom] = (),
     ) -> None:
+        self.cache_room = min([runner.cache_room(), *follower_rooms])
         self.runner, self._call_followers = runner, call_followers
         self._followers = [connect_pusher(address) for address in follower_addresses]
         self._submitted: deque[Step] = deque()
@@ -70,11 +73,9 @@ class Executor:
         self._broadcast(step)
         self._submitted.append(step)
 
-    def collect(self) -> np.ndarray:
-        """The logits of the oldest submitted step."""
-        logits = self.runner.run(self._submitted.popleft())
-        assert logits is not None
-        return logits
+    def collect(self, draws: list[Draw]) -> list[Sample | None]:
+        """Finishes the oldest submitted step, and samples from its logits."""
+        return self.runner.run(self._submitted.popleft(), draws)
 
     def call_on_all_workers(self, name: str, args: Sequence[Any]) -> list[Any]:
         own = call_global_func(name, args)

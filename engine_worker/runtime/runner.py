@@ -2,26 +2,26 @@
 
 import logging
 from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 import tvm
 import tvm_ffi
 from tvm import relax
+from tvm_ffi import Tensor
 
-from engine_worker.checkpoints.library import compiled_library
 from engine_worker.checkpoints.source import find_checkpoint
-from engine_worker.checkpoints.weights import converted_weights, split_parameters, weight_bytes
+from engine_worker.checkpoints.weights import converted_weights, weight_bytes
 from engine_worker.config import EngineConfig
-from engine_worker.errors import LoadError, loading
-from engine_worker.kernels.cpu import CpuKernels
-from engine_worker.kernels.cpu.processors import usable_processors
-from engine_worker.models.layout import Place, split_model
+from engine_worker.devices.device import Communicator, Device
+from engine_worker.errors import loading
+from engine_worker.models.layout import Place, Slice, split_model
 from engine_worker.models.llama import Llama
 from engine_worker.models.rope import rotation_table
-from engine_worker.runtime.collectives import Communicator
-from engine_worker.runtime.host import allocate, free_memory
-from engine_worker.runtime.step_inputs import StepInputs, lay_out
-from engine_worker.scheduling.step import Step
+from engine_worker.runtime.step_tables import StepTables, Tables
+from engine_worker.sampling.sampler import Draw, Sample
+from engine_worker.scheduling.limits import CacheRoom
+from engine_worker.scheduling.step import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, Step
 from engine_worker.trace import EventTraceRecorder, span
 
 logger = logging.getLogger(__name__)
@@ -30,100 +30,122 @@ logger = logging.getLogger(__name__)
 class ShardRunner:
     """Every shard of a group must be given the same steps in the same order."""
 
-    def __init__(self, config: EngineConfig, place: Place, recorder: EventTraceRecorder | None = None) -> None:
-        """Finds the model, and checks that the whole group fits. No shard may `load` before all have done this."""
-        self.place, self._recorder, self._cache_root = place, recorder, config.cache_root
+    def __init__(
+        self, config: EngineConfig, place: Place, device: Device, recorder: EventTraceRecorder | None = None
+    ) -> None:
+        """Finds the model, and checks that its weights fit. No shard may `load` before all have done this."""
+        self.place, self.device, self._recorder, self._cache_root = place, device, recorder, config.cache_root
         self.checkpoint = find_checkpoint(config)
         with loading("model discovery"):
             self._slices = split_model(self.checkpoint.model, place.stages, place.ranks)
-        kernels = CpuKernels(usable_processors()[0], config.quantization)
+        self.quantization = config.quantization or device.default_quantization(self.checkpoint.model)
+        kernels = device.kernels(self.quantization)
         models = [Llama(self.checkpoint.model, part, kernels) for part in self._slices]
-        self._model = models[place.index]
-        if (needed := sum(map(weight_bytes, models))) > (free := free_memory()):
-            raise LoadError("weights", f"they take {needed / 1e9:.1f} GB, and only {free / 1e9:.1f} GB is free")
+        self.model = models[place.index]
+        with loading("weights"), device.in_use():
+            device.check_weights_fit(weight_bytes(self.model), sum(map(weight_bytes, models)))
 
-    def load(self, threads: int, communicator: Communicator | None = None) -> None:
-        model, self._communicator = self._model, communicator
-        with loading("library"):
-            library = compiled_library(model, self._cache_root)
-            self._step = relax.VirtualMachine(tvm.runtime.load_module(str(library.path)), tvm.cpu())["step"]
-            tvm_ffi.get_global_func("shardserve.attach_thread_pool")(str(library.path), threads)
-
-        with loading("weights"):
+    def load(self, meeting: str | None = None) -> None:
+        """`meeting` is what the leader's device gave, if there are several shards."""
+        model, device = self.model, self.device
+        with loading("library"), device.in_use():
+            self._communicator: Communicator | None = device.join(meeting, self.place) if meeting else None
+            library = device.load_library(model, self._cache_root)
+            self._vm = relax.VirtualMachine(library.module, device.tvm_device)
+            self._step = self._vm["step"]
+        with loading("weights"), device.in_use():
             weights = converted_weights(model, self.checkpoint.weight_files(), self._cache_root)
-            size = weights.path.stat().st_size
-            content = allocate((size,), "uint8", huge_pages=True)
-            with weights.path.open("rb") as file:
-                file.readinto(content.data)
-            self._parameters = _tensor_list(split_parameters(model, content))
+            self._parameters = tvm_ffi.Array(device.load_weights(model, weights.path))
 
-        # With the checksums of the other shards, this tells which groups give the same answers.
+        # With those of the other shards, this tells which groups give the same answers.
         self.fingerprint = f"{library.path.parent.name} {weights.checksum}"
-        part = model.part
-        logger.info(
-            "Loaded %s: layers %s, query heads %s, %.0f MB in %s, %d thread(s)",
-            self.place,
-            _first_to_last(part.layers),
-            _first_to_last(part.query_heads),
-            size / 1e6,
-            model.kernels.name,
-            threads,
-        )
+        layers, heads = model.part.layers, model.part.query_heads
+        holding = f"layers {layers[0]}-{layers[-1]}, query heads {heads[0]}-{heads[-1]}"
+        logger.info("Loaded %s: %s, %.0f MB in %s", self.place, holding, weight_bytes(model) / 1e6, model.kernels.name)
 
-    @property
-    def group_bytes_per_token(self) -> int:
-        """What a cached token takes on all shards together."""
-        heads = sum(len(part.layers) * len(part.kv_heads) for part in self._slices)
-        return 2 * heads * self._model.heads.size * np.dtype(self._model.kernels.cache_dtype).itemsize
+    def cache_room(self) -> CacheRoom:
+        """To be asked once every shard has loaded."""
+        itemsize = np.dtype(self.model.kernels.cache_dtype).itemsize
+        sizes = [2 * len(p.layers) * len(p.kv_heads) * self.model.heads.size * itemsize for p in self._slices]
+        with self.device.in_use():
+            return self.device.cache_room(sizes[self.place.index], sum(sizes))
 
     def allocate_cache(self, pages: int, context: int) -> None:
-        model = self._model
-        self._caches = _tensor_list(
-            [allocate((pages, *model.page_shape), model.kernels.cache_dtype) for _ in model.layers]
-        )
-        self._rotations = tvm.runtime.tensor(rotation_table(model.config.rope_parameters, model.heads.size, context))
+        model, device = self.model, self.device
+        with device.in_use():
+            shape, dtype = (pages, *model.page_shape), model.kernels.cache_dtype
+            self._caches = tvm_ffi.Array([device.allocate(shape, dtype) for _ in model.layers])
+            rotations = rotation_table(model.config.rope_parameters, model.heads.size, context)
+            self._rotations = tvm.runtime.tensor(rotations, device.tvm_device)
+            self._tables = StepTables(device, context)
+            self._results = {
+                part.place.index: device.allocate(self._largest_result(part), "float32")
+                for part in self._slices
+                if self._holds_results_of(part.place)
+            }
 
-    def run(self, step: Step) -> np.ndarray | None:
-        """On the leader, returns the logits of the chunks that want them."""
-        place, inputs = self.place, lay_out(step)
-        if place.is_first_stage:
-            x = _integers(inputs.tokens)
-        else:
-            x = self._receive(place.index - place.ranks, len(inputs.tokens), self._model.config.hidden_size)
+    def run(self, step: Step, draws: list[Draw]) -> list[Sample | None]:
+        """Only the leader has draws. A sample is None where the logits are not finite."""
+        with self.device.in_use():
+            logits, tables = self.compute(step, draws)
+            if not draws:
+                return []
+            with span(self._recorder, list({draw.request_id: None for draw in draws}), "sampling"):
+                return self.device.sample(self._vm, logits, self.model.config.vocab_size, draws, tables.draws)
+
+    def compute(self, step: Step, draws: list[Draw]) -> tuple[list[Tensor], Tables]:
+        """On the leader, gives each rank's columns of the logits, for the chunks that want them."""
+        place, sequences = self.place, len(step.chunks)
+        is_single_tokens = all(len(chunk.tokens) == 1 and chunk.wants_logits for chunk in step.chunks)
+        padding = self.device.padded_batch(sequences) - sequences if is_single_tokens else 0
+        tables = self._tables.upload(step, draws, padding)
+        rows, picks = tables.tokens.shape[0], tables.picks.shape[0]
+        x = tables.tokens if place.is_first_stage else self._receive(place.index - place.ranks, rows)
+        result = self._result(place.index, picks if place.is_last_stage else rows)
+        paging = tables.runs, tables.page_table, tables.picks
+        forward = partial(
+            self._step, x, *paging, self._rotations, self._caches, self._communicator, result, self._parameters
+        )
+
         with ExitStack() as spans:
+            self._wait_if_tracing()
             for name, is_decode in (("prefill", False), ("decode", True)):
                 ids = {chunk.request_id: None for chunk in step.chunks if chunk.is_decode == is_decode}
                 spans.enter_context(span(self._recorder, list(ids), name))
-            result = self._forward(x, inputs)
+            if is_single_tokens:
+                self.device.decode(forward, result, sequences)
+            else:
+                forward()
+            self._wait_if_tracing()
+
         if place.is_leader:
-            return self._gather_logits(result)
+            others = range(place.index + 1, len(self._slices))
+            return [result, *(self._receive(shard, picks) for shard in others)], tables
         assert self._communicator is not None
         self._communicator.send(place.index - place.rank if place.is_last_stage else place.index + place.ranks, result)
-        return None
+        return [], tables
 
-    def _forward(self, x: tvm_ffi.Tensor, inputs: StepInputs) -> tvm_ffi.Tensor:
-        tables = _integers(inputs.runs), _integers(inputs.page_table), _integers(inputs.picks)
-        return self._step(x, *tables, self._rotations, self._caches, self._communicator, self._parameters)
+    def _wait_if_tracing(self) -> None:
+        """Makes a span last as long as the device's work, rather than as long as queueing it."""
+        if self._recorder is not None:
+            self.device.wait()
 
-    def _gather_logits(self, own: tvm_ffi.Tensor) -> np.ndarray:
-        others = self._slices[self.place.index + 1 :]
-        parts = [own, *(self._receive(part.place.index, own.shape[0], len(part.vocabulary)) for part in others)]
-        return np.concatenate([np.from_dlpack(part) for part in parts], axis=1)[:, : self._model.config.vocab_size]
+    def _holds_results_of(self, other: Place) -> bool:
+        """Its own, those of its rank in the stage before, and on the leader the logits of the other ranks."""
+        own = self.place
+        return other.index in (own.index, own.index - own.ranks) or (own.is_leader and other.is_last_stage)
 
-    def _receive(self, shard: int, rows: int, columns: int) -> tvm_ffi.Tensor:
+    def _largest_result(self, part: Slice) -> tuple[int, int]:
+        if part.place.is_last_stage:
+            return MAX_STEP_SEQUENCES, len(part.vocabulary)
+        return MAX_STEP_TOKENS, self.model.config.hidden_size
+
+    def _result(self, shard: int, rows: int) -> Tensor:
+        room = self._results[shard]
+        return room._create_view((rows, room.shape[1]))
+
+    def _receive(self, shard: int, rows: int) -> Tensor:
         assert self._communicator is not None
-        tensor = tvm.runtime.empty((rows, columns), "float32")
-        self._communicator.receive(shard, tensor)
-        return tensor
-
-
-def _integers(values: list) -> tvm_ffi.Tensor:
-    return tvm.runtime.tensor(np.array(values, np.int32))
-
-
-def _tensor_list(arrays: list[np.ndarray]) -> tvm_ffi.Array:
-    return tvm_ffi.Array([tvm.runtime.from_dlpack(array) for array in arrays])
-
-
-def _first_to_last(items: range) -> str:
-    return f"{items[0]}-{items[-1]}"
+        result = self._result(shard, rows)
+        self._communicator.receive(shard, result)
+        return result

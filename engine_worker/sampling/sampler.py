@@ -5,34 +5,52 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from engine_worker.config import GenerationConfig
-
-
-class NonFiniteLogitsError(ArithmeticError):
-    pass
+DRAW_FIELDS = 5
+COLDEST = 1e-30  # below this, a temperature means greedy
 
 
 @dataclass(frozen=True)
-class Logprobs:
-    """From the model's own distribution, before temperature and `top_p`."""
+class Draw:
+    """Asks for a token from one row of a step's logits."""
+
+    request_id: str
+    row: int
+    temperature: float
+    top_p: float
+    uniform: float
+    top_logprobs: int | None  # None asks for no logprobs at all
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < COLDEST or self.top_p < COLDEST
+
+    def fields(self) -> tuple[float, ...]:
+        """As a sampling kernel reads it, in float32."""
+        temperature = 0 if self.is_greedy else min(self.temperature, 1 / COLDEST)
+        return self.row, self.top_logprobs or 0, temperature, self.top_p, self.uniform
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Logprobs are from the model's own distribution, before temperature and `top_p`."""
 
     token_id: int
-    logprob: float
+    logprob: float | None
     top_logprobs: list[tuple[int, float]]
 
 
-def sample(logits: np.ndarray, config: GenerationConfig, choice: int, position: int) -> int:
-    best = int(logits.argmax())  # a NaN, if there is one
-    if not (np.isfinite(logits[best]) and np.isfinite(logits.min())):
-        raise NonFiniteLogitsError(f"The model gave logits that are not finite for position {position}.")
-    if config.temperature == 0 or config.top_p == 0:
-        return best
-    with np.errstate(over="ignore"):
-        weights = np.exp((logits.astype(np.float64) - logits[best]) / config.temperature)
-    if config.top_p < 1:
-        weights[weights < _nucleus_floor(weights, config.top_p)] = 0
-    cumulative = weights.cumsum()
-    return int(cumulative.searchsorted(uniform(config.seed, choice, position) * cumulative[-1], side="right"))
+def sample(logits: np.ndarray, draw: Draw) -> Sample | None:
+    """None if the logits are not finite."""
+    token = int(logits.argmax())  # a NaN, if there is one
+    if not (np.isfinite(logits[token]) and np.isfinite(logits.min())):
+        return None
+    if not draw.is_greedy:
+        weights = np.exp((logits.astype(np.float64) - logits[token]) / draw.temperature)
+        if draw.top_p < 1:
+            weights[weights < _nucleus_floor(weights, draw.top_p)] = 0
+        cumulative = weights.cumsum()
+        token = int(cumulative.searchsorted(draw.uniform * cumulative[-1], side="right"))
+    return Sample(token, None, []) if draw.top_logprobs is None else scored(logits, token, draw.top_logprobs)
 
 
 def uniform(seed: int, choice: int, position: int) -> float:
@@ -41,13 +59,13 @@ def uniform(seed: int, choice: int, position: int) -> float:
     return (int.from_bytes(digest) >> 12) / 2**52
 
 
-def logprobs(logits: np.ndarray, token: int, top: int) -> Logprobs:
+def scored(logits: np.ndarray, token: int, top: int) -> Sample:
     shifted = logits - logits.max()
     shifted -= np.log(np.exp(shifted).sum(dtype=np.float64))
     top = min(top, len(shifted))
     candidates = np.flatnonzero(shifted >= np.partition(shifted, -top)[-top]) if top else np.empty(0, int)
     ranked = candidates[np.argsort(-shifted[candidates], kind="stable")[:top]]
-    return Logprobs(token, float(shifted[token]), [(int(other), float(shifted[other])) for other in ranked])
+    return Sample(token, float(shifted[token]), [(int(other), float(shifted[other])) for other in ranked])
 
 
 def _nucleus_floor(weights: np.ndarray, top_p: float) -> float:

@@ -8,8 +8,14 @@ from engine_worker.scheduling.step import PAGE, pages_for
 SEQUENCES_BY_MODE = {"interactive": 1, "local": 4, "server": 128}
 LOCAL_MODE_TOKENS = 8192
 DEFAULT_STEP_TOKENS = 512
-# The prefix cache fills the KV cache in time, and the host has other work.
-SHARE_OF_FREE_MEMORY = 0.5
+
+
+@dataclass(frozen=True, order=True)
+class CacheRoom:
+    """Tokens of KV cache that memory allows."""
+
+    most: int
+    by_default: int
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,7 @@ class Limits:
         return pages_for(self.max_total_sequence_length)
 
 
-def choose_limits(config: EngineConfig, model_context: int, free_bytes: int, bytes_per_token: int) -> Limits:
+def choose_limits(config: EngineConfig, model_context: int, room: CacheRoom) -> Limits:
     """Keeps every limit that the config sets."""
     context = config.max_single_sequence_length or model_context
     if context > model_context:
@@ -36,12 +42,12 @@ def choose_limits(config: EngineConfig, model_context: int, free_bytes: int, byt
     total = config.max_total_sequence_length
     if total is None:
         wanted = {"interactive": context, "local": min(context, LOCAL_MODE_TOKENS), "server": sequences * context}
-        affordable = int(free_bytes * SHARE_OF_FREE_MEMORY) // bytes_per_token // PAGE * PAGE
+        affordable = room.by_default // PAGE * PAGE
         total = max(min(wanted[config.mode], affordable), config.max_single_sequence_length or PAGE)
-    if total * bytes_per_token > free_bytes:
+    if total > room.most:
         raise MemoryError(
-            f"a KV cache of {total} tokens takes {total * bytes_per_token / 1e9:.2f} GB, and {free_bytes / 1e9:.2f} GB "
-            "is free; lower max_total_sequence_length or max_single_sequence_length"
+            f"a KV cache of {total} tokens is asked for, and memory allows {room.most}; "
+            "lower max_total_sequence_length or max_single_sequence_length"
         )
     if (config.max_single_sequence_length or 0) > total:
         raise ValueError(f"max_single_sequence_length is {context}, but max_total_sequence_length is only {total}")

@@ -74,18 +74,26 @@ def test_reset_ends_running_streams(server):
     assert server.metrics()["finished_requests"] == 0
 
 
-def test_a_debug_call_reaches_every_shard(server):
+def drive(server, code):
+    """Runs code as a Ray driver in the server's cluster, and gives the JSON that it prints."""
     raylet = next(process for process in server.descendants() if process.name() == "raylet")
     address = next(part.split("=")[1] for part in raylet.cmdline() if part.startswith("--gcs-address="))
-    script = f"""
-import ray.serve
-ray.init("{address}", log_to_driver=False)
+    script = f"import json, ray.serve\nray.init({address!r}, log_to_driver=False)\n{code}"
+    result = subprocess.run([sys.executable, "-c", script], env=server.environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def test_a_debug_call_reaches_every_shard(server):
+    code = """
 group = ray.serve.get_deployment_handle("EngineGroup", "default")
 print(group.debug_call_func_on_all_workers.remote("shardserve.process_id").result())
 """
-    result = subprocess.run([sys.executable, "-c", script], env=server.environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout) == [worker["pid"] for worker in server.get("/debug/workers").json()]
+    assert drive(server, code) == [worker["pid"] for worker in server.get("/debug/workers").json()]
+
+
+def test_the_cuda_profiler_is_refused_on_cpus(server):
+    assert server.post("/debug/cuda_profiler_start").status_code == 400
 
 
 def test_a_group_that_loses_a_shard_is_replaced_whole(server):

@@ -10,9 +10,9 @@ import pytest
 
 from engine_worker.config import EngineConfig, GenerationConfig
 from engine_worker.data import Request, TokenData
+from engine_worker.devices.cpu import CpuDevice
 from engine_worker.engine import Engine
 from engine_worker.models.layout import Place
-from engine_worker.runtime.collectives import Communicator, SharedMemory
 from engine_worker.runtime.executor import Executor, Follower
 from engine_worker.runtime.runner import ShardRunner
 
@@ -74,34 +74,36 @@ def create(model, recorder=None, **settings):
     return Engine.create(config.model_dump_json(), "cpu", lambda outputs: None, recorder).engine
 
 
-def _loaded(config, place, threads, memory_path):
-    runner = ShardRunner(config, place)
-    runner.load(threads, Communicator(memory_path, place))
-    return runner
+def cpu(config):
+    return CpuDevice(threads=2)
 
 
-def _follow(config, place, memory_path, leader):
-    follower = Follower(_loaded(config, place, 1, memory_path))
+def _follow(config, place, open_device, meeting, leader):
+    runner = ShardRunner(config, place, open_device(config))
+    runner.load(meeting)
+    follower = Follower(runner)
     leader.send(follower.address)
     follower.run_forever()
 
 
 @contextmanager
-def group(model, stages, ranks, **settings):
+def group(model, stages=1, ranks=1, open_device=cpu, **settings):
     """Gives a function that makes an engine, with the limits it is passed, over shards in their own processes."""
     config = EngineConfig(model=str(model), pipeline_parallel_stages=stages, tensor_parallel_shards=ranks, **settings)
     places = [Place(stage, rank, stages, ranks) for stage in range(stages) for rank in range(ranks)]
     leader = next(place for place in places if place.is_leader)
-    memory, context, followers, pipes = SharedMemory(), multiprocessing.get_context("spawn"), [], []
+    runner = ShardRunner(config, leader, open_device(config))
+    meeting = runner.device.host_meeting() if len(places) > 1 else None
+    context, followers, pipes = multiprocessing.get_context("spawn"), [], []
     try:
         for place in places:
             if place != leader:
                 ours, theirs = context.Pipe()
-                followers.append(context.Process(target=_follow, args=(config, place, memory.path, theirs)))
+                followers.append(context.Process(target=_follow, args=(config, place, open_device, meeting, theirs)))
                 followers[-1].start()
                 theirs.close()
                 pipes.append(ours)
-        runner = _loaded(config, leader, 2, memory.path)
+        runner.load(meeting)
         executor = Executor(runner, [pipe.recv() for pipe in pipes])
 
         def make_engine(**limits):

@@ -95,12 +95,20 @@ def _running(command, port, settings):
 def shardserve_serve(*arguments):
     """The command isolates Ray by itself."""
     port = free_port()
-    return _running([BIN / "shardserve", "serve", *arguments, "--port", port], port, lambda folder: {})
+    return _running(
+        [BIN / "shardserve", "serve", *arguments, "--device", "cpu", "--port", port], port, lambda folder: {}
+    )
 
 
 def serve_run(**settings):
     socket.create_server(("127.0.0.1", 8000)).close()  # the command has no other port; fail now if this one is taken
-    command = [BIN / "serve", "run", "deployments.app:build", *(f"{key}={value}" for key, value in settings.items())]
+    command = [
+        BIN / "serve",
+        "run",
+        "deployments.app:build",
+        "device=cpu",
+        *(f"{key}={value}" for key, value in settings.items()),
+    ]
     return _running(command, 8000, isolating_settings)
 
 

@@ -1,12 +1,8 @@
 """Paged attention: one online-softmax recurrence for prefill and decode.
 
-A cache is [page, KV head, keys or values, PAGE * head size]. Keys lie as [dimension, token], so scores need no
-sum across lanes; values lie as [token, dimension]. A task takes one KV head and one run: the rows of a
-sequence that fall in one page. It meets the keys in blocks at fixed positions, always read from the cache,
-so a row's arithmetic does not depend on which rows it came with.
+A task takes one KV head and one run: the rows of a sequence that fall in one page. It meets the keys in blocks at
+fixed positions, always read from the cache, so a row's arithmetic does not depend on which rows it came with.
 """
-
-from itertools import accumulate
 
 from tvm.tirx.script import builder as T
 
@@ -26,30 +22,17 @@ from engine_worker.kernels.cpu.vectors import (
     vectors_per_pass,
 )
 from engine_worker.kernels.ir import Buffer, Expr, ceil_div, index, let, local, loop, store, when
+from engine_worker.kernels.layouts import KEYS, VALUES
 from engine_worker.kernels.operations import Heads
+from engine_worker.kernels.runs import Run
 from engine_worker.scheduling.step import PAGE
 
-KEYS, VALUES = 0, 1
 BLOCK_PAGES = 8
 TALLEST_TILE = 6
 UNSEEN = -1e30
 
 
-class _Run:
-    """One task's head and rows."""
-
-    def __init__(self, runs: Buffer, page_table: Buffer, task: Expr) -> None:
-        self.head, run = let(task // runs.shape[0]), let(task % runs.shape[0])
-        self.first_row, self.rows, self.position, self._table = (let(index(runs[run, field])) for field in range(4))
-        self.last_page = let(self.position // PAGE)
-        self._page_table = page_table
-
-    def page(self, number: Expr) -> Expr:
-        """Where the sequence's page of this number is in the cache."""
-        return let(index(self._page_table[self._table + number]))
-
-
-def _rotated(qkv: Buffer, rotations: Buffer, run: _Run, row: Expr, head: Expr, size: int) -> list[tuple[int, Expr]]:
+def _rotated(qkv: Buffer, rotations: Buffer, run: Run, row: Expr, head: Expr, size: int) -> list[tuple[int, Expr]]:
     """A head after RoPE, as vectors with the dimension at which each begins."""
     half, vectors = size // 2, []
     for start in range(0, half, PAGE):
@@ -62,7 +45,7 @@ def _rotated(qkv: Buffer, rotations: Buffer, run: _Run, row: Expr, head: Expr, s
 def store_kv(heads: Heads, qkv: Buffer, rotations: Buffer, runs: Buffer, page_table: Buffer, cache: Buffer) -> None:
     dtype = str(cache.ty.dtype)
     with parallel(heads.kv * runs.shape[0]) as task:
-        run = _Run(runs, page_table, task)
+        run = Run(runs, page_table, task % runs.shape[0], head=task // runs.shape[0])
         page = run.page(run.last_page)
         with loop(run.rows) as row:
             token = let(run.position % PAGE + row)
@@ -86,10 +69,9 @@ def attend(
     # A decoding row's queries make one tile.
     tiles = sorted({TALLEST_TILE, 1, *(n % TALLEST_TILE for n in heads.queries_per_kv)} - {0}, reverse=True)
     with parallel(heads.kv * runs.shape[0]) as task:
-        run = _Run(runs, page_table, task)
+        run = Run(runs, page_table, task % runs.shape[0], head=task // runs.shape[0])
         state = _Recurrence(processor, heads, run, cache)
-        sharing = _look_up(heads.queries_per_kv, run.head)
-        first_head = _look_up(tuple(accumulate(heads.queries_per_kv, initial=0)), run.head)
+        first_head, sharing = run.query_heads(heads)
 
         with loop(run.rows) as row, loop(sharing) as head:
             query = _rotated(qkv, rotations, run, row, first_head + head, heads.size)
@@ -101,17 +83,10 @@ def attend(
             store(out, [run.first_row + row, at], state.result(row * sharing + head))
 
 
-def _look_up(table: tuple[int, ...], at: Expr) -> Expr:
-    value = index(table[0])
-    for position, entry in enumerate(table[1:], start=1):
-        value = T.Select(at >= position, index(entry), value)
-    return let(value)
-
-
 class _Recurrence:
     """The running softmax of every query in a run."""
 
-    def __init__(self, processor: Processor, heads: Heads, run: _Run, cache: Buffer) -> None:
+    def __init__(self, processor: Processor, heads: Heads, run: Run, cache: Buffer) -> None:
         self.accumulators, self.size, self.run, self.cache = processor.attention_accumulators, heads.size, run, cache
         most = PAGE * max(heads.queries_per_kv)
         self.queries, self.mixed = local(most, self.size), local(most, self.size)

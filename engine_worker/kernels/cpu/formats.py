@@ -1,8 +1,4 @@
-"""How each weight format lies in memory, and how its products are summed.
-
-A matrix is stored as [tiles of 32 outputs, groups of 32 inputs, block]. Within a block the outputs lie side by
-side, so one load feeds a vector of outputs and no sum crosses lanes.
-"""
+"""How the products of each weight format are summed. Every output has its own lane, so no sum crosses lanes."""
 
 from typing import Protocol
 
@@ -13,29 +9,22 @@ from tvm.tirx.script import builder as T
 from engine_worker.kernels.cpu.processors import Processor
 from engine_worker.kernels.cpu.vectors import Sums, convert, fma, lanes, nearest_int, reduce, splat, view, width
 from engine_worker.kernels.ir import Buffer, Expr, let, loop, store
-from engine_worker.kernels.quantize import quantize, zero_point
+from engine_worker.kernels.layouts import (
+    INPUT_OFFSET,
+    INPUT_SCALE,
+    QUADS,
+    QUANTIZED_INPUT,
+    TILE,
+    Block,
+    WeightFormat,
+    pack_codes,
+    tiled,
+)
+from engine_worker.kernels.quantize import zero_point
 from engine_worker.models.layout import GROUP
 
-TILE = GROUP
-QUADS = GROUP // 4
 
-
-class Block:
-    """One tile's weights for one group of inputs."""
-
-    def __init__(self, matrix: Buffer, tile: Expr, group: Expr) -> None:
-        self.matrix, self.tile, self.group = matrix, tile, group
-
-    def __getitem__(self, at: Expr) -> Expr:
-        return self.matrix[self.tile, self.group, at]
-
-
-class Format(Protocol):
-    block: tuple[int, str]  # size and type
-    input_block: tuple[int, str]  # the same, for one group of a row of activations
-
-    def pack(self, matrix: np.ndarray) -> np.ndarray: ...
-
+class Format(WeightFormat, Protocol):
     def unpack(self, block: Block, output: Expr, position: Expr) -> Expr:
         """One weight as a float."""
 
@@ -44,6 +33,10 @@ class Format(Protocol):
 
     def accumulate(self, sums: Sums, inputs: Buffer, rows: list[Expr], block: Block, outputs: list[Expr]) -> None:
         """Adds the block's products to `sums[row, vector]`, for the vectors that begin at `outputs`."""
+
+
+def format_for(processor: Processor, kind: str | int) -> Format:
+    return Codes(processor, kind) if isinstance(kind, int) else Floats(processor, kind)
 
 
 class Floats:
@@ -57,10 +50,9 @@ class Floats:
         self.block = (GROUP * TILE, "uint16" if self._is_bfloat16 else dtype)
 
     def pack(self, matrix: np.ndarray) -> np.ndarray:
-        size, dtype = self.block
+        dtype = self.block[1]
         weights = matrix.astype(ml_dtypes.bfloat16 if self._is_bfloat16 else dtype).view(dtype)
-        tiles = weights.reshape(-1, TILE, matrix.shape[1])
-        return tiles.transpose(0, 2, 1).reshape(len(tiles), -1, size)
+        return tiled(weights.reshape(len(matrix), -1, GROUP))
 
     def unpack(self, block: Block, output: Expr, position: Expr) -> Expr:
         return self._widen(block[position * TILE + output])
@@ -80,14 +72,9 @@ class Floats:
 
 
 class Codes:
-    """A block is bytes [word, output, 4] and then a float16 scale for each output.
+    """Weights as `pack_codes` lays them out, times quantized activations."""
 
-    A word holds the 8-bit codes of one quad of inputs, or the 4-bit codes of two, the first in the low bits.
-    A group of activations is eight quads of int8, its scale, and the offset that cancels the codes' zero point.
-    """
-
-    INPUT_SCALE, INPUT_OFFSET = QUADS, QUADS + 1
-    input_block = (QUADS + 2, "int32")
+    input_block = QUANTIZED_INPUT
 
     def __init__(self, processor: Processor, bits: int) -> None:
         self._lanes, self._bits, self._dot = processor.lanes, bits, processor.dot_by_bits[bits]
@@ -95,12 +82,7 @@ class Codes:
         self.block = (self._scales_at + 2 * TILE, "uint8")
 
     def pack(self, matrix: np.ndarray) -> np.ndarray:
-        codes, scales = quantize(matrix, self._bits)
-        groups, quads, step = scales.shape[1], codes.view(np.uint32), self._quads_per_word
-        words = np.bitwise_or.reduce([quads[..., n::step] << (n * self._bits) for n in range(step)])
-        by_word = words.reshape(-1, TILE, groups, QUADS // step).transpose(0, 2, 3, 1)
-        parts = by_word.reshape(len(by_word), groups, -1), scales.reshape(-1, TILE, groups).transpose(0, 2, 1)
-        return np.concatenate([np.ascontiguousarray(part).view(np.uint8) for part in parts], axis=-1)
+        return pack_codes(matrix, self._bits)
 
     def unpack(self, block: Block, output: Expr, position: Expr) -> Expr:
         assert self._bits == 8, "only the vocabulary is looked up, and it never has fewer bits"
@@ -114,15 +96,15 @@ class Codes:
         peak = let(T.reinterpret("float32", reduce("smax", view(T.abs(values), "int32", GROUP))))
         levels = let(nearest_int(values * splat(T.float32(127) / T.max(peak, T.float32(1e-30)), GROUP)))
         store(inputs, [row, group, lanes(0, QUADS)], view(convert(levels, "int8"), "int32", QUADS))
-        store(inputs, [row, group, self.INPUT_SCALE], T.reinterpret("int32", peak * T.float32(1 / 127)))
+        store(inputs, [row, group, INPUT_SCALE], T.reinterpret("int32", peak * T.float32(1 / 127)))
         offset = reduce("add", levels) * -zero_point(self._bits) if self._dot.needs_offset else T.int32(0)
-        store(inputs, [row, group, self.INPUT_OFFSET], offset)
+        store(inputs, [row, group, INPUT_OFFSET], offset)
 
     def accumulate(self, sums: Sums, inputs: Buffer, rows: list[Expr], block: Block, outputs: list[Expr]) -> None:
         def spread(row: Expr, at: Expr) -> Expr:
             return let(splat(inputs[row, block.group, at], self._lanes))
 
-        totals = Sums([[self._dot.start(spread(row, self.INPUT_OFFSET))] * len(outputs) for row in rows])
+        totals = Sums([[self._dot.start(spread(row, INPUT_OFFSET))] * len(outputs) for row in rows])
         with loop(QUADS // self._quads_per_word) as word:
             for part in range(self._quads_per_word):
                 codes = [self._codes(block, word, part, output) for output in outputs]
@@ -134,9 +116,9 @@ class Codes:
         halves = [block[lanes(self._scales_at + 2 * output, 2 * self._lanes)] for output in outputs]
         weight_scales = [let(convert(view(half, "float16", self._lanes), "float32")) for half in halves]
         for r, row in enumerate(rows):
-            input_scale = view(spread(row, self.INPUT_SCALE), "float32", self._lanes)
+            input_scale = view(spread(row, INPUT_SCALE), "float32", self._lanes)
             for v, weight_scale in enumerate(weight_scales):
-                total = convert(self._dot.finish(totals[r, v], spread(row, self.INPUT_OFFSET)), "float32")
+                total = convert(self._dot.finish(totals[r, v], spread(row, INPUT_OFFSET)), "float32")
                 sums[r, v] = fma(total, weight_scale * input_scale, sums[r, v])
 
     def _codes(self, block: Block, word: Expr, part: int, output: Expr) -> Expr:

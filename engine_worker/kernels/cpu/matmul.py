@@ -5,10 +5,11 @@ from collections.abc import Callable
 from tvm import DataType
 from tvm.tirx.script import builder as T
 
-from engine_worker.kernels.cpu.formats import TILE, Block, Format
+from engine_worker.kernels.cpu.formats import Format
 from engine_worker.kernels.cpu.processors import Processor
 from engine_worker.kernels.cpu.vectors import Sums, cover, lanes, parallel, prefetch, silu, splat, vectors_per_pass
 from engine_worker.kernels.ir import Buffer, Expr, ceil_div, index, let, local, loop, store
+from engine_worker.kernels.layouts import TILE, Block
 
 BAND = 96  # rows that stay in the L2 cache while all the weights pass by
 CACHE_LINE = 64

@@ -2,9 +2,10 @@
 
 from tvm.tirx.script import builder as T
 
-from engine_worker.kernels.cpu.formats import TILE, Block, Format
+from engine_worker.kernels.cpu.formats import Format
 from engine_worker.kernels.cpu.vectors import fma, lanes, parallel, reduce, splat
-from engine_worker.kernels.ir import Buffer, index, let, local, loop, store, when
+from engine_worker.kernels.ir import Buffer, in_order, index, let, local, loop, store, when
+from engine_worker.kernels.layouts import TILE, Block
 from engine_worker.models.layout import GROUP
 
 
@@ -43,3 +44,15 @@ def take_rows(x: Buffer, rows: Buffer, out: Buffer) -> None:
     with loop(out.shape[0]) as row, loop(int(out.shape[1]) // GROUP) as group:
         at = lanes(group * GROUP, GROUP)
         store(out, [row, at], x[index(rows[row]), at])
+
+
+def copy(x: Buffer, out: Buffer) -> None:
+    with parallel(out.shape[0]) as row, loop(int(out.shape[1]) // GROUP) as group:
+        at = (row, lanes(group * GROUP, GROUP))
+        store(out, at, x[at])
+
+
+def sum_parts(parts: Buffer, out: Buffer) -> None:
+    with parallel(out.shape[0]) as row, loop(int(out.shape[1]) // GROUP) as group:
+        at = lanes(group * GROUP, GROUP)
+        store(out, [row, at], in_order(parts[rank, row, at] for rank in range(int(parts.shape[0]))))

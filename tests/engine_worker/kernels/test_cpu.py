@@ -9,9 +9,9 @@ from tvm import relax
 from tvm.relax.frontend import nn
 
 from engine_worker.checkpoints.library import compile_module
-from engine_worker.kernels.cpu import CpuKernels
+from engine_worker.kernels.cpu import CPU
 from engine_worker.kernels.cpu.processors import PROCESSORS, usable_processors
-from engine_worker.kernels.operations import WEIGHT_TYPES, Norm
+from engine_worker.kernels.operations import WEIGHT_TYPES, Kernels, Norm
 from engine_worker.kernels.quantize import quantize, zero_point
 from tests.support import engines, reference, tiny
 
@@ -66,7 +66,7 @@ def test_quantizing_loses_no_more_than_rounding_to_symmetric_levels(bits, levels
 @each_processor
 @pytest.mark.parametrize("quantization", WEIGHT_TYPES)
 def test_linear_agrees_with_numpy_and_with_itself_at_any_row_count(processor, quantization):
-    kernels, random = CpuKernels(processor, quantization), np.random.default_rng(0)
+    kernels, random = Kernels(CPU, processor, quantization), np.random.default_rng(0)
     x, norm, matrix, residual = (random.standard_normal(s, np.float32) for s in [(205, 96), 96, (128, 96), (205, 128)])
     x[0], x[1], matrix[0], matrix[1], matrix[2] = 1, 0, 1, -1, 0  # the largest sums, and groups without a scale
     function = relax.VirtualMachine(compile_mlp(kernels), tvm.cpu())["run"]
@@ -88,7 +88,7 @@ def test_linear_agrees_with_numpy_and_with_itself_at_any_row_count(processor, qu
 
 @each_processor
 def test_a_whole_model_on_each_processor(processor, tiny_model, monkeypatch):
-    monkeypatch.setattr("engine_worker.runtime.runner.usable_processors", lambda: [processor])
+    monkeypatch.setattr("engine_worker.devices.cpu.usable_processors", lambda: [processor])
     engines.assert_matches_reference(engines.create(tiny_model, quantization="q0f32"), reference.TINY_CASES["plain"])
     prompt = tiny.random_tokens(150)
     whole, chunked = (engines.generate_one(engines.create(tiny_model, prefill_chunk_size=n), prompt) for n in (512, 5))
@@ -96,6 +96,6 @@ def test_a_whole_model_on_each_processor(processor, tiny_model, monkeypatch):
 
 
 def test_the_portable_kernels_compile_for_arm():
-    kernels = CpuKernels(PROCESSORS[-1], "q8")
+    kernels = Kernels(CPU, PROCESSORS[-1], "q8")
     kernels.target = tvm.target.Target({"kind": "llvm", "mtriple": "aarch64-linux-gnu"})
     assert "fmla" in compile_mlp(kernels).mod.imports[0].inspect_source("asm")

@@ -1,16 +1,19 @@
 import numpy as np
 import pytest
 
-from engine_worker.config import GenerationConfig
-from engine_worker.sampling.sampler import NonFiniteLogitsError, logprobs, sample
+from engine_worker.sampling.sampler import Draw, sample, uniform
 
 PROBABILITIES = np.array([0.1, 0.5, 0.05, 0.2, 0.15])
 LOGITS = np.log(PROBABILITIES).astype(np.float32) + 3
 
 
+def draw(number=0.5, temperature=1.0, top_p=1.0, top_logprobs=None):
+    return Draw("id", 0, temperature, top_p, number, top_logprobs)
+
+
 def frequencies(**options):
-    config = GenerationConfig(seed=1, **options)
-    return np.bincount([sample(LOGITS, config, 0, position) for position in range(5000)], minlength=5) / 5000
+    tokens = [sample(LOGITS, draw(uniform(1, 0, position), **options)).token_id for position in range(5000)]
+    return np.bincount(tokens, minlength=5) / 5000
 
 
 @pytest.mark.parametrize(
@@ -37,21 +40,17 @@ def test_edge_values_are_greedy(options):
 
 
 def test_seed_choice_and_position_each_change_the_draw():
-    def draw(seed=0, choice=0, position=0):
-        return sample(np.zeros(50_000, np.float32), GenerationConfig(seed=seed), choice, position)
-
-    assert draw() == draw()
-    assert len({draw(), draw(seed=1), draw(seed=2**64 - 1), draw(choice=1), draw(position=1)}) == 5
+    assert uniform(0, 0, 0) == uniform(0, 0, 0)
+    assert len({uniform(*key) for key in [(0, 0, 0), (1, 0, 0), (2**64 - 1, 0, 0), (0, 1, 0), (0, 0, 1)]}) == 5
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 def test_logits_that_are_not_finite_are_refused(value):
-    with pytest.raises(NonFiniteLogitsError):
-        sample(np.array([1, value, 2], np.float32), GenerationConfig(temperature=0), 0, 0)
+    assert sample(np.array([1, value, 2], np.float32), draw(temperature=0)) is None
 
 
 def test_logprobs():
-    scores = logprobs(LOGITS, 2, top=2)
-    assert scores.logprob == pytest.approx(np.log(0.05))
-    assert scores.top_logprobs == [(1, pytest.approx(np.log(0.5))), (3, pytest.approx(np.log(0.2)))]
-    assert logprobs(LOGITS, 2, top=0).top_logprobs == []
+    picked = sample(LOGITS, draw(0.62, top_logprobs=2))
+    assert (picked.token_id, picked.logprob) == (2, pytest.approx(np.log(0.05)))
+    assert picked.top_logprobs == [(1, pytest.approx(np.log(0.5))), (3, pytest.approx(np.log(0.2)))]
+    assert sample(LOGITS, draw(top_logprobs=0)).top_logprobs == []

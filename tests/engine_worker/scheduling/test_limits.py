@@ -1,11 +1,11 @@
 import pytest
 
 from engine_worker.config import EngineConfig
-from engine_worker.scheduling.limits import Limits, choose_limits
+from engine_worker.scheduling.limits import CacheRoom, Limits, choose_limits
 
 
 def limits(free_tokens, **settings):
-    return choose_limits(EngineConfig(model="m", **settings), 32768, free_tokens * 1000, bytes_per_token=1000)
+    return choose_limits(EngineConfig(model="m", **settings), 32768, CacheRoom(free_tokens, free_tokens // 2))
 
 
 @pytest.mark.parametrize(

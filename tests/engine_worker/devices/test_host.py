@@ -1,6 +1,6 @@
 import pytest
 
-from engine_worker.runtime.host import free_memory
+from engine_worker.devices.host import free_memory
 
 V2 = {"memory.max": "1000", "memory.current": "700", "memory.stat": "anon 500\nactive_file 50\ninactive_file 150"}
 V1 = {"memory.limit_in_bytes": "1000", "memory.usage_in_bytes": "700", "memory.stat": "total_inactive_file 200"}

@@ -18,8 +18,8 @@ class SharedMemory:
 
 
 @tvm_ffi.register_object("shardserve.Communicator")
-class Communicator(tvm_ffi.Object):
-    """Has `send(shard, tensor)` and `receive(shard, tensor)`. Compiled models pass it to `shardserve.all_reduce`."""
+class SharedMemoryCommunicator(tvm_ffi.Object):
+    """Implements `device.Communicator` in `native/collectives.cc`."""
 
     def __init__(self, memory_path: str, place: Place) -> None:
         with Path(memory_path).open("r+b") as file:

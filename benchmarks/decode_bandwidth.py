@@ -1,0 +1,51 @@
+"""How much of a device's memory bandwidth one decoding stream uses. Each token reads all the weights once.
+
+python benchmarks/decode_bandwidth.py HuggingFaceTB/SmolLM2-1.7B-Instruct [DEVICE] [QUANTIZATION]
+
+The yardstick is a large copy within the device's memory, counting the bytes both read and written.
+"""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable
+
+from engine_worker.checkpoints.weights import weight_bytes
+from engine_worker.config import EngineConfig
+from engine_worker.devices.choice import open_device
+from engine_worker.devices.host import usable_cores
+from engine_worker.models.layout import Place
+from engine_worker.runtime.runner import ShardRunner
+from engine_worker.sampling.sampler import Draw
+from engine_worker.scheduling.step import Chunk, Step
+
+COPY_BYTES = 2**30
+
+
+def seconds(work: Callable[[], object], repeats: int) -> float:
+    times = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
+
+
+def measure(model: str, device_name: str = "auto", quantization: str | None = None) -> tuple[float, float]:
+    """Bytes a second: of weights while decoding, and of the copy."""
+    config = EngineConfig(model=model, quantization=quantization)
+    device = open_device(device_name, config, usable_cores())
+    runner = ShardRunner(config, Place(), device)
+    runner.load()
+    runner.allocate_cache(pages=1, context=16)
+    step, draw = Step([Chunk("", 0, [0], [0], wants_logits=True, is_decode=True)]), Draw("", 0, 0, 1, 0, None)
+    decoding = weight_bytes(runner.model) / seconds(lambda: runner.run(step, [draw]), 50)
+    with device.in_use():
+        a, b = (device.allocate((COPY_BYTES,), "uint8") for _ in range(2))
+        a.copyfrom(b)  # pages that were never written are all the same page
+        return decoding, 2 * COPY_BYTES / seconds(lambda: (b.copyfrom(a), device.tvm_device.sync()), 5)
+
+
+if __name__ == "__main__":
+    decoding, copying = measure(*sys.argv[1:])
+    print(f"decoding {decoding / 1e9:.1f} GB/s, copying {copying / 1e9:.1f} GB/s, ratio {decoding / copying:.2f}")

@@ -1,0 +1,74 @@
+"""The host's own cores and memory, which all the shards of a group share."""
+
+from pathlib import Path
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm_ffi import Tensor
+
+from engine_worker.checkpoints.library import Library
+from engine_worker.checkpoints.weights import split_parameters
+from engine_worker.config import Quantization
+from engine_worker.devices import host
+from engine_worker.devices.device import Communicator, Device
+from engine_worker.devices.shared_memory import SharedMemory, SharedMemoryCommunicator
+from engine_worker.kernels.cpu import CPU
+from engine_worker.kernels.cpu.processors import usable_processors
+from engine_worker.kernels.operations import Kernels
+from engine_worker.models.config import ModelConfig
+from engine_worker.models.layout import Place
+from engine_worker.models.llama import Llama
+from engine_worker.sampling.sampler import Draw, Sample, sample
+from engine_worker.scheduling.limits import CacheRoom
+
+# The prefix cache fills the KV cache in time, and the host has other work.
+SHARE_OF_FREE_MEMORY = 0.5
+
+
+class CpuDevice(Device):
+    name, tvm_device = "cpu", tvm.cpu()
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+
+    def default_quantization(self, model: ModelConfig) -> Quantization:
+        return "q8"
+
+    def kernels(self, quantization: Quantization) -> Kernels:
+        return Kernels(CPU, usable_processors()[0], quantization)
+
+    def check_weights_fit(self, own_bytes: int, group_bytes: int) -> None:
+        if group_bytes > (free := host.free_memory()):
+            raise MemoryError(f"they take {group_bytes / 1e9:.1f} GB, and only {free / 1e9:.1f} GB is free")
+
+    def cache_room(self, own_bytes_per_token: int, group_bytes_per_token: int) -> CacheRoom:
+        most = host.free_memory() // group_bytes_per_token
+        return CacheRoom(most, int(most * SHARE_OF_FREE_MEMORY))
+
+    def load_library(self, model: Llama, cache_root: Path) -> Library:
+        library = super().load_library(model, cache_root)
+        tvm_ffi.get_global_func("shardserve.attach_thread_pool")(str(library.path), self._threads)
+        return library
+
+    def load_weights(self, model: Llama, path: Path) -> list[Tensor]:
+        content = host.allocate((path.stat().st_size,), "uint8", huge_pages=True)
+        with path.open("rb") as file:
+            file.readinto(content.data)
+        return [tvm.runtime.from_dlpack(view) for view in split_parameters(model, content)]
+
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        return tvm.runtime.from_dlpack(host.allocate(shape, dtype))
+
+    def host_meeting(self) -> str:
+        self._memory = SharedMemory()
+        return self._memory.path
+
+    def join(self, meeting: str, place: Place) -> Communicator:
+        return SharedMemoryCommunicator(meeting, place)
+
+    def sample(
+        self, vm: tvm.relax.VirtualMachine, logits: list[Tensor], vocab_size: int, draws: list[Draw], table: Tensor
+    ) -> list[Sample | None]:
+        parts = [np.from_dlpack(part) for part in logits]
+        return [sample(np.concatenate([part[draw.row] for part in parts])[:vocab_size], draw) for draw in draws]

@@ -1,0 +1,103 @@
+"""What all GPUs have in common: their own memory, sampling on the device, and replayed decode steps."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import tvm
+from tvm_ffi import Tensor
+
+from engine_worker.checkpoints.library import Library
+from engine_worker.checkpoints.weights import split_parameters
+from engine_worker.config import EngineConfig, Quantization
+from engine_worker.devices.device import Device
+from engine_worker.devices.self_check import check_tensor_cores
+from engine_worker.kernels.gpu import GPU
+from engine_worker.kernels.gpu.hardware import Gpu
+from engine_worker.kernels.gpu.sampling import read_samples
+from engine_worker.kernels.operations import Kernels
+from engine_worker.models.config import ModelConfig
+from engine_worker.models.llama import Llama
+from engine_worker.sampling.sampler import Draw, Sample
+from engine_worker.scheduling.limits import CacheRoom
+
+QUANTIZATION_BY_DTYPE: dict[str, Quantization] = {"float32": "q0f32", "float16": "q0f16", "bfloat16": "q0bf16"}
+
+
+@dataclass
+class _Graph:
+    replay: Callable[[], None]
+    is_checked: bool = False
+
+
+class GpuDevice(Device):
+    def __init__(self, gpu: Gpu, config: EngineConfig) -> None:
+        self._gpu, self._config = gpu, config
+        self._graphs: dict[int, _Graph] = {}
+
+    @abstractmethod
+    def memory(self) -> tuple[int, int]:
+        """Free and total bytes."""
+
+    @abstractmethod
+    def capture(self, forward: Callable[[], object]) -> Callable[[], None]:
+        """Records the work of `forward` without doing it, and gives a way to do it."""
+
+    @abstractmethod
+    def build(self, module: tvm.IRModule) -> tvm.runtime.Module:
+        """Compiles a small module for this device, without keeping it."""
+
+    def default_quantization(self, model: ModelConfig) -> Quantization:
+        return QUANTIZATION_BY_DTYPE.get(model.dtype, "q0f32")
+
+    def kernels(self, quantization: Quantization) -> Kernels:
+        return Kernels(GPU, self._gpu, quantization)
+
+    def check_weights_fit(self, own_bytes: int, group_bytes: int) -> None:
+        if own_bytes > (free := self.memory()[0]):
+            sizes = f"this shard's take {own_bytes / 1e9:.1f} GB, and only {free / 1e9:.1f} GB is free on {self.name}"
+            raise MemoryError(f"{sizes}; use more shards or a smaller quantization")
+
+    def cache_room(self, own_bytes_per_token: int, group_bytes_per_token: int) -> CacheRoom:
+        free, total = self.memory()
+        allowed = max(0, int(free - total * (1 - self._config.gpu_memory_utilization)))
+        return CacheRoom(allowed // own_bytes_per_token, allowed // own_bytes_per_token)
+
+    def load_library(self, model: Llama, cache_root: Path) -> Library:
+        if self._gpu.mma is not None:
+            check_tensor_cores(self._gpu, model.kernels.quantization, self.build, self.tvm_device)
+        return super().load_library(model, cache_root)
+
+    def load_weights(self, model: Llama, path: Path) -> list[Tensor]:
+        views = split_parameters(model, np.memmap(path, mode="r"))
+        return [tvm.runtime.tensor(view, self.tvm_device) for view in views]
+
+    def padded_batch(self, sequences: int) -> int:
+        """Few sizes, so few graphs: powers of two up to 16, and then its multiples."""
+        if not self._config.cuda_graphs:
+            return sequences
+        return min(1 << (sequences - 1).bit_length(), -(-sequences // 16) * 16)
+
+    def decode(self, forward: Callable[[], object], result: Tensor, sequences: int) -> None:
+        """A size's first step is captured. Its second, with other inputs, is run both ways and compared."""
+        size = self.padded_batch(sequences)
+        if (graph := self._graphs.get(size)) is None:
+            # This also loads the kernels and fills TVM's pool of buffers, neither of which a capture allows.
+            forward()
+            if self._config.cuda_graphs:
+                self._graphs[size] = _Graph(self.capture(forward))
+            return
+        graph.replay()
+        if not graph.is_checked:
+            replayed = result.numpy()[:sequences]
+            forward()
+            if not np.array_equal(replayed, result.numpy()[:sequences], equal_nan=True):
+                raise RuntimeError("a replayed step gave other values than a plain one; turn cuda_graphs off")
+            graph.is_checked = True
+
+    def sample(
+        self, vm: tvm.relax.VirtualMachine, logits: list[Tensor], vocab_size: int, draws: list[Draw], table: Tensor
+    ) -> list[Sample | None]:
+        return read_samples(vm["sample"](logits, table).numpy(), draws)

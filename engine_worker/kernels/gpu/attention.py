@@ -1,0 +1,133 @@
+"""Paged attention: one online-softmax recurrence for prefill and decode.
+
+A block takes one row and all the query heads of one KV head, so they share each key that it reads. Keys come in
+tiles at fixed positions. A thread scores one key of the tile, and then mixes the tile's values in one dimension.
+"""
+
+import math
+import operator
+
+from tvm.tirx.script import builder as T
+
+from engine_worker.kernels.gpu.hardware import Gpu
+from engine_worker.kernels.gpu.threads import across_threads, barrier, fma, launch, own_items, shared
+from engine_worker.kernels.ir import Buffer, Expr, ceil_div, index, let, local, loop, store, when
+from engine_worker.kernels.layouts import KEYS, VALUES
+from engine_worker.kernels.operations import Heads
+from engine_worker.kernels.runs import Run
+from engine_worker.scheduling.step import PAGE
+
+THREADS = 128  # and keys in a tile
+UNSEEN = -1e30
+
+
+def _rotated(qkv: Buffer, rotations: Buffer, run: Run, row: Expr, head: Expr, dimension: Expr, size: int) -> Expr:
+    """One dimension of a head after RoPE."""
+    half = size // 2
+    own, partner = (qkv[run.first_row + row, head * size + at] for at in (dimension, (dimension + half) % size))
+    cos, sin = (rotations[run.position + row, at + dimension % half] for at in (0, half))
+    return fma(own, cos, partner * sin * T.Select(dimension < half, T.float32(-1), T.float32(1)))
+
+
+def store_kv(heads: Heads, qkv: Buffer, rotations: Buffer, runs: Buffer, page_table: Buffer, cache: Buffer) -> None:
+    dtype, size = str(cache.ty.dtype), heads.size
+    with launch(THREADS, runs.shape[0], heads.kv) as (thread, number, head):
+        run = Run(runs, page_table, number, head)
+        page = run.page(run.last_page)
+        with own_items(run.rows * size, thread, THREADS) as item:
+            row, dimension = let(item // size), let(item % size)
+            token = let(run.position % PAGE + row)
+            key = _rotated(qkv, rotations, run, row, heads.queries + head, dimension, size)
+            value = qkv[run.first_row + row, (heads.queries + heads.kv + head) * size + dimension]
+            store(cache, [page, head, KEYS, dimension * PAGE + token], T.Cast(dtype, key))
+            store(cache, [page, head, VALUES, token * size + dimension], T.Cast(dtype, value))
+
+
+def attend(
+    gpu: Gpu, heads: Heads, qkv: Buffer, rotations: Buffer, runs: Buffer, page_table: Buffer, cache: Buffer, out: Buffer
+) -> None:
+    size = heads.size
+    with launch(THREADS, runs.shape[0], heads.kv, PAGE) as (thread, number, head, slot):
+        run = Run(runs, page_table, number, head)
+        first_head, sharing = run.query_heads(heads)
+        # There is a block for each slot of the page. One without a row sees no keys and writes nothing.
+        row = let(T.Select(slot < run.rows, slot, index(0)))
+        length = let(T.Select(slot < run.rows, run.position + row + 1, index(0)))
+        state = _Recurrence(heads, run, cache, thread)
+
+        for q in state.each_query:
+            with own_items(size, thread, THREADS) as dimension:
+                query = _rotated(qkv, rotations, run, row, first_head + T.min(index(q), sharing - 1), dimension, size)
+                store(state.queries, [q, dimension], query * T.float32(math.log2(math.e) / size**0.5))
+        barrier()
+        with loop(ceil_div(length, THREADS)) as tile:
+            state.advance(let(tile * THREADS), let(T.min(length - tile * THREADS, index(THREADS))))
+
+        totals = state.totals()
+        for q in state.each_query:
+            for turn, dimension in enumerate(state.dimensions):
+                with when(T.And(T.And(length > 0, q < sharing), dimension < size)):
+                    at = (run.first_row + row, (first_head + q) * size + dimension)
+                    store(out, at, state.mixed[q, turn] / totals[q])
+
+
+class _Recurrence:
+    """One thread's part of the running softmax of a row's queries."""
+
+    def __init__(self, heads: Heads, run: Run, cache: Buffer, thread: Expr) -> None:
+        self.size, self.run, self.cache, self.thread = heads.size, run, cache, thread
+        count = max(heads.queries_per_kv)
+        self.each_query = range(count)
+        self.dimensions = [thread + first for first in range(0, self.size, THREADS)]
+        self.queries, self.by_key = shared(count, self.size), shared(count, THREADS)
+        self.scores, self.peaks, self.own_totals = local(count), local(count), local(count)
+        self.mixed = local(count, len(self.dimensions))
+        for q in self.each_query:
+            store(self.peaks, [q], T.float32(UNSEEN))
+            store(self.own_totals, [q], T.float32(0))
+            for turn in range(len(self.dimensions)):
+                store(self.mixed, [q, turn], T.float32(0))
+
+    def advance(self, first_key: Expr, keys: Expr) -> None:
+        self._score(first_key, keys)
+        self._weigh()
+        self._mix(first_key, keys)
+
+    def totals(self) -> list[Expr]:
+        return self._across_threads(operator.add, self.own_totals)
+
+    def _across_threads(self, combine: Expr, own: Buffer) -> list[Expr]:
+        return across_threads(combine, self.by_key, self.thread, [own[q] for q in self.each_query])
+
+    def _score(self, first_key: Expr, keys: Expr) -> None:
+        for q in self.each_query:
+            store(self.scores, [q], T.Select(self.thread < keys, T.float32(0), T.float32(UNSEEN)))
+        with when(self.thread < keys):
+            page = self.run.page((first_key + self.thread) // PAGE)
+            with loop(self.size) as dimension:
+                stored = self.cache[page, self.run.head, KEYS, dimension * PAGE + self.thread % PAGE]
+                key = let(T.Cast("float32", stored))
+                for q in self.each_query:
+                    store(self.scores, [q], fma(self.queries[q, dimension], key, self.scores[q]))
+
+    def _weigh(self) -> None:
+        """Turns scores into weights relative to the highest score so far."""
+        for q, highest in enumerate(self._across_threads(T.max, self.scores)):
+            peak = let(T.max(self.peaks[q], highest))
+            decay, weight = let(T.exp2(self.peaks[q] - peak)), let(T.exp2(self.scores[q] - peak))
+            store(self.peaks, [q], peak)
+            store(self.own_totals, [q], fma(self.own_totals[q], decay, weight))
+            store(self.by_key, [q, self.thread], weight)
+            for turn in range(len(self.dimensions)):
+                store(self.mixed, [q, turn], self.mixed[q, turn] * decay)
+        barrier()
+
+    def _mix(self, first_key: Expr, keys: Expr) -> None:
+        for turn, dimension in enumerate(self.dimensions):
+            with when(dimension < self.size), loop(keys) as key:
+                page = self.run.page((first_key + key) // PAGE)
+                stored = self.cache[page, self.run.head, VALUES, key % PAGE * self.size + dimension]
+                value = let(T.Cast("float32", stored))
+                for q in self.each_query:
+                    store(self.mixed, [q, turn], fma(self.by_key[q, key], value, self.mixed[q, turn]))
+        barrier()

@@ -1,0 +1,119 @@
+"""The one matmul, for any row count, with or without tensor cores.
+
+A block takes one tile of outputs and one band of rows. Its warps take turns at the groups of inputs, and their
+sums are added in the order of the warps. Rows come in strips of eight, of which a thread has four outputs of
+two rows, as the tensor cores deal them out.
+"""
+
+from tvm.tirx.script import builder as T
+
+from engine_worker.kernels.gpu.formats import Format
+from engine_worker.kernels.gpu.hardware import Gpu, Mma
+from engine_worker.kernels.gpu.threads import WARP, barrier, launch, own_items, shared
+from engine_worker.kernels.ir import Buffer, Expr, ceil_div, in_order, index, let, local, loop, store, when
+from engine_worker.kernels.layouts import TILE, Block
+
+BAND, STRIP = 32, 8
+OWN_OUTPUTS, OWN_ROWS = 4, 2
+OWN = [(output, row) for output in range(OWN_OUTPUTS) for row in range(OWN_ROWS)]
+MMA_WORDS = 8
+
+
+def matmul(gpu: Gpu, format: Format, gated: bool, inputs: Buffer, matrix: Buffer, *rest: Buffer) -> None:
+    """`rest` is the residual, if there is one, and the output."""
+    *residuals, out = rest
+    rows, threads, parts = out.shape[0], WARP * gpu.matmul_warps, 2 if gated else 1
+    share = BAND * TILE // threads
+
+    with launch(threads, int(out.shape[1]) // TILE, ceil_div(rows, BAND)) as (thread, tile, band):
+        by_warp, products = shared(gpu.matmul_warps, BAND * TILE), local(parts, share)
+        worker = _Thread(gpu, format, inputs, thread, let(band * BAND))
+        for part in range(parts):
+            worker.multiply(matrix, tile * parts + part, by_warp)
+            barrier()
+            with loop(share) as n:
+                total = in_order(by_warp[warp, n * threads + thread] for warp in range(gpu.matmul_warps))
+                store(products, [part, n], total)
+            barrier()
+
+        with loop(share) as n:
+            item = let(n * threads + thread)
+            at = (band * BAND + item // TILE, tile * TILE + item % TILE)
+            with when(at[0] < rows):
+                value = products[0, n]
+                if gated:
+                    value = value / (T.float32(1) + T.exp(-value)) * products[1, n]
+                for residual in residuals:
+                    value = residual[at] + value
+                store(out, at, value)
+
+
+class _Thread:
+    def __init__(self, gpu: Gpu, format: Format, inputs: Buffer, thread: Expr, first_row: Expr) -> None:
+        self.format, self.inputs, self.first_row, self.warps = format, inputs, first_row, gpu.matmul_warps
+        self.mma = None if format.kind == "float32" else gpu.mma  # tensor cores would round a float32
+        self.warp, self.g, self.t = let(thread // WARP), let(thread % WARP // 4), let(thread % 4)
+
+    def multiply(self, matrix: Buffer, tile: Expr, by_warp: Buffer) -> None:
+        """Leaves this thread's sums over its warp's groups in `by_warp`."""
+        format, strips = self.format, range(BAND // STRIP)
+        sums, totals = local(len(strips), len(OWN)), local(len(OWN), dtype=format.total_dtype)
+        for strip in strips:
+            for n in range(len(OWN)):
+                store(sums, [strip, n], T.float32(0))
+
+        with own_items(matrix.shape[1], self.warp, self.warps) as group:
+            block = Block(matrix, tile, group)
+            weights = self._load_fragments(block) if self.mma else []
+            for strip in strips:
+                with when(self.first_row + strip * STRIP < self.inputs.shape[0]):
+                    rows = [self._row(strip, self.t * OWN_ROWS + r) for r in range(OWN_ROWS)]
+                    for n, (_, r) in enumerate(OWN):
+                        store(totals, [n], format.start(self.inputs, rows[r], group))
+                    if self.mma:
+                        self._add_by_tensor_cores(self.mma, totals, weights, self._row(strip, self.g), group)
+                    else:
+                        self._add_plainly(totals, block, rows)
+                    for n, (o, r) in enumerate(OWN):
+                        value = format.finish(sums[strip, n], totals[n], block, self._output(o), self.inputs, rows[r])
+                        store(sums, [strip, n], value)
+
+        for strip in strips:
+            for n, (o, r) in enumerate(OWN):
+                item = (strip * STRIP + self.t * OWN_ROWS + r) * TILE + self._output(o)
+                store(by_warp, [self.warp, item], sums[strip, n])
+
+    def _output(self, number: int) -> Expr:
+        return self.g * OWN_OUTPUTS + number
+
+    def _row(self, strip: int, number: Expr) -> Expr:
+        """Past the end, the last row is computed again and the result ignored."""
+        return let(T.min(self.first_row + strip * STRIP + number, self.inputs.shape[0] - 1))
+
+    def _add_plainly(self, totals: Buffer, block: Block, rows: list[Expr]) -> None:
+        with loop(self.format.words) as word:
+            weights = [self.format.word(block, self._output(o), word) for o in range(OWN_OUTPUTS)]
+            activations = [let(self.inputs[row, block.group, word]) for row in rows]
+            for n, (o, r) in enumerate(OWN):
+                store(totals, [n], self.format.add(totals[n], weights[o], activations[r]))
+
+    # The instruction does not care which words a lane brings, so long as its weights and activations agree. Taking
+    # words 2t and 2t + 1 of neighbouring outputs lets a thread read its weights 16 bytes at a time.
+
+    def _load_fragments(self, block: Block) -> list[list[Expr]]:
+        """This thread's words of weights, as [word, output]."""
+        format, fragments, per_stored = self.format, [], self.format.words_per_stored
+        for first in range(0, format.words, MMA_WORDS):
+            for word in range(0, 2, per_stored):
+                stored, whole = local(OWN_OUTPUTS, dtype="int32"), T.ramp(0, 1, OWN_OUTPUTS)
+                start = (first + 2 * self.t + word) // per_stored * TILE + self._output(0)
+                store(stored, [whole], block[T.ramp(start, index(1), OWN_OUTPUTS)])
+                fragments += [[format.widen(stored[o], p) for o in range(OWN_OUTPUTS)] for p in range(per_stored)]
+        return fragments
+
+    def _add_by_tensor_cores(self, mma: Mma, totals: Buffer, weights: list[list[Expr]], row: Expr, group: Expr) -> None:
+        for turn in range(self.format.words // MMA_WORDS):
+            activations = [let(self.inputs[row, group, turn * MMA_WORDS + 2 * self.t + word]) for word in range(2)]
+            for o in range(0, OWN_OUTPUTS, 2):
+                pairs = [weights[2 * turn + word][o + half] for word in range(2) for half in range(2)]
+                mma(self.format.kind, 4 * self.g + self.t, totals, o * OWN_ROWS, pairs, activations)

@@ -1,0 +1,63 @@
+"""Kernels that work on one row at a time."""
+
+import operator
+
+from tvm.tirx.script import builder as T
+
+from engine_worker.kernels.gpu.formats import Format
+from engine_worker.kernels.gpu.threads import across_threads, fma, launch, own_items, shared
+from engine_worker.kernels.ir import Buffer, Expr, ceil_div, in_order, index, let, local, store, when
+from engine_worker.kernels.layouts import TILE, Block
+from engine_worker.models.layout import GROUP
+
+THREADS = 128
+
+
+def embed(format: Format, first_token: int, tokens: Buffer, matrix: Buffer, out: Buffer) -> None:
+    with launch(THREADS, out.shape[0]) as (thread, row), own_items(out.shape[1], thread, THREADS) as column:
+        token = let(index(tokens[row]) - first_token)
+        store(out, [row, column], T.float32(0))
+        with when(T.And(token >= 0, token < matrix.shape[0] * TILE)):
+            block = Block(matrix, token // TILE, column // GROUP)
+            store(out, [row, column], format.unpack(block, token % TILE, column % GROUP))
+
+
+def prepare(format: Format, x: Buffer, inputs: Buffer) -> None:
+    """Puts activations in the form that the matmul reads."""
+    with launch(THREADS, x.shape[0]) as (thread, row), own_items(inputs.shape[1], thread, THREADS) as group:
+        format.store_input(lambda position: x[row, group * GROUP + position], inputs, row, group)
+
+
+def prepare_normed(format: Format, epsilon: float, x: Buffer, weight: Buffer, inputs: Buffer) -> None:
+    """`prepare`, after an RMS norm."""
+    with launch(THREADS, x.shape[0]) as (thread, row):
+        own = local(1)
+        store(own, [0], T.float32(0))
+        with own_items(x.shape[1], thread, THREADS) as column:
+            store(own, [0], fma(x[row, column], x[row, column], own[0]))
+        (squares,) = across_threads(operator.add, shared(1, THREADS), thread, [own[0]])
+        scale = let(T.float32(1) / T.sqrt(squares / T.float32(int(x.shape[1])) + T.float32(epsilon)))
+
+        with own_items(inputs.shape[1], thread, THREADS) as group:
+
+            def normed(position: Expr) -> Expr:
+                return x[row, group * GROUP + position] * scale * weight[group * GROUP + position]
+
+            format.store_input(normed, inputs, row, group)
+
+
+def take_rows(x: Buffer, picks: Buffer, out: Buffer) -> None:
+    with launch(THREADS, out.shape[0]) as (thread, row), own_items(out.shape[1], thread, THREADS) as column:
+        store(out, [row, column], x[index(picks[row]), column])
+
+
+def copy(x: Buffer, out: Buffer) -> None:
+    with launch(THREADS, out.shape[0], ceil_div(out.shape[1], THREADS)) as (thread, row, piece):
+        at = (row, piece * THREADS + thread)
+        with when(at[1] < out.shape[1]):
+            store(out, at, x[at])
+
+
+def sum_parts(parts: Buffer, out: Buffer) -> None:
+    with launch(THREADS, out.shape[0]) as (thread, row), own_items(out.shape[1], thread, THREADS) as column:
+        store(out, [row, column], in_order(parts[rank, row, column] for rank in range(int(parts.shape[0]))))

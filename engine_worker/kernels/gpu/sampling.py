@@ -1,0 +1,166 @@
+"""Sampling on the device, so that only the picks cross to the host. It follows `sampling/sampler.py`."""
+
+import operator
+from collections.abc import Callable
+
+import numpy as np
+from tvm.relax.frontend import nn
+from tvm.tirx.script import builder as T
+
+from engine_worker.config import MAX_TOP_LOGPROBS
+from engine_worker.kernels.gpu.threads import across_threads, barrier, launch, own_items, shared
+from engine_worker.kernels.ir import Buffer, Expr, call, index, let, local, loop, store, when
+from engine_worker.sampling.sampler import DRAW_FIELDS, Draw, Sample
+
+THREADS = 256
+# A result is pairs of a token and its logprob: the pick, and then the likeliest. Floats hold ids exactly.
+RESULT_PAIRS = 1 + MAX_TOP_LOGPROBS
+NOT_FINITE = -1
+LOWEST = -3e38
+
+
+def read_samples(results: np.ndarray, draws: list[Draw]) -> list[Sample | None]:
+    samples: list[Sample | None] = []
+    for ((token, logprob), *top), draw in zip(results.tolist(), draws, strict=True):
+        ranked = [(int(other), value) for other, value in top[: draw.top_logprobs or 0]]
+        scored = draw.top_logprobs is not None
+        samples.append(None if token == NOT_FINITE else Sample(int(token), logprob if scored else None, ranked))
+    return samples
+
+
+def sample(logits: list[nn.Tensor], draws: nn.Tensor, vocab_size: int) -> nn.Tensor:
+    shape = (logits[0].shape[0], sum(part.shape[1] for part in logits))
+    joined = logits[0] if len(logits) == 1 else call(join_columns, (), logits, shape)
+    return call(pick_tokens, (vocab_size,), [joined, draws], (draws.shape[0], RESULT_PAIRS, 2))
+
+
+def join_columns(*buffers: Buffer) -> None:
+    """Puts all but the last side by side in the last."""
+    *parts, out = buffers
+    with launch(THREADS, out.shape[0]) as (thread, row):
+        first = 0
+        for part in parts:
+            with own_items(part.shape[1], thread, THREADS) as column:
+                store(out, [row, first + column], part[row, column])
+            first += int(part.shape[1])
+
+
+def pick_tokens(vocab_size: int, logits: Buffer, draws: Buffer, out: Buffer) -> None:
+    with launch(THREADS, draws.shape[0]) as (thread, number):
+        row, top, temperature, top_p, uniform = (let(draws[number, field]) for field in range(DRAW_FIELDS))
+        block = _Row(vocab_size, lambda token: logits[index(T.Cast("int32", row)), token], thread)
+        logit = block.logit
+
+        is_bad = block.fold(T.max, 0.0, lambda token: _flag(_is_not_finite(logit(token))))
+        peak = block.fold(T.max, LOWEST, logit)
+        log_total = let(T.log(block.fold(operator.add, 0.0, lambda token: T.exp(logit(token) - peak))))
+
+        def write(pair: Expr, token: Expr) -> None:
+            with when(thread == 0):
+                store(out, [number, pair, 0], T.Select(is_bad > 0, T.float32(NOT_FINITE), T.Cast("float32", token)))
+                store(out, [number, pair, 1], logit(token) - peak - log_total)
+
+        def write_ranked(rank: Expr, token: Expr) -> None:
+            write(rank + 1, token)
+            with when(rank == 0):
+                write(0, token)
+
+        block.rank(T.max(index(T.Cast("int32", top)), index(1)), write_ranked)
+
+        def weight(token: Expr) -> Expr:
+            return T.exp((logit(token) - peak) / temperature)
+
+        with when(temperature > 0):
+            block.draw(weight, block.nucleus_floor(weight, top_p), uniform, lambda token: write(0, token))
+
+
+def _flag(condition: Expr) -> Expr:
+    return T.Select(condition, T.float32(1), T.float32(0))
+
+
+def _is_not_finite(value: Expr) -> Expr:
+    return (T.reinterpret("int32", let(value)) & 0x7FFFFFFF) >= 0x7F800000
+
+
+class _Row:
+    """A block's passes over one row of logits."""
+
+    def __init__(self, size: int, logit: Callable[[Expr], Expr], thread: Expr) -> None:
+        self.size, self.logit, self.thread = size, logit, thread
+        self.scratch = shared(1, THREADS)
+
+    def fold(self, combine: Callable[[Expr, Expr], Expr], start: float, value: Callable[[Expr], Expr]) -> Expr:
+        own = local(1)
+        store(own, [0], T.float32(start))
+        with own_items(self.size, self.thread, THREADS) as token:
+            store(own, [0], combine(own[0], value(token)))
+        return across_threads(combine, self.scratch, self.thread, [own[0]])[0]
+
+    def rank(self, count: Expr, found: Callable[[Expr, Expr], None]) -> None:
+        """Calls `found(rank, token)` for the likeliest tokens. Of equals, the lower id comes first."""
+        last_value, last_token = local(1), local(1, dtype="int64")
+        store(last_value, [0], T.float32(-LOWEST))
+        store(last_token, [0], index(-1))
+
+        def remaining(token: Expr) -> Expr:
+            value = let(self.logit(token))
+            is_later = T.Or(value < last_value[0], T.And(value == last_value[0], token > last_token[0]))
+            return T.Select(is_later, value, T.float32(LOWEST))
+
+        with loop(count) as rank:
+            best, none = self.fold(T.max, LOWEST, remaining), self.size - 1.0
+            first = self.fold(T.min, none, lambda t: T.Select(remaining(t) == best, T.Cast("float32", t), none))
+            store(last_value, [0], best)
+            store(last_token, [0], index(T.Cast("int32", first)))
+            found(rank, last_token[0])
+
+    def nucleus_floor(self, weight: Callable[[Expr], Expr], top_p: Expr) -> Expr:
+        """The largest floor that keeps `top_p` of the total weight, found bit by bit in place of a sort."""
+        bits = local(1, dtype="int32")
+        store(bits, [0], T.int32(0))
+        wanted = let(top_p * self.fold(operator.add, 0.0, weight))
+        with loop(T.Select(top_p < 1, index(30), index(0))) as turn:
+            trial = let(bits[0] | T.int32(1) << T.Cast("int32", 29 - turn))
+            floor = let(T.reinterpret("float32", trial))
+            kept = self.fold(operator.add, 0.0, lambda token: _at_least(weight(token), floor))
+            store(bits, [0], T.Select(kept >= wanted, trial, bits[0]))
+        return let(T.reinterpret("float32", let(bits[0])))
+
+    def draw(self, weight: Callable[[Expr], Expr], floor: Expr, uniform: Expr, found: Callable[[Expr], None]) -> None:
+        """Each thread adds up a stretch of tokens. The first then finds the stretch, and the token within it."""
+        stretch, own = -(-self.size // THREADS), local(1)
+
+        def kept(token: Expr) -> Expr:
+            return _at_least(weight(T.min(token, index(self.size - 1))), floor) * _flag(token < self.size)
+
+        store(own, [0], T.float32(0))
+        with loop(stretch) as offset:
+            store(own, [0], own[0] + kept(self.thread * stretch + offset))
+        (total,) = across_threads(operator.add, self.scratch, self.thread, [own[0]])
+        store(self.scratch, [0, self.thread], own[0])
+        barrier()
+        with when(self.thread == 0):
+            owner, rest = _walk(THREADS, lambda thread: self.scratch[0, thread], uniform * total)
+            offset, _ = _walk(stretch, lambda offset: kept(owner * stretch + offset), rest)
+            found(owner * stretch + offset)
+        barrier()
+
+
+def _at_least(value: Expr, floor: Expr) -> Expr:
+    value = let(value)
+    return T.Select(value >= floor, value, T.float32(0))
+
+
+def _walk(count: int, length: Callable[[Expr], Expr], distance: Expr) -> tuple[Expr, Expr]:
+    """The item that `distance` falls in, and how far in. Rounding never leads to an item of no length."""
+    left, chosen, left_at_chosen = local(1), local(1, dtype="int64"), local(1)
+    store(left, [0], distance)
+    store(chosen, [0], index(0))
+    store(left_at_chosen, [0], distance)
+    with loop(count) as item:
+        size = let(length(item))
+        with when(T.And(size > 0, left[0] >= 0)):
+            store(chosen, [0], item)
+            store(left_at_chosen, [0], left[0])
+        store(left, [0], left[0] - size)
+    return let(chosen[0]), let(left_at_chosen[0])

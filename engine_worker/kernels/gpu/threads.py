@@ -1,0 +1,56 @@
+"""Blocks of threads, in terms that CUDA and OpenCL share."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from tvm.tirx.script import builder as T
+
+from engine_worker.kernels.ir import Buffer, Expr, ceil_div, index, let, loop, store, when
+
+WARP = 32
+
+
+@contextmanager
+def launch(threads: int, *blocks: Expr) -> Iterator[tuple[Expr, ...]]:
+    """Gives the thread's number, and then the block's along each axis. Only the first axis may pass 65,535."""
+    with ExitStack() as scopes:
+        bindings = [*zip(blocks, ("blockIdx.x", "blockIdx.y", "blockIdx.z"), strict=False), (threads, "threadIdx.x")]
+        *block, thread = (scopes.enter_context(T.launch_thread(axis, T.Cast("int32", n))) for n, axis in bindings)
+        yield tuple(let(index(number)) for number in (thread, *block))
+
+
+def shared(*shape: int, dtype: str = "float32") -> Buffer:
+    return T.alloc_buffer([index(size) for size in shape], dtype, scope="shared")
+
+
+def barrier() -> None:
+    T.evaluate(T.tvm_storage_sync("shared"))
+
+
+@contextmanager
+def own_items(count: Expr, thread: Expr, threads: int) -> Iterator[Expr]:
+    """Loops over this thread's share of the items: every `threads`-th one."""
+    with loop(ceil_div(index(count) - thread, threads)) as turn:
+        yield let(turn * threads + thread)
+
+
+def across_threads(combine: Callable[[Expr, Expr], Expr], scratch: Buffer, thread: Expr, own: list[Expr]) -> list[Expr]:
+    """Folds each value over the block, along a fixed tree. `scratch` is a shared [value, thread]."""
+    for row, value in enumerate(own):
+        store(scratch, [row, thread], value)
+    barrier()
+    half = int(scratch.shape[1]) // 2
+    while half:
+        with when(thread < half):
+            for row in range(len(own)):
+                store(scratch, [row, thread], combine(scratch[row, thread], scratch[row, thread + half]))
+        barrier()
+        half //= 2
+    results = [let(scratch[row, 0]) for row in range(len(own))]
+    barrier()
+    return results
+
+
+def fma(a: Expr, b: Expr, c: Expr) -> Expr:
+    """Spelled out so that the compiler rounds every copy of a loop's body alike."""
+    return T.call_pure_extern("float32", "fma", a, b, c)

@@ -1,0 +1,35 @@
+"""A run, as an attention kernel reads it from the step's tables."""
+
+from itertools import accumulate
+
+from tvm.tirx.script import builder as T
+
+from engine_worker.kernels.ir import Buffer, Expr, index, let
+from engine_worker.kernels.operations import Heads
+from engine_worker.scheduling.step import PAGE
+
+
+class Run:
+    """The rows of one sequence that fall in one page, and one KV head."""
+
+    def __init__(self, runs: Buffer, page_table: Buffer, number: Expr, head: Expr) -> None:
+        self.head, number = let(head), let(number)
+        self.first_row, self.rows, self.position, self._table = (let(index(runs[number, n])) for n in range(4))
+        self.last_page = let(self.position // PAGE)
+        self._page_table = page_table
+
+    def page(self, number: Expr) -> Expr:
+        """Where the sequence's page of this number is in the cache."""
+        return let(index(self._page_table[self._table + number]))
+
+    def query_heads(self, heads: Heads) -> tuple[Expr, Expr]:
+        """The first query head that reads this KV head, and how many do."""
+        firsts = tuple(accumulate(heads.queries_per_kv[:-1], initial=0))
+        return _look_up(firsts, self.head), _look_up(heads.queries_per_kv, self.head)
+
+
+def _look_up(table: tuple[int, ...], at: Expr) -> Expr:
+    value = index(table[0])
+    for position, entry in enumerate(table[1:], start=1):
+        value = T.Select(at >= position, index(entry), value)
+    return let(value)

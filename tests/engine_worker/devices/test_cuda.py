@@ -1,0 +1,88 @@
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from benchmarks.decode_bandwidth import measure
+from engine_worker.checkpoints.library import compile_module
+from engine_worker.config import EngineConfig
+from engine_worker.devices.choice import open_device
+from engine_worker.errors import LoadError
+from engine_worker.kernels.gpu import GPU
+from engine_worker.kernels.gpu.hardware import cuda_gpu
+from engine_worker.kernels.operations import WEIGHT_TYPES, Kernels
+from engine_worker.models.config import ModelConfig
+from engine_worker.models.layout import split_model
+from engine_worker.models.llama import Llama
+from tests.support import engines, gpu_checks, reference
+
+GPUS = len(list(Path("/dev").glob("nvidia[0-9]*")))
+# Every layer calls the same kernels, so two are as good as 32.
+LLAMA_3_8B = ModelConfig(
+    model_type="llama",
+    vocab_size=128256,
+    hidden_size=4096,
+    intermediate_size=14336,
+    num_hidden_layers=2,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+)
+
+
+def cuda_source(quantization, folder):
+    kernels = Kernels(GPU, cuda_gpu(80), quantization)
+    module = Llama(LLAMA_3_8B, split_model(LLAMA_3_8B, 1, 2)[0], kernels).export()
+    executable = compile_module(module, kernels.target)
+    executable.export_library(str(folder / "library.so"))
+    return executable.mod.imports[0].imports[0].inspect_source("cuda")
+
+
+@pytest.mark.nvcc
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
+@pytest.mark.parametrize("quantization", WEIGHT_TYPES)
+def test_every_kernel_compiles_for_ampere_and_hopper(quantization, tmp_path):
+    (tmp_path / "kernels.cu").write_text(cuda_source(quantization, tmp_path))
+    targets = [f"--generate-code=arch=compute_{arch},code=sm_{arch}" for arch in (80, 90)]
+    command = ["nvcc", "--fatbin", "--keep", "--threads=2", "--resource-usage", *targets, "kernels.cu"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert max(map(int, re.findall(r"(\d+) bytes smem", result.stderr))) <= 48 * 1024
+    assert set(re.findall(r"(\d+) bytes spill", result.stderr)) == {"0"}
+    for arch in (80, 90):
+        entries = (tmp_path / f"kernels.compute_{arch}.ptx").read_text().split(".entry ")[1:]
+        uses_tensor_cores = {"mma.sync" in entry for entry in entries if entry.startswith("matmul")}
+        assert uses_tensor_cores == {quantization != "q0f32"}
+
+
+def cuda(config):
+    return open_device("cuda", config, threads=1)
+
+
+@pytest.mark.skipif(GPUS > 0, reason="this machine has a GPU")
+def test_without_cuda_there_is_a_plain_message_and_no_fallback():
+    with pytest.raises(LoadError, match=r"(CUDA support is missing|no NVIDIA driver).*set the device to cpu"):
+        cuda(EngineConfig(model="unused"))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(GPUS == 0, reason="this machine has no NVIDIA GPU")
+class TestOnAGpu:
+    @pytest.mark.parametrize("quantization", WEIGHT_TYPES)
+    def test_agrees_with_the_cpu_and_with_itself(self, poisoned_model, quantization):
+        gpu_checks.check_engine(poisoned_model, cuda, quantization, ranks=1)
+
+    def test_gives_the_reference_text(self):
+        settings = {"revision": reference.REVISION, "quantization": "q0f32", "mode": "local"}
+        with engines.group(reference.MODEL, open_device=cuda, **settings) as make_engine:
+            engine = make_engine()
+            for case in reference.CASES:
+                engines.assert_matches_reference(engine, case)
+
+    def test_reports_decode_speed_beside_the_memory_bandwidth(self, capsys):
+        decoding, copying = measure("HuggingFaceTB/SmolLM2-1.7B-Instruct", "cuda")
+        with capsys.disabled():
+            print(f"\ndecoding reads {decoding / 1e9:.0f} GB/s; a copy moves {copying / 1e9:.0f} GB/s")
+        # Speed is for the reader to judge. Beating the memory would mean that the timing missed the work.
+        assert decoding < 2 * copying

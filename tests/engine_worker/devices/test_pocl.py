@@ -1,0 +1,83 @@
+"""The GPU path under the real engine, with PoCL for a GPU."""
+
+import os
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import tvm
+from tvm.relax.frontend import nn
+
+from engine_worker.config import EngineConfig
+from engine_worker.devices.self_check import check_tensor_cores
+from engine_worker.kernels.gpu import sampling
+from engine_worker.kernels.operations import WEIGHT_TYPES
+from engine_worker.sampling.sampler import Draw, sample
+from tests.support import gpu_checks, pocl
+
+pytestmark = [
+    pytest.mark.pocl,
+    pytest.mark.skipif(not pocl.platform() and not os.environ.get("CI"), reason="PoCL is not installed"),
+]
+
+
+@pytest.mark.parametrize("quantization", WEIGHT_TYPES)
+def test_one_shard(poisoned_model, quantization):
+    gpu_checks.check_engine(poisoned_model, pocl.PoclDevice, quantization, ranks=1)
+
+
+def test_two_ranks(poisoned_model):
+    gpu_checks.check_engine(poisoned_model, pocl.PoclDevice, "q0f32", ranks=2)
+
+
+@pytest.mark.parametrize("quantization", ["q0f16", "q0bf16", "q4"])  # q4 has 8-bit codes too
+def test_the_tensor_core_matmul_with_an_emulated_instruction(quantization):
+    gpu = replace(pocl.PLAIN, mma=pocl.emulated_mma, matmul_warps=1)
+    assert check_tensor_cores(gpu, quantization, pocl.build, tvm.cpu()) is None
+
+
+def test_a_wrong_instruction_stops_start_up():
+    def swapped(kind, lane, sums, first, a, b):
+        pocl.emulated_mma(kind, lane, sums, first, a, b[::-1])
+
+    with pytest.raises(RuntimeError, match="turn tensor_cores off"):
+        check_tensor_cores(replace(pocl.PLAIN, mma=swapped, matmul_warps=1), "q8", pocl.build, tvm.cpu())
+
+
+def test_a_replay_that_ignores_its_inputs_is_noticed():
+    class Stuck(pocl.PoclDevice):
+        def capture(self, forward):
+            return lambda: None
+
+    device, result = Stuck(EngineConfig(model="unused")), tvm.runtime.empty((1, 4), "float32")
+    device.decode(lambda: result.copyfrom(np.zeros((1, 4), np.float32)), result, 1)
+    with pytest.raises(RuntimeError, match="turn cuda_graphs off"):
+        device.decode(lambda: result.copyfrom(np.ones((1, 4), np.float32)), result, 1)
+
+
+def test_the_sampling_kernel_agrees_with_the_host():
+    class Sampler(nn.Module):
+        def run(self, logits, draws):
+            return sampling.sample(logits, draws, vocab_size=1000)
+
+    spec = {"logits": [nn.spec.Tensor([4, 512], "float32")] * 2, "draws": nn.spec.Tensor(["draws", 5], "float32")}
+    run = tvm.relax.VirtualMachine(pocl.build(Sampler().export_tvm({"run": spec})[0]), tvm.cpu())["run"]
+    random = np.random.default_rng(0)
+    logits = 3 * random.standard_normal((4, 1024), np.float32)
+    logits[:, 1000:], logits[1, [7, 900]], logits[2, 5], logits[3, 999] = 99, 20, np.nan, -np.inf
+    settings = [(0, 1), (1, 1), (0.7, 0.9), (2, 0.3), (1e-20, 1), (1e300, 1), (1, 0)]
+    draws = [
+        Draw("id", row, temperature, top_p, random.random(), top)
+        for row in range(4)
+        for temperature, top_p in settings
+        for top in (None, 0, 20)
+    ]
+    table = np.array([draw.fields() for draw in draws], np.float32)
+    results = run([tvm.runtime.tensor(part.copy()) for part in np.hsplit(logits, 2)], tvm.runtime.tensor(table))
+    for draw, ours in zip(draws, sampling.read_samples(results.numpy(), draws), strict=True):
+        expected = sample(logits[draw.row, :1000], draw)
+        if expected is None:
+            assert ours is None
+        else:
+            assert (ours.token_id, ours.logprob) == (expected.token_id, pytest.approx(expected.logprob, abs=1e-4))
+            assert dict(ours.top_logprobs) == pytest.approx(dict(expected.top_logprobs), abs=1e-4)

@@ -1,0 +1,41 @@
+"""What any GPU must pass, whether it is real or PoCL."""
+
+import numpy as np
+
+from tests.support import engines, tiny
+
+PROMPT = tiny.random_tokens(150)  # past the first tile of keys
+# The mean difference from the CPU's logprobs. A GPU rounds activations to a 16-bit format's own type, and another
+# summing order makes some quantized activations round the other way.
+TOLERANCES = {"q0f32": 1e-4, "q0f16": 0.01, "q0bf16": 0.05, "q8": 0.05, "q4": 0.05}
+
+
+def _probe():
+    return engines.request(PROMPT, temperature=1.0, top_p=0.9, seed=7, max_tokens=6, top_logprobs=3)
+
+
+def _assert_agrees_with_the_cpu(choice, model, quantization):
+    cpu = engines.create(model, quantization=quantization)
+    errors = []
+    for known, ours in enumerate(choice.logprobs):
+        (theirs,) = engines.generate_one(cpu, PROMPT + choice.tokens[:known], max_tokens=1, top_logprobs=20).logprobs
+        errors += [abs(logprob - dict(theirs["top_logprobs"])[token]) for token, logprob in ours["top_logprobs"]]
+    print(f"{quantization}: mean difference from the CPU {np.mean(errors):.2g}")
+    assert np.mean(errors) < TOLERANCES[quantization]
+    if quantization == "q0f32":
+        assert choice.tokens == engines.generate(cpu, _probe())[0][0].tokens
+
+
+def check_engine(poisoned_model, open_device, quantization, ranks):
+    with engines.group(poisoned_model, 1, ranks, open_device, quantization=quantization, mode="local") as make_engine:
+        engine = make_engine()
+        (alone,) = engines.generate(engine, _probe())
+        _assert_agrees_with_the_cpu(alone[0], poisoned_model, quantization)
+
+        assert engines.generate(engine, _probe()) == [alone]
+        assert engines.metrics(engine)["prefill_tokens_sum"] == 150 + 6  # that was a cache hit
+
+        # Three sequences are padded to four. One request fails.
+        others = [engines.request(prompt, max_tokens=12) for prompt in ([1, 2], [3], [tiny.POISON_TOKEN])]
+        *_, (failed,), in_a_crowd = engines.generate(make_engine(prefill_chunk_size=37), *others, _probe())
+        assert (in_a_crowd, failed.finish_reason) == (alone, "error")
