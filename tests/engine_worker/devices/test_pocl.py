@@ -21,13 +21,10 @@ pytestmark = [
 ]
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("quantization", WEIGHT_TYPES)
-def test_one_shard(poisoned_model, quantization):
-    gpu_checks.check_engine(poisoned_model, pocl.PoclDevice, quantization, ranks=1)
-
-
-def test_two_ranks(poisoned_model):
-    gpu_checks.check_engine(poisoned_model, pocl.PoclDevice, "q0f32", ranks=2)
+def test_agrees_with_the_cpu_and_with_itself(poisoned_model, quantization, ranks):
+    gpu_checks.check_engine(poisoned_model, pocl.PoclDevice, quantization, ranks)
 
 
 @pytest.mark.parametrize("quantization", ["q0f16", "q0bf16", "q4"])  # q4 has 8-bit codes too
