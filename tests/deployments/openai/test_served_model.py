@@ -56,6 +56,10 @@ def test_fields_that_change_nothing_are_accepted(model):
     assert prepare(model, messages=HI, seed=1, **extras) == prepare(model, messages=HI, seed=1)
 
 
+def test_numbers_as_other_languages_write_them(model):
+    assert prepare(model, prompt="a", seed=1.0, max_tokens="3") == prepare(model, prompt="a", seed=1, max_tokens=3)
+
+
 def test_a_body_saved_on_windows():
     body = json.dumps({"prompt": "é"}, indent=1, ensure_ascii=False).replace("\n", "\r\n").encode("utf-8-sig")
     assert CompletionRequest.parse(body).prompt == "é"
@@ -88,6 +92,7 @@ def test_seeds(model):
                 ("temperature", 10**400),
                 ("top_p", 1.5),
                 ("max_tokens", 0),
+                ("max_tokens", 2.5),
                 ("seed", 2**64),
                 ("n", 33),
                 ("logprobs", 21),
