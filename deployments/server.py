@@ -45,7 +45,7 @@ def _with_gpus_from_the_named_one(settings: ServeSettings) -> ServeSettings:
     """For cuda:N, shows the Ray that is about to start only GPU N and those that further shards need after it."""
     if ":" not in settings.device:
         return settings
-    first, shards = int(settings.device[5:]), settings.tensor_parallel_shards * settings.pipeline_parallel_stages
+    first, shards = int(settings.device[5:]), settings.shards
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = visible.split(",") if visible is not None else [str(number) for number in range(first + shards)]
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(names[first : first + shards])

@@ -54,6 +54,10 @@ class EngineConfig(BaseModel):
     cache_dir: Path | None = Field(default=None, description="Where compiled libraries and quantized weights are kept.")
 
     @property
+    def shards(self) -> int:
+        return self.pipeline_parallel_stages * self.tensor_parallel_shards
+
+    @property
     def cache_root(self) -> Path:
         return self.cache_dir.expanduser() if self.cache_dir else platformdirs.user_cache_path("shardserve")
 

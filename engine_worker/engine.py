@@ -61,7 +61,7 @@ class Engine:
         """Loads the model into this process, unless an executor brings shards that have loaded it."""
         config = EngineConfig.model_validate_json(config_json)
         if executor is None:
-            if config.tensor_parallel_shards * config.pipeline_parallel_stages > 1:
+            if config.shards > 1:
                 raise ValueError("several shards need Ray actors; start them with `shardserve serve` or `serve run`")
             only = ShardRunner(config, Place(), open_device(device, config, usable_cores()), trace_recorder)
             only.load()

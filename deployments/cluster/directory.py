@@ -11,8 +11,8 @@ from ray.actor import ActorHandle
 from engine_worker.models.layout import Place
 
 
-def shard_name(app: str, replica: str, place: Place) -> str:
-    return f"{_prefix(app)}replica {replica} {place}"
+def shard_name(replica: str, place: Place) -> str:
+    return f"{_prefix()}replica {replica} {place}"
 
 
 async def ask_shards(method: str, timeout_s: float) -> dict[str, Any]:
@@ -22,12 +22,12 @@ async def ask_shards(method: str, timeout_s: float) -> dict[str, Any]:
         with suppress(ray.exceptions.RayError, TimeoutError):
             return await asyncio.wait_for(getattr(shard, method).remote(), timeout_s)
 
-    shards = await asyncio.to_thread(_find_shards, _prefix(serve.get_replica_context().app_name))
+    shards = await asyncio.to_thread(_find_shards, _prefix())
     return dict(zip(shards, await asyncio.gather(*map(ask, shards.values())), strict=True))
 
 
-def _prefix(app: str) -> str:
-    return f"shardserve {app}: "
+def _prefix() -> str:
+    return f"shardserve {serve.get_replica_context().app_name}: "
 
 
 def _find_shards(prefix: str) -> dict[str, ActorHandle]:

@@ -34,13 +34,12 @@ async def _place_shards(settings: ServeSettings) -> dict[Place, Any]:
     """Places the actors, which have loaded nothing yet."""
     stages, ranks, device = settings.pipeline_parallel_stages, settings.tensor_parallel_shards, choose_device(settings)
     places = [Place(stage, rank, stages, ranks) for stage in range(stages) for rank in range(ranks)]
-    placement = await reserve(len(places), device, settings)
-    bundle, context = placement.bundle_specs[0], serve.get_replica_context()
-    app, replica = context.app_name, context.replica_id.unique_id
+    placement = await reserve(settings, device)
+    bundle, replica = placement.bundle_specs[0], serve.get_replica_context().replica_id.unique_id
     return {
         place: ray.remote(Shard)
         .options(
-            name=shard_name(app, replica, place),
+            name=shard_name(replica, place),
             num_cpus=bundle["CPU"],
             num_gpus=bundle.get("GPU", 0),
             max_concurrency=10_000,

@@ -28,8 +28,9 @@ def choose_device(settings: ServeSettings) -> Literal["cpu", "cuda"]:
     return "cuda" if settings.device == "cuda" else "cpu"
 
 
-async def reserve(shards: int, device: str, settings: ServeSettings) -> PlacementGroup:
+async def reserve(settings: ServeSettings, device: str) -> PlacementGroup:
     """One bundle for each shard."""
+    shards = settings.shards
     gpu: dict[str, float] = {"GPU": 1} if device == "cuda" else {}
     if gpu and settings.accelerator_type:
         gpu[f"accelerator_type:{settings.accelerator_type}"] = 0.001  # how Ray asks for a kind

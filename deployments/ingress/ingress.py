@@ -74,7 +74,7 @@ class Ingress:
     async def health(self) -> Response:
         replicas = await ask_shards("replica_if_serving", STATUS_TIMEOUT_S)
         serving = Counter(filter(None, replicas.values()))
-        if self._settings.pipeline_parallel_stages * self._settings.tensor_parallel_shards not in serving.values():
+        if self._settings.shards not in serving.values():
             raise HTTPException(503, "No engine has all its shards ready.")
         return json_response({"status": "ok"})
 

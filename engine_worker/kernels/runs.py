@@ -6,7 +6,7 @@ from tvm.tirx.script import builder as T
 
 from engine_worker.kernels.ir import Buffer, Expr, index, let
 from engine_worker.kernels.operations import Heads
-from engine_worker.scheduling.step import PAGE
+from engine_worker.scheduling.step import PAGE, RUN_FIELDS
 
 
 class Run:
@@ -14,7 +14,8 @@ class Run:
 
     def __init__(self, runs: Buffer, page_table: Buffer, number: Expr, head: Expr) -> None:
         self.head, number = let(head), let(number)
-        self.first_row, self.rows, self.position, self._table = (let(index(runs[number, n])) for n in range(4))
+        fields = (let(index(runs[number, n])) for n in range(RUN_FIELDS))
+        self.first_row, self.rows, self.position, self._table = fields
         self.last_page = let(self.position // PAGE)
         self._page_table = page_table
 

@@ -8,7 +8,7 @@ from engine_worker.models.config import ModelConfig
 from engine_worker.models.layout import Slice, scaled, split_model
 from engine_worker.models.parameters import Cut, Parameters
 from engine_worker.sampling.sampler import DRAW_FIELDS
-from engine_worker.scheduling.step import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, PAGE
+from engine_worker.scheduling.step import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, PAGE, RUN_FIELDS
 
 
 class LlamaLayer(nn.Module):
@@ -113,7 +113,7 @@ class Llama(nn.Module):
         tensor, hidden, place = nn.spec.Tensor, self.config.hidden_size, self.part.place
         spec = {
             "x": tensor(["rows"], "int32") if place.is_first_stage else tensor(["rows", hidden], "float32"),
-            "runs": tensor(["runs", 4], "int32"),
+            "runs": tensor(["runs", RUN_FIELDS], "int32"),
             "page_table": tensor(["entries"], "int32"),
             "picks": tensor(["picks"], "int32"),
             "rotations": tensor(["positions", self.heads.size], "float32"),

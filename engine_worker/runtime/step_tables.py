@@ -8,9 +8,8 @@ from tvm_ffi import Tensor
 
 from engine_worker.devices.device import Device
 from engine_worker.sampling.sampler import DRAW_FIELDS, Draw
-from engine_worker.scheduling.step import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, PAGE, Step, pages_for
+from engine_worker.scheduling.step import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, PAGE, RUN_FIELDS, Step, pages_for
 
-RUN_FIELDS = 4
 MAX_RUNS = MAX_STEP_TOKENS // PAGE + 2 * MAX_STEP_SEQUENCES
 # Where each table begins, in 32-bit words. The page table is last, so that an upload can stop where it ends.
 TOKENS = 0
