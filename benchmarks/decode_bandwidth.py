@@ -38,7 +38,7 @@ def measure(model: str, device_name: str = "auto", quantization: str | None = No
     runner = ShardRunner(config, Place(), device)
     runner.load()
     runner.allocate_cache(pages=1, context=16)
-    step, draw = Step([Chunk("", 0, [0], [0], wants_logits=True, is_decode=True)]), Draw("", 0, 0, 1, 0, None)
+    step, draw = Step([Chunk("", 0, [0], [0], logit_rows=1, is_decode=True)]), Draw("", 0, 0, 1, 0, None)
     decoding = weight_bytes(runner.model) / seconds(lambda: runner.run(step, [draw]), 50)
     with device.in_use():
         a, b = (device.allocate((COPY_BYTES,), "uint8") for _ in range(2))

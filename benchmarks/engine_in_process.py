@@ -10,9 +10,9 @@ import sys
 import time
 
 from deployments.bench import WORKLOADS, Workload
-from engine_worker.config import GenerationConfig
 from engine_worker.data import Request, TokenData
 from engine_worker.engine import Engine
+from engine_worker.generation_config import GenerationConfig
 
 
 def generate(engine: Engine, prompts: list[list[int]], tokens: int) -> None:

@@ -4,12 +4,13 @@ from typing import Self
 
 from pydantic import Field
 
+from deployments.api_settings import ApiSettings
 from engine_worker.checkpoints.source import find_checkpoint
 from engine_worker.config import DEVICE_PATTERN, EngineConfig
 from engine_worker.models.layout import split_model
 
 
-class ServeSettings(EngineConfig):
+class ServeSettings(ApiSettings, EngineConfig):
     device: str = Field(
         default="auto", pattern=DEVICE_PATTERN, description="auto, cpu, cuda or cuda:N. auto is cuda if Ray has GPUs."
     )
@@ -20,9 +21,6 @@ class ServeSettings(EngineConfig):
         allow_inf_nan=False,
         description="CPUs that each shard reserves and uses. Unset, the shards share the largest node's.",
     )
-    served_model_name: str | None = Field(default=None, description="The model's name in the API. Unset, it is MODEL.")
-    enable_tracing: bool = Field(default=True, description="Record the event trace.")
-    enable_debug: bool = Field(default=False, description="Add the debug routes that change something.")
 
     def pinned(self) -> Self:
         """Checks these settings against the model, and makes them mean the same in every process at any time."""

@@ -1,23 +1,16 @@
-"""Settings of an engine, and of one request."""
+"""Settings of an engine."""
 
-import secrets
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
 import platformdirs
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from engine_worker.scheduling.step import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, PAGE
 
-MAX_TOP_LOGPROBS = 20
 DEVICE_PATTERN = r"^(auto|cpu|cuda(:[0-9]+)?)$"
 
 Quantization = Literal["q0f32", "q0f16", "q0bf16", "q8", "q4"]
-Temperature = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-TopP = Annotated[float, Field(ge=0, le=1)]
-Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
-ChoiceCount = Annotated[int, Field(ge=1, le=32)]
-TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
 class EngineConfig(BaseModel):
@@ -60,17 +53,3 @@ class EngineConfig(BaseModel):
     @property
     def cache_root(self) -> Path:
         return self.cache_dir.expanduser() if self.cache_dir else platformdirs.user_cache_path("shardserve")
-
-
-class GenerationConfig(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    n: ChoiceCount = 1
-    temperature: Temperature = 1.0
-    top_p: TopP = 1.0
-    seed: Seed = Field(default_factory=lambda: secrets.randbits(63))
-    max_tokens: PositiveInt | None = None
-    logprobs: bool = False
-    top_logprobs: TopLogprobs = 0
-    stop_token_ids: tuple[int, ...] | None = None  # None stands for the model's own
-    ignore_eos: bool = False

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from engine_worker.config import GenerationConfig
 from engine_worker.errors import RequestError
+from engine_worker.generation_config import GenerationConfig
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 

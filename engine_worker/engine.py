@@ -11,7 +11,7 @@ from typing import Any
 
 import tvm
 
-from engine_worker.config import EngineConfig, GenerationConfig
+from engine_worker.config import EngineConfig
 from engine_worker.data import (
     Request,
     RequestStreamCallback,
@@ -24,6 +24,7 @@ from engine_worker.devices.choice import open_device
 from engine_worker.devices.host import usable_cores
 from engine_worker.errors import RequestError, loading
 from engine_worker.generation import Generation
+from engine_worker.generation_config import GenerationConfig
 from engine_worker.metrics import EngineMetrics
 from engine_worker.models.layout import Place
 from engine_worker.runtime.executor import Executor
@@ -78,7 +79,7 @@ class Engine:
         with loading("inference"):
             # Twice, with different tokens: a GPU captures the first step, and checks its replay on the second.
             for token in range(2):
-                executor.submit(Step([Chunk("warm-up", 0, [token], [0], wants_logits=True, is_decode=False)]))
+                executor.submit(Step([Chunk("warm-up", 0, [token], [0], logit_rows=1, is_decode=False)]))
                 executor.collect([Draw("warm-up", 0, temperature=1, top_p=0.5, uniform=0, top_logprobs=1)])
 
         config = config.model_copy(update=asdict(limits) | {"quantization": runner.quantization})
@@ -149,6 +150,7 @@ class Engine:
             self._limits.pages,
             self._limits.max_num_sequence,
             self._limits.prefill_chunk_size,
+            self._executor.runner.device.prefill_beside_decoding,
             share_prefixes=self._config.prefix_cache_mode == "radix",
             stages=self._config.pipeline_parallel_stages,
         )
@@ -189,7 +191,7 @@ class Engine:
 
     def _finish_oldest(self) -> None:
         batch = self._in_flight.popleft()
-        awaiting = batch.awaiting_tokens()
+        awaiting = [(row, sequence) for row, sequence, _ in batch.awaited_rows()]
         samples = self._executor.collect([self._generations[s.request_id].draw(s, row) for row, s in awaiting])
         advanced: dict[str, dict[int, SingleRequestStreamOutput]] = {s.request_id: {} for _, s in awaiting}
         for (_, sequence), sample in zip(awaiting, samples, strict=True):

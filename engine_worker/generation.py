@@ -5,8 +5,8 @@ import time
 
 import msgspec
 
-from engine_worker.config import GenerationConfig
 from engine_worker.data import FinishReason, SingleRequestStreamOutput
+from engine_worker.generation_config import GenerationConfig
 from engine_worker.sampling.sampler import Draw, Sample, uniform
 from engine_worker.scheduling.scheduler import Sequence
 

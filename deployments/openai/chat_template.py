@@ -9,7 +9,7 @@ import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pydantic import BaseModel
 
-from engine_worker.checkpoints.source import read_settings
+from engine_worker.checkpoints.json_files import read_settings
 from engine_worker.errors import RequestError, loading
 
 

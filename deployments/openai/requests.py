@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 import pydantic_core
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
-from engine_worker.config import ChoiceCount, Seed, Temperature, TopLogprobs, TopP
 from engine_worker.errors import RequestError, describe
+from engine_worker.generation_config import ChoiceCount, Seed, Temperature, TopLogprobs, TopP
 
 # Clients send these as a matter of course, and they do not affect the answer.
 IGNORED_FIELDS = {"user", "store", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"}

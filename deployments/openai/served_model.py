@@ -6,8 +6,8 @@ from deployments.openai.answer import Answer
 from deployments.openai.chat_template import ChatTemplate
 from deployments.openai.requests import ChatRequest, RequestBody
 from engine_worker.checkpoints.source import Checkpoint
-from engine_worker.config import GenerationConfig
 from engine_worker.data import Request, TokenData, check_prompt, context_exceeded
+from engine_worker.generation_config import GenerationConfig
 from engine_worker.tokenizer import Tokenizer
 
 RANDOM_SEED = -1

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import numpy as np
 import tvm
 import tvm_ffi
 from tvm_ffi import Tensor
@@ -19,7 +18,8 @@ from engine_worker.kernels.operations import Kernels
 from engine_worker.models.config import ModelConfig
 from engine_worker.models.layout import Place
 from engine_worker.models.llama import Llama
-from engine_worker.sampling.sampler import Draw, Sample, sample
+from engine_worker.sampling.host import sample_on_host
+from engine_worker.sampling.sampler import Draw, Sample
 from engine_worker.scheduling.limits import CacheRoom
 
 # The prefix cache fills the KV cache in time, and the host has other work.
@@ -28,6 +28,7 @@ SHARE_OF_FREE_MEMORY = 0.5
 
 class CpuDevice(Device):
     name, tvm_device = "cpu", tvm.cpu()
+    prefill_beside_decoding = 64
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
@@ -70,5 +71,4 @@ class CpuDevice(Device):
     def sample(
         self, vm: tvm.relax.VirtualMachine, logits: list[Tensor], vocab_size: int, draws: list[Draw], table: Tensor
     ) -> list[Sample | None]:
-        parts = [np.from_dlpack(part) for part in logits]
-        return [sample(np.concatenate([part[draw.row] for part in parts])[:vocab_size], draw) for draw in draws]
+        return sample_on_host(logits, vocab_size, draws)

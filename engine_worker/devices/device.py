@@ -17,6 +17,7 @@ from engine_worker.models.layout import Place
 from engine_worker.models.llama import Llama
 from engine_worker.sampling.sampler import Draw, Sample
 from engine_worker.scheduling.limits import CacheRoom
+from engine_worker.scheduling.step import MAX_STEP_TOKENS
 
 
 class Communicator(Protocol):
@@ -30,6 +31,7 @@ class Communicator(Protocol):
 class Device(ABC):
     name: str
     tvm_device: tvm.runtime.Device
+    prefill_beside_decoding = MAX_STEP_TOKENS  # prompt tokens that a step can take on without a pause in the streams
 
     @abstractmethod
     def default_quantization(self, model: ModelConfig) -> Quantization: ...

@@ -13,10 +13,10 @@ from engine_worker.checkpoints.library import Library
 from engine_worker.checkpoints.weights import split_parameters
 from engine_worker.config import EngineConfig, Quantization
 from engine_worker.devices.device import Device
+from engine_worker.devices.gpu_sampling import sample_on_gpu
 from engine_worker.devices.self_check import check_tensor_cores
 from engine_worker.kernels.gpu import GPU
 from engine_worker.kernels.gpu.hardware import Gpu
-from engine_worker.kernels.gpu.sampling import read_samples
 from engine_worker.kernels.operations import Kernels
 from engine_worker.models.config import ModelConfig
 from engine_worker.models.llama import Llama
@@ -100,4 +100,4 @@ class GpuDevice(Device):
     def sample(
         self, vm: tvm.relax.VirtualMachine, logits: list[Tensor], vocab_size: int, draws: list[Draw], table: Tensor
     ) -> list[Sample | None]:
-        return read_samples(vm["sample"](logits, table).numpy(), draws)
+        return sample_on_gpu(vm, logits, vocab_size, draws, table)

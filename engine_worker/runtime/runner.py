@@ -96,7 +96,7 @@ class ShardRunner:
     def compute(self, step: Step, draws: list[Draw]) -> tuple[list[Tensor], Tables]:
         """On the leader, gives each rank's columns of the logits, for the chunks that want them."""
         place, sequences = self.place, len(step.chunks)
-        is_single_tokens = all(len(chunk.tokens) == 1 and chunk.wants_logits for chunk in step.chunks)
+        is_single_tokens = all(len(chunk.tokens) == chunk.logit_rows == 1 for chunk in step.chunks)
         padding = self.device.padded_batch(sequences) - sequences if is_single_tokens else 0
         tables = self._tables.upload(step, draws, padding)
         rows, picks = tables.tokens.shape[0], tables.picks.shape[0]

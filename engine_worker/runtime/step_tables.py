@@ -51,8 +51,7 @@ class StepTables:
                 position += rows
             tokens += chunk.tokens
             pages += chunk.pages
-            if chunk.wants_logits:
-                picks.append(len(tokens) - 1)
+            picks += range(len(tokens) - chunk.logit_rows, len(tokens))
         tokens, runs = tokens + [0] * padding, runs + [0] * RUN_FIELDS * padding
         picks = picks + [0] * padding or [0]  # a GPU cannot launch a kernel over no rows
 

@@ -9,7 +9,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from engine_worker.scheduling.pages import EMPTY_PREFIX, Content, PagePool
-from engine_worker.scheduling.step import PAGE, Chunk, Step, pages_for
+from engine_worker.scheduling.step import MAX_STEP_SEQUENCES, PAGE, Chunk, Step, pages_for
 
 
 @dataclass(eq=False)
@@ -20,10 +20,20 @@ class Sequence:
     choice: int
     tokens: list[int]
     prompt_length: int
+    unscored: int = 0  # tokens at the end of the prompt whose logprobs are still wanted. Its owner counts them off.
     scheduled: int = 0
     pages: list[int] = field(default_factory=list)
     prefix: int = EMPTY_PREFIX  # the pool's number for the full pages that are scheduled
     finished: bool = False
+
+    @property
+    def first_wanted(self) -> int:
+        """The first position whose logits are needed."""
+        return len(self.tokens) - 1 - self.unscored
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.scheduled + 1 >= len(self.tokens) > self.prompt_length
 
     def content(self, prefix: int, page_number: int) -> Content:
         return prefix, tuple(self.tokens[page_number * PAGE : (page_number + 1) * PAGE])
@@ -35,27 +45,57 @@ class Batch:
     sequences: list[Sequence]  # one for each chunk
     preempted: list[Sequence]
 
-    def awaiting_tokens(self) -> list[tuple[int, Sequence]]:
-        """Each sequence that this step's logits advance, with its row of them.
+    def awaited_rows(self) -> list[tuple[int, Sequence, int]]:
+        """Each row of this step's logits that is still needed, with its sequence and its position there.
 
-        While the step was in flight, a sequence may have ended, or been preempted and got its token already.
+        While the step was in flight, a sequence may have ended, or been preempted and got its logits already.
         """
-        wanting = [pair for pair in zip(self.step.chunks, self.sequences, strict=True) if pair[0].wants_logits]
-        return [
-            (row, sequence)
-            for row, (chunk, sequence) in enumerate(wanting)
-            if not sequence.finished and len(sequence.tokens) == chunk.end
+        rows = [
+            (sequence, position)
+            for chunk, sequence in zip(self.step.chunks, self.sequences, strict=True)
+            for position in range(chunk.end - chunk.logit_rows, chunk.end)
         ]
+        return [
+            (row, sequence, position)
+            for row, (sequence, position) in enumerate(rows)
+            if not sequence.finished and position >= sequence.first_wanted
+        ]
+
+
+@dataclass
+class _Budget:
+    """What is left for the step being scheduled."""
+
+    tokens: int
+    prefill: int
+    logit_rows: int = MAX_STEP_SEQUENCES
+
+    def allowance(self, is_decoding: bool) -> int:
+        return 0 if self.logit_rows == 0 else self.tokens if is_decoding else min(self.tokens, self.prefill)
+
+    def spend(self, chunk: Chunk) -> None:
+        self.tokens -= len(chunk.tokens)
+        self.prefill -= 0 if chunk.is_decode else len(chunk.tokens)
+        self.logit_rows -= chunk.logit_rows
 
 
 class Scheduler:
     """Every sequence must fit in the cache by itself."""
 
-    def __init__(self, pages: int, max_sequences: int, step_tokens: int, share_prefixes: bool, stages: int) -> None:
+    def __init__(
+        self,
+        pages: int,
+        max_sequences: int,
+        step_tokens: int,
+        prefill_beside_decoding: int,
+        share_prefixes: bool,
+        stages: int,
+    ) -> None:
         self.pool = PagePool(pages)
         self.running: list[Sequence] = []  # oldest first
         self.waiting: deque[Sequence] = deque()
         self._max_sequences, self._step_tokens = max_sequences, step_tokens
+        self._prefill_beside_decoding = prefill_beside_decoding
         self._share_prefixes, self._stages = share_prefixes, stages
 
     def add(self, sequence: Sequence) -> None:
@@ -69,14 +109,18 @@ class Scheduler:
     def schedule(self) -> Batch:
         """The next step, which has no chunks if nothing can run yet."""
         batch = Batch(Step([]), [], self._make_room())
-        budget = self._step_tokens
+        decoding = sum(sequence.is_decoding for sequence in self.running)
+        # Streams wait for the whole step, so it takes on little prefill, or little beside their own rows.
+        prefill = max(self._prefill_beside_decoding, 2 * decoding) if decoding else self._step_tokens
+        budget = _Budget(self._step_tokens, prefill)
         # Spread over as many steps as there are stages, the running sequences keep every stage busy.
         most = -(-len(self.running) // self._stages)
         for sequence in self.running:
-            if budget > 0 and len(batch.sequences) < most and sequence.scheduled < len(sequence.tokens):
-                budget -= self._add_chunk(batch, sequence, budget)
-        while budget > 0 and (admitted := self._admit()):
-            budget -= self._add_chunk(batch, admitted, budget)
+            has_work = sequence.scheduled < len(sequence.tokens)
+            if has_work and len(batch.sequences) < most and budget.allowance(sequence.is_decoding):
+                self._add_chunk(batch, sequence, budget)
+        while budget.allowance(is_decoding=False) and (admitted := self._admit()):
+            self._add_chunk(batch, admitted, budget)
         return batch
 
     def _make_room(self) -> list[Sequence]:
@@ -114,32 +158,26 @@ class Scheduler:
 
     def _cached_pages(self, sequence: Sequence) -> tuple[list[int], int]:
         pages, prefix = [], EMPTY_PREFIX
-        # The last token is always computed, for its logits.
-        for number in range((len(sequence.tokens) - 1) // PAGE):
+        for number in range(sequence.first_wanted // PAGE):  # the cache holds no logits
             if (found := self.pool.find(sequence.content(prefix, number))) is None:
                 break
             page, prefix = found
             pages.append(page)
         return pages, prefix
 
-    def _add_chunk(self, batch: Batch, sequence: Sequence, budget: int) -> int:
-        start, known = sequence.scheduled, len(sequence.tokens)
-        sequence.scheduled = end = min(known, start + budget)
+    def _add_chunk(self, batch: Batch, sequence: Sequence, budget: _Budget) -> None:
+        start, is_decoding = sequence.scheduled, sequence.is_decoding
+        first_logits = max(start, sequence.first_wanted)
+        end = min(len(sequence.tokens), start + budget.allowance(is_decoding), first_logits + budget.logit_rows)
+        tokens, pages = sequence.tokens[start:end], sequence.pages[: pages_for(end)]
+        chunk = Chunk(sequence.request_id, start, tokens, pages, max(0, end - first_logits), is_decoding)
+        sequence.scheduled = end
         batch.sequences.append(sequence)
-        batch.step.chunks.append(
-            Chunk(
-                request_id=sequence.request_id,
-                start=start,
-                tokens=sequence.tokens[start:end],
-                pages=sequence.pages[: pages_for(end)],
-                wants_logits=end == known,
-                is_decode=start == known - 1 and known > sequence.prompt_length,
-            )
-        )
+        batch.step.chunks.append(chunk)
+        budget.spend(chunk)
         if self._share_prefixes:
             for number in range(start // PAGE, end // PAGE):
                 sequence.prefix = self.pool.publish(sequence.pages[number], sequence.content(sequence.prefix, number))
-        return end - start
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.pages)

@@ -21,7 +21,7 @@ class Chunk(msgspec.Struct, array_like=True):
     start: int
     tokens: list[int]
     pages: list[int]  # of the whole sequence, up to the last of these tokens
-    wants_logits: bool  # for the last token
+    logit_rows: int  # how many of the last tokens need logits
     is_decode: bool  # only names the chunk in traces: it is computed like any other
 
     @property

@@ -5,10 +5,10 @@ import pytest
 import tvm
 import tvm_ffi
 
-from engine_worker.config import GenerationConfig
 from engine_worker.data import Request, TextData, TokenData
 from engine_worker.engine import Engine
 from engine_worker.errors import RequestError
+from engine_worker.generation_config import GenerationConfig
 from engine_worker.loop import EngineLoop
 from engine_worker.trace import EventTraceRecorder
 from tests.support import engines, tiny

@@ -8,10 +8,11 @@ from itertools import count
 
 import pytest
 
-from engine_worker.config import EngineConfig, GenerationConfig
+from engine_worker.config import EngineConfig
 from engine_worker.data import Request, TokenData
 from engine_worker.devices.cpu import CpuDevice
 from engine_worker.engine import Engine
+from engine_worker.generation_config import GenerationConfig
 from engine_worker.models.layout import Place
 from engine_worker.runtime.executor import Executor, Follower
 from engine_worker.runtime.runner import ShardRunner

@@ -7,7 +7,7 @@ import numpy as np
 from tvm.relax.frontend import nn
 from tvm.tirx.script import builder as T
 
-from engine_worker.config import MAX_TOP_LOGPROBS
+from engine_worker.generation_config import MAX_TOP_LOGPROBS
 from engine_worker.kernels.gpu.threads import across_threads, barrier, launch, own_items, shared
 from engine_worker.kernels.ir import Buffer, Expr, call, index, let, local, loop, store, when
 from engine_worker.sampling.sampler import DRAW_FIELDS, Draw, Sample

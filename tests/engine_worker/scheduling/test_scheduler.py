@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine_worker.scheduling.scheduler import Scheduler, Sequence
-from engine_worker.scheduling.step import PAGE
+from engine_worker.scheduling.step import MAX_STEP_SEQUENCES, PAGE
 
 
 def next_token(context):
@@ -30,21 +30,21 @@ class FakeShards:
         for chunk in step.chunks:
             context = self.slots[slot(chunk, chunk.end - 1)]
             assert all(self.slots[slot(chunk, position)] == context[: position + 1] for position in range(chunk.end))
-            if chunk.wants_logits:
-                picked.append(next_token(context))
+            picked += [next_token(context[: end + 1]) for end in range(chunk.end - chunk.logit_rows, chunk.end)]
+        assert len(picked) <= MAX_STEP_SEQUENCES
         return picked
 
 
 class Simulation:
-    def __init__(self, pages, max_sequences=8, step_tokens=64, share_prefixes=True, stages=1):
-        self.scheduler = Scheduler(pages, max_sequences, step_tokens, share_prefixes, stages)
+    def __init__(self, pages, max_sequences=8, step_tokens=64, share_prefixes=True, stages=1, beside_decoding=64):
+        self.scheduler = Scheduler(pages, max_sequences, step_tokens, beside_decoding, share_prefixes, stages)
         self.max_sequences, self.step_tokens, self.stages = max_sequences, step_tokens, stages
         self.shards, self.in_flight, self.goals, self.batches = FakeShards(), deque(), {}, []
 
-    def add(self, prompt, new_tokens):
+    def add(self, prompt, new_tokens, is_scored=False):
         context = self.scheduler.pool.size * PAGE
         prompt = prompt[: context - 1]
-        sequence = Sequence(str(len(self.goals)), 0, list(prompt), len(prompt))
+        sequence = Sequence(str(len(self.goals)), 0, list(prompt), len(prompt), len(prompt) - 1 if is_scored else 0)
         self.goals[sequence] = min(context, len(prompt) + new_tokens)
         self.scheduler.add(sequence)
         return sequence
@@ -62,8 +62,12 @@ class Simulation:
         if self.in_flight:
             batch = self.in_flight.popleft()
             picked = self.shards.run(batch.step)
-            for row, sequence in batch.awaiting_tokens():
-                assert picked[row] == next_token(sequence.tokens)
+            for row, sequence, position in batch.awaited_rows():
+                assert position == sequence.first_wanted
+                assert picked[row] == next_token(sequence.tokens[: position + 1])
+                if sequence.unscored:
+                    sequence.unscored -= 1
+                    continue
                 sequence.tokens.append(picked[row])
                 if len(sequence.tokens) == self.goals[sequence]:
                     self.scheduler.finish(sequence)
@@ -89,7 +93,7 @@ prompts = st.builds(
     st.lists(st.integers(0, 2), min_size=1, max_size=20),
 )
 actions = st.one_of(
-    st.tuples(st.just("add"), prompts, st.integers(1, 60)),
+    st.tuples(st.just("add"), prompts, st.integers(1, 60), st.booleans()),
     st.tuples(st.just("add"), prompts, st.integers(30, 60)),
     st.tuples(st.just("abort"), st.integers(0, 100)),
     st.tuples(st.just("step"), st.integers(1, 25)),
@@ -98,7 +102,15 @@ actions = st.one_of(
 
 @settings(max_examples=300)
 @given(
-    st.builds(Simulation, st.integers(1, 10), st.integers(1, 6), st.integers(1, 70), st.booleans(), st.integers(1, 3)),
+    st.builds(
+        Simulation,
+        st.integers(1, 10),
+        st.integers(1, 6),
+        st.integers(1, 70),
+        st.booleans(),
+        st.integers(1, 3),
+        st.integers(1, 70),
+    ),
     st.lists(actions, min_size=4, max_size=25),
 )
 def test_every_request_ends_rightly_and_no_page_leaks(simulation, actions):
@@ -122,6 +134,22 @@ def test_decoding_goes_on_while_a_long_prompt_is_prefilled():
     simulation.add([1] * 70, 1)
     simulation.run_to_the_end()
     assert simulation.chunk_sizes() == [[4, 28], [1, 31], [1, 11], [1]]
+
+
+def test_a_step_takes_little_prefill_while_anyone_decodes():
+    simulation = Simulation(pages=20, step_tokens=64, beside_decoding=8)
+    simulation.add([0] * 4, 3)
+    simulation.add([1] * 150, 1)
+    simulation.run_to_the_end()
+    assert simulation.chunk_sizes() == [[4, 60], [1, 8], [1, 8], [64], [10]]
+
+
+def test_a_scored_prompt_is_computed_though_it_is_cached_in_steps_that_have_room_for_the_logits():
+    simulation = Simulation(pages=60, step_tokens=512)
+    for is_scored in (False, True):
+        simulation.add([0] * 300, 1, is_scored)
+        simulation.run_to_the_end()
+    assert simulation.chunk_sizes() == [[300], [MAX_STEP_SEQUENCES], [300 - MAX_STEP_SEQUENCES]]
 
 
 def test_running_requests_share_pages_and_outlive_the_first():

@@ -1,0 +1,29 @@
+"""Reads a model folder's JSON files."""
+
+import json
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from engine_worker.errors import describe
+
+Settings = TypeVar("Settings", bound=BaseModel)
+
+
+def read_settings(path: Path, kind: type[Settings]) -> Settings:
+    """A JSON file as a pydantic model. A `null` counts as unset."""
+
+    def without_nulls(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {key: value for key, value in pairs if value is not None}
+
+    try:
+        settings = json.loads(path.read_bytes(), object_pairs_hook=without_nulls)
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(settings, dict):
+        raise ValueError(f"{path} must hold a JSON object")
+    try:
+        return kind.model_validate(settings)
+    except ValidationError as error:
+        raise ValueError(f"{path}: {describe(error)}") from error
