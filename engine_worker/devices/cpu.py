@@ -31,7 +31,7 @@ class CpuDevice(Device):
     prefill_beside_decoding = 64
 
     def __init__(self, threads: int) -> None:
-        self._threads = threads
+        self.threads = threads
 
     def default_quantization(self, model: ModelConfig) -> Quantization:
         return "q8"
@@ -49,7 +49,7 @@ class CpuDevice(Device):
 
     def load_library(self, model: Llama, cache_root: Path) -> Library:
         library = super().load_library(model, cache_root)
-        tvm_ffi.get_global_func("shardserve.attach_thread_pool")(str(library.path), self._threads)
+        tvm_ffi.get_global_func("shardserve.attach_thread_pool")(str(library.path), self.threads)
         return library
 
     def load_weights(self, model: Llama, path: Path) -> list[Tensor]:

@@ -31,6 +31,7 @@ class Communicator(Protocol):
 class Device(ABC):
     name: str
     tvm_device: tvm.runtime.Device
+    threads: int | None = None  # that share out a kernel's work, on a CPU
     prefill_beside_decoding = MAX_STEP_TOKENS  # prompt tokens that a step can take on without a pause in the streams
 
     @abstractmethod

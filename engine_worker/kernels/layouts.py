@@ -12,7 +12,7 @@ from typing import Protocol
 import numpy as np
 
 from engine_worker.kernels.ir import Buffer, Expr
-from engine_worker.kernels.quantize import quantize
+from engine_worker.kernels.quantize import Weights, quantize, zero_point
 from engine_worker.models.layout import GROUP
 
 TILE = GROUP
@@ -29,7 +29,7 @@ class WeightFormat(Protocol):
     block: tuple[int, str]  # size and type
     input_block: tuple[int, str]  # the same, for one group of a row of activations
 
-    def pack(self, matrix: np.ndarray) -> np.ndarray: ...
+    def pack(self, matrix: Weights) -> np.ndarray: ...
 
 
 class Block:
@@ -48,12 +48,13 @@ def tiled(items: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(blocks).reshape(*blocks.shape[:2], -1)
 
 
-def pack_codes(matrix: np.ndarray, bits: int) -> np.ndarray:
+def pack_codes(matrix: Weights, bits: int) -> np.ndarray:
     """Blocks of bytes: [word, output, 4], and then a float16 scale for each output.
 
     A word holds the 8-bit codes of one quad of inputs, or the 4-bit codes of two, the first in the low bits.
     """
-    codes, scales = quantize(matrix, bits)
+    quantized = quantize(matrix, bits)
+    codes, scales = quantized.levels.view(np.uint8) + np.uint8(zero_point(bits)), quantized.scales.astype(np.float16)
     quads, quads_per_word = codes.view(np.uint32), 8 // bits
     words = np.bitwise_or.reduce([quads[..., n::quads_per_word] << (n * bits) for n in range(quads_per_word)])
     return np.concatenate([tiled(part).view(np.uint8) for part in (words, scales[..., None])], axis=-1)

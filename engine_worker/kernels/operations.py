@@ -14,6 +14,7 @@ from tvm.target import Target
 
 from engine_worker.kernels import ir
 from engine_worker.kernels.layouts import TILE, WeightFormat
+from engine_worker.kernels.quantize import Weights
 from engine_worker.models.layout import GROUP
 
 # For each quantization, the layers' weights and the vocabulary's: a float type, or the bits of a code.
@@ -102,8 +103,8 @@ class Kernels:
         size, dtype = (self._vocabulary_format if is_vocabulary else self._layer_format).block
         return nn.Parameter((outputs // TILE, inputs // GROUP, size), dtype)
 
-    def pack(self, matrix: nn.Parameter, values: np.ndarray) -> np.ndarray:
-        """Quantizes and lays out float32 values for the matrix, or for any run of its groups of outputs."""
+    def pack(self, matrix: nn.Parameter, values: Weights) -> np.ndarray:
+        """Quantizes and lays out values for the matrix, or for any run of its groups of outputs."""
         return self._format_of(matrix).pack(values)
 
     def embed(self, tokens: nn.Tensor, matrix: nn.Tensor, first_token: int) -> nn.Tensor:

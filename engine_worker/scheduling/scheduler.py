@@ -21,6 +21,7 @@ class Sequence:
     tokens: list[int]
     prompt_length: int
     unscored: int = 0  # tokens at the end of the prompt whose logprobs are still wanted. Its owner counts them off.
+    reused: int | None = None  # prompt tokens that the prefix cache held when it was first admitted
     scheduled: int = 0
     pages: list[int] = field(default_factory=list)
     prefix: int = EMPTY_PREFIX  # the pool's number for the full pages that are scheduled
@@ -153,6 +154,8 @@ class Scheduler:
             self.pool.share(page)
         sequence.pages = shared + [self.pool.take() for _ in range(fresh)]
         sequence.scheduled, sequence.prefix = len(shared) * PAGE, prefix
+        if sequence.reused is None:
+            sequence.reused = sequence.scheduled
         self.running.append(self.waiting.popleft())
         return sequence
 

@@ -20,7 +20,7 @@ from engine_worker.kernels.layouts import (
     pack_codes,
     tiled,
 )
-from engine_worker.kernels.quantize import zero_point
+from engine_worker.kernels.quantize import Weights, as_floats, zero_point
 from engine_worker.models.layout import GROUP
 
 
@@ -49,9 +49,9 @@ class Floats:
         # TVM would rewrite every use of a bfloat16, so those are kept as their bits.
         self.block = (GROUP * TILE, "uint16" if self._is_bfloat16 else dtype)
 
-    def pack(self, matrix: np.ndarray) -> np.ndarray:
+    def pack(self, matrix: Weights) -> np.ndarray:
         dtype = self.block[1]
-        weights = matrix.astype(ml_dtypes.bfloat16 if self._is_bfloat16 else dtype).view(dtype)
+        weights = as_floats(matrix).astype(ml_dtypes.bfloat16 if self._is_bfloat16 else dtype).view(dtype)
         return tiled(weights.reshape(len(matrix), -1, GROUP))
 
     def unpack(self, block: Block, output: Expr, position: Expr) -> Expr:
@@ -81,7 +81,7 @@ class Codes:
         self._quads_per_word, self._scales_at = 8 // bits, GROUP * TILE * bits // 8
         self.block = (self._scales_at + 2 * TILE, "uint8")
 
-    def pack(self, matrix: np.ndarray) -> np.ndarray:
+    def pack(self, matrix: Weights) -> np.ndarray:
         return pack_codes(matrix, self._bits)
 
     def unpack(self, block: Block, output: Expr, position: Expr) -> Expr:

@@ -14,7 +14,7 @@ from engine_worker.kernels.gpu.hardware import Gpu
 from engine_worker.kernels.gpu.threads import fma
 from engine_worker.kernels.ir import Buffer, Expr, let, local, loop, store
 from engine_worker.kernels.layouts import INPUT_OFFSET, INPUT_SCALE, QUANTIZED_INPUT, TILE, Block, pack_codes, tiled
-from engine_worker.kernels.quantize import zero_point
+from engine_worker.kernels.quantize import Weights, as_floats, zero_point
 from engine_worker.models.layout import GROUP
 
 
@@ -29,7 +29,7 @@ class Format(ABC):
     input_block: tuple[int, str]
 
     @abstractmethod
-    def pack(self, matrix: np.ndarray) -> np.ndarray: ...
+    def pack(self, matrix: Weights) -> np.ndarray: ...
 
     @abstractmethod
     def unpack(self, block: Block, output: Expr, position: Expr) -> Expr:
@@ -69,8 +69,8 @@ class Floats(Format):
         self.words = GROUP // self._per_word
         self.block, self.input_block = (self.words * TILE, "int32"), (self.words, "int32")
 
-    def pack(self, matrix: np.ndarray) -> np.ndarray:
-        words = matrix.astype(ml_dtypes.bfloat16 if self.kind == "bfloat16" else self.kind).view(np.int32)
+    def pack(self, matrix: Weights) -> np.ndarray:
+        words = as_floats(matrix).astype(ml_dtypes.bfloat16 if self.kind == "bfloat16" else self.kind).view(np.int32)
         return tiled(words.reshape(len(matrix), -1, self.words))
 
     def unpack(self, block: Block, output: Expr, position: Expr) -> Expr:
@@ -113,7 +113,7 @@ class Codes(Format):
         self._scales_at = self.words // self.words_per_stored * TILE
         self.block = (self._scales_at + TILE // 2, "int32")
 
-    def pack(self, matrix: np.ndarray) -> np.ndarray:
+    def pack(self, matrix: Weights) -> np.ndarray:
         return pack_codes(matrix, self._bits).view(np.int32)
 
     def unpack(self, block: Block, output: Expr, position: Expr) -> Expr:

@@ -12,7 +12,7 @@ from engine_worker.checkpoints.library import compile_module
 from engine_worker.kernels.cpu import CPU
 from engine_worker.kernels.cpu.processors import PROCESSORS, usable_processors
 from engine_worker.kernels.operations import WEIGHT_TYPES, Kernels, Norm
-from engine_worker.kernels.quantize import quantize, zero_point
+from engine_worker.kernels.quantize import as_floats, quantize
 from tests.support import engines, reference, tiny
 
 each_processor = pytest.mark.parametrize("processor", usable_processors(), ids=lambda processor: processor.name)
@@ -52,8 +52,7 @@ def exact_product(rows, matrix, quantization):
 
 
 def dequantized(matrix, bits):
-    codes, scales = quantize(matrix, bits)
-    return ((codes.astype(np.float64) - zero_point(bits)) * scales[..., None]).reshape(matrix.shape)
+    return as_floats(quantize(matrix, bits)).astype(np.float64)
 
 
 @pytest.mark.parametrize(("bits", "levels"), [(8, 127), (4, 7)])

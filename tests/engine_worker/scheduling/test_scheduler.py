@@ -160,6 +160,7 @@ def test_running_requests_share_pages_and_outlive_the_first():
     assert simulation.scheduler.pool.in_use == 2 + 3
     simulation.run_to_the_end()
     assert [len(sequence.tokens) for sequence in sequences] == [35, 38, 41]
+    assert [sequence.reused for sequence in sequences] == [0, 32, 32]
 
 
 def test_the_youngest_is_preempted():
