@@ -25,13 +25,13 @@ TensorType: TypeAlias = tuple[tuple[int | str, ...], str]  # a size that varies 
 def call(kernel: Kernel, options: Options, inputs: list[nn.Tensor], shape: Shape, dtype: str = "float32") -> nn.Tensor:
     """Adds `kernel(*options, *inputs, output)` to the Relax function being built, and returns the output."""
     output = nn.Tensor.placeholder(shape, dtype)
-    return nn.op.tensor_ir_op(_define(kernel, options, _types([*inputs, output])), kernel.__name__, inputs, output)
+    return nn.op.tensor_ir_op(define(kernel, options, _types([*inputs, output])), kernel.__name__, inputs, output)
 
 
 def update(kernel: Kernel, options: Options, inputs: list[nn.Tensor]) -> nn.Tensor:
     """Like `call`, for a kernel that changes its last input in place."""
     changed = nn.Tensor.placeholder(inputs[-1].shape, inputs[-1].dtype)
-    function = _define(kernel, options, _types(inputs))
+    function = define(kernel, options, _types(inputs))
     return nn.op.tensor_ir_inplace_op(function, kernel.__name__, inputs, len(inputs) - 1, changed)
 
 
@@ -40,7 +40,7 @@ def _types(tensors: list[nn.Tensor]) -> tuple[TensorType, ...]:
 
 
 @lru_cache(maxsize=64)  # every layer asks for the same kernels
-def _define(kernel: Kernel, options: Options, types: tuple[TensorType, ...]) -> tirx.PrimFunc:
+def define(kernel: Kernel, options: Options, types: tuple[TensorType, ...]) -> tirx.PrimFunc:
     sizes = {n: index(n) if isinstance(n, int) else tirx.Var(n, "int64") for shape, _ in types for n in shape}
     with IRBuilder() as builder, T.prim_func(private=True):
         T.func_attr({"tirx.noalias": True})

@@ -3,7 +3,8 @@
 import msgspec
 
 PAGE = 16  # tokens in a page of the KV cache
-RUN_FIELDS = 4  # integers that tell a kernel about a sequence's rows in one page
+BLOCK_PAGES = 8  # attention meets the keys in blocks of this many pages
+RUN_FIELDS = 6  # integers that tell a kernel about a sequence's rows in one page
 
 # Compiled libraries plan their buffers for steps up to this size.
 MAX_STEP_TOKENS = 2048

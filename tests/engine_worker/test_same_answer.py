@@ -61,6 +61,11 @@ def test_sharing_pages_with_a_request_in_the_same_step(make_engine, alone):
     assert engines.metrics(engine)["prefill_tokens_sum"] == 2 * 150 - 144
 
 
+def test_reading_a_shared_prefix_together_with_others(make_engine, alone):
+    relatives = [engines.request(PROMPT[:130] + [n] * (1 + 20 * n), max_tokens=30) for n in range(6)]
+    assert engines.generate(make_engine(), *relatives[:2], probe(), *relatives[2:])[2] == alone
+
+
 @pytest.mark.parametrize("prefix_cache_mode", ["radix", "disable"])
 def test_after_preemption(make_engine, alone, prefix_cache_mode):
     engine = make_engine(max_total_sequence_length=256, prefix_cache_mode=prefix_cache_mode)

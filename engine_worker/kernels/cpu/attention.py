@@ -2,7 +2,13 @@
 
 A task takes one KV head and one run: the rows of a sequence that fall in one page. It meets the keys in blocks at
 fixed positions, always read from the cache, so a row's arithmetic does not depend on which rows it came with.
+
+Runs of one row may be bundled. One task then takes all their queries through the blocks that they share.
 """
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 
 from tvm.tirx.script import builder as T
 
@@ -25,9 +31,8 @@ from engine_worker.kernels.ir import Buffer, Expr, ceil_div, index, let, local, 
 from engine_worker.kernels.layouts import KEYS, VALUES
 from engine_worker.kernels.operations import Heads
 from engine_worker.kernels.runs import Run
-from engine_worker.scheduling.step import PAGE
+from engine_worker.scheduling.step import BLOCK_PAGES, PAGE
 
-BLOCK_PAGES = 8
 TALLEST_TILE = 6
 UNSEEN = -1e30
 
@@ -69,25 +74,39 @@ def attend(
     # A decoding row's queries make one tile.
     tiles = sorted({TALLEST_TILE, 1, *(n % TALLEST_TILE for n in heads.queries_per_kv)} - {0}, reverse=True)
     with parallel(heads.kv * runs.shape[0]) as task:
-        run = Run(runs, page_table, task % runs.shape[0], head=task // runs.shape[0])
-        state = _Recurrence(processor, heads, run, cache)
-        first_head, sharing = run.query_heads(heads)
+        member = partial(Run, runs, page_table, head=task // runs.shape[0])
+        leader = member(number := let(task % runs.shape[0]))
+        state = _Recurrence(processor, heads, cache)
+        first_head, sharing = leader.query_heads(heads)
 
-        with loop(run.rows) as row, loop(sharing) as head:
-            query = _rotated(qkv, rotations, run, row, first_head + head, heads.size)
-            state.begin(row * sharing + head, query, run.position + row)
-        with loop(run.last_page // BLOCK_PAGES + 1) as block:
-            cover(run.rows * sharing, tiles, lambda first, count: state.advance(block * BLOCK_PAGES, first, count))
-        with loop(run.rows) as row, loop(sharing) as head:
-            at = lanes((first_head + head) * heads.size, heads.size)
-            store(out, [run.first_row + row, at], state.result(row * sharing + head))
+        @contextmanager
+        def each_query() -> Iterator[tuple[Expr, Run, Expr, Expr]]:
+            with loop(leader.bundled) as m:
+                run = member(number + m)
+                with loop(run.rows) as row, loop(sharing) as head:
+                    yield (m + row) * sharing + head, run, row, first_head + head
+
+        with each_query() as (query, run, row, head):
+            state.begin(query, _rotated(qkv, rotations, run, row, head, heads.size), run.position + row)
+        # The shared blocks, and then each run's own. As turns of one loop, they are compiled once.
+        with when(leader.bundled > 0), loop(leader.bundled + 1) as turn:
+            m = let(T.max(turn - 1, index(0)))
+            run, is_shared = member(number + m), turn == 0
+            begin = let(T.Select(is_shared, index(0), run.shared_blocks))
+            end = T.Select(is_shared, run.shared_blocks, run.last_page // BLOCK_PAGES + 1)
+            queries = let(T.Select(is_shared, leader.bundled, run.rows) * sharing)
+            with loop(end - begin) as block:
+                page = let((begin + block) * BLOCK_PAGES)
+                cover(queries, tiles, lambda first, count: state.advance(run, page, let(m * sharing + first), count))
+        with each_query() as (query, run, row, head):
+            store(out, [run.first_row + row, lanes(head * heads.size, heads.size)], state.result(query))
 
 
 class _Recurrence:
-    """The running softmax of every query in a run."""
+    """The running softmax of every query in a task."""
 
-    def __init__(self, processor: Processor, heads: Heads, run: Run, cache: Buffer) -> None:
-        self.accumulators, self.size, self.run, self.cache = processor.attention_accumulators, heads.size, run, cache
+    def __init__(self, processor: Processor, heads: Heads, cache: Buffer) -> None:
+        self.accumulators, self.size, self.cache = processor.attention_accumulators, heads.size, cache
         most = PAGE * max(heads.queries_per_kv)
         self.queries, self.mixed = local(most, self.size), local(most, self.size)
         self.positions, self.peaks, self.totals = local(most, dtype="int32"), local(most), local(most, PAGE)
@@ -101,35 +120,35 @@ class _Recurrence:
         store(self.peaks, [query], T.float32(UNSEEN))
         store(self.totals, [query, lanes(0, PAGE)], splat(0.0, PAGE))
 
-    def advance(self, first_page: Expr, first: Expr, count: int) -> None:
+    def advance(self, run: Run, first_page: Expr, first: Expr, count: int) -> None:
         """Takes `count` queries through one block of keys."""
-        pages = let(T.min(self.run.last_page + 1 - first_page, index(BLOCK_PAGES)))
-        self._score(first_page, pages, first, count)
-        self._weigh(first_page, pages, first, count)
-        self._mix(first_page, pages, first, count)
+        pages = let(T.min(run.last_page + 1 - first_page, index(BLOCK_PAGES)))
+        self._score(run, first_page, pages, first, count)
+        self._weigh(run, first_page, pages, first, count)
+        self._mix(run, first_page, pages, first, count)
 
     def result(self, query: Expr) -> Expr:
         total = reduce("fadd", self.totals[query, lanes(0, PAGE)])
         return self.mixed[query, lanes(0, self.size)] / splat(total, self.size)
 
-    def _score(self, first_page: Expr, pages: Expr, first: Expr, count: int) -> None:
+    def _score(self, run: Run, first_page: Expr, pages: Expr, first: Expr, count: int) -> None:
         together = vectors_per_pass(self.accumulators, count, BLOCK_PAGES)
         with loop(ceil_div(pages, together)) as turn:
             numbers = [turn * together + n for n in range(together)]
             # Past the end, the last page is scored again and the result ignored.
-            places = [self.run.page(T.min(first_page + number, self.run.last_page)) for number in numbers]
+            places = [run.page(T.min(first_page + number, run.last_page)) for number in numbers]
             sums = Sums([[splat(0.0, PAGE)] * together] * count)
             with loop(self.size) as dimension:
-                keys = [self.cache[place, self.run.head, KEYS, lanes(dimension * PAGE, PAGE)] for place in places]
+                keys = [self.cache[place, run.head, KEYS, lanes(dimension * PAGE, PAGE)] for place in places]
                 sums.add_products([self.queries[first + q, dimension] for q in range(count)], keys)
             for q in range(count):
                 for n, number in enumerate(numbers):
                     store(self.scores, [q, lanes(number * PAGE, PAGE)], sums[q, n])
 
-    def _weigh(self, first_page: Expr, pages: Expr, first: Expr, count: int) -> None:
+    def _weigh(self, run: Run, first_page: Expr, pages: Expr, first: Expr, count: int) -> None:
         """Turns scores into weights relative to the highest score so far."""
         whole = lanes(0, PAGE)
-        with when(first_page + pages > self.run.last_page), loop(count) as q:
+        with when(first_page + pages > run.last_page), loop(count) as q:
             at = (q, lanes((pages - 1) * PAGE, PAGE))
             seen = T.ramp(0, 1, PAGE) <= splat(self.positions[first + q] % PAGE, PAGE)
             store(self.scores, at, T.Select(seen, self.scores[at], splat(UNSEEN, PAGE)))
@@ -156,7 +175,7 @@ class _Recurrence:
             at = (first + q, whole)
             store(self.totals, at, fma(self.totals[at], self.decays[q, whole], total[whole]))
 
-    def _mix(self, first_page: Expr, pages: Expr, first: Expr, count: int) -> None:
+    def _mix(self, run: Run, first_page: Expr, pages: Expr, first: Expr, count: int) -> None:
         together = vectors_per_pass(self.accumulators, count, self.size // PAGE)
         with loop(self.size // PAGE // together) as turn:
             starts = [(turn * together + n) * PAGE for n in range(together)]
@@ -167,12 +186,12 @@ class _Recurrence:
                 ]
             )
             with loop(pages) as page:
-                place = self.run.page(first_page + page)
+                place = run.page(first_page + page)
                 # Slots past the run hold another request's leftovers, and even a weight of 0 would let a NaN in.
-                written = T.min(self.run.position + self.run.rows - (first_page + page) * PAGE, index(PAGE))
+                written = T.min(run.position + run.rows - (first_page + page) * PAGE, index(PAGE))
                 with loop(written) as token:
                     at = [lanes(token * self.size + start, PAGE) for start in starts]
-                    values = [self.cache[place, self.run.head, VALUES, part] for part in at]
+                    values = [self.cache[place, run.head, VALUES, part] for part in at]
                     sums.add_products([self.scores[q, page * PAGE + token] for q in range(count)], values)
             for q in range(count):
                 for n, start in enumerate(starts):

@@ -8,14 +8,14 @@ from abc import ABC, abstractmethod
 
 from tvm.tirx.script import builder as T
 
-from engine_worker.kernels.cpu.vectors import splat, view, width
+from engine_worker.kernels.cpu.vectors import ROUNDER, fma, splat, view, width
 from engine_worker.kernels.ir import Expr, let
 
 
 class Dot(ABC):
-    """Sums one group. The offset is what cancels the codes' zero point, for a dot that leaves it in."""
+    """Sums one group on top of an offset, which holds ROUNDER_BITS and cancels any zero point that is left in."""
 
-    needs_offset = True
+    leaves_zero_point = True
 
     def start(self, offset: Expr) -> Expr:
         return offset
@@ -26,15 +26,22 @@ class Dot(ABC):
     def finish(self, total: Expr, offset: Expr) -> Expr:
         return total
 
+    def scaled(self, total: Expr, scales: Expr) -> Expr:
+        """Read as a float, a finished total is ROUNDER too high. One fused operation mends that and scales it."""
+        count = width(total)
+        return fma(view(total, "float32", count), scales, scales * splat(-ROUNDER, count))
+
 
 class Vnni(Dot):
+    """LLVM encodes it for AVX-512 or for AVX-VNNI, whichever the target has."""
+
     def add(self, total: Expr, codes: Expr, quad: Expr) -> Expr:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * width(total)}"
         return T.call_llvm_pure_intrin(str(total.ty.dtype), name, total, _bytes(codes), _bytes(quad))
 
 
 class Avx2Bytes(Dot):
-    needs_offset = False
+    leaves_zero_point = False
 
     def add(self, total: Expr, codes: Expr, quad: Expr) -> Expr:
         # Moving each weight's sign to its activation keeps the pairs from saturating.
@@ -57,6 +64,18 @@ class Avx2Nibbles(Dot):
         return _avx2_widen(total) + offset
 
 
+class ArmNibbles(Dot):
+    def add(self, total: Expr, codes: Expr, quad: Expr) -> Expr:
+        return T.call_llvm_pure_intrin("int32x4", "llvm.aarch64.neon.sdot", total, _bytes(codes), _bytes(quad))
+
+
+class ArmBytes(ArmNibbles):
+    leaves_zero_point = False
+
+    def add(self, total: Expr, codes: Expr, quad: Expr) -> Expr:
+        return super().add(total, _levels(codes), quad)
+
+
 class PortableNibbles(Dot):
     def add(self, total: Expr, codes: Expr, quad: Expr) -> Expr:
         count = width(total)
@@ -65,16 +84,20 @@ class PortableNibbles(Dot):
         low, high = _halves(even_weights * even_inputs + odd_weights * odd_inputs, 32, count)
         return total + low + high
 
+    def scaled(self, total: Expr, scales: Expr) -> Expr:
+        """The same value, for a processor that cannot fuse."""
+        return (view(total, "float32", width(total)) - splat(ROUNDER, width(total))) * scales
+
 
 class PortableBytes(PortableNibbles):
-    needs_offset = False
+    leaves_zero_point = False
 
     def add(self, total: Expr, codes: Expr, quad: Expr) -> Expr:
         return super().add(total, _levels(codes), quad)
 
 
 def _bytes(vector: Expr) -> Expr:
-    return view(vector, "int8", 4 * width(vector))
+    return vector if "int8" in str(vector.ty.dtype) else view(vector, "int8", 4 * width(vector))
 
 
 def _levels(codes: Expr) -> Expr:

@@ -7,7 +7,18 @@ import numpy as np
 from tvm.tirx.script import builder as T
 
 from engine_worker.kernels.cpu.processors import Processor
-from engine_worker.kernels.cpu.vectors import Sums, convert, fma, lanes, nearest_int, reduce, splat, view, width
+from engine_worker.kernels.cpu.vectors import (
+    ROUNDER_BITS,
+    Sums,
+    convert,
+    fma,
+    lanes,
+    nearest_int,
+    reduce,
+    splat,
+    view,
+    width,
+)
 from engine_worker.kernels.ir import Buffer, Expr, let, loop, store
 from engine_worker.kernels.layouts import (
     INPUT_OFFSET,
@@ -97,8 +108,8 @@ class Codes:
         levels = let(nearest_int(values * splat(T.float32(127) / T.max(peak, T.float32(1e-30)), GROUP)))
         store(inputs, [row, group, lanes(0, QUADS)], view(convert(levels, "int8"), "int32", QUADS))
         store(inputs, [row, group, INPUT_SCALE], T.reinterpret("int32", peak * T.float32(1 / 127)))
-        offset = reduce("add", levels) * -zero_point(self._bits) if self._dot.needs_offset else T.int32(0)
-        store(inputs, [row, group, INPUT_OFFSET], offset)
+        offset = reduce("add", levels) * -zero_point(self._bits) if self._dot.leaves_zero_point else T.int32(0)
+        store(inputs, [row, group, INPUT_OFFSET], offset + ROUNDER_BITS)
 
     def accumulate(self, sums: Sums, inputs: Buffer, rows: list[Expr], block: Block, outputs: list[Expr]) -> None:
         def spread(row: Expr, at: Expr) -> Expr:
@@ -118,8 +129,8 @@ class Codes:
         for r, row in enumerate(rows):
             input_scale = view(spread(row, INPUT_SCALE), "float32", self._lanes)
             for v, weight_scale in enumerate(weight_scales):
-                total = convert(self._dot.finish(totals[r, v], spread(row, INPUT_OFFSET)), "float32")
-                sums[r, v] = fma(total, weight_scale * input_scale, sums[r, v])
+                total = self._dot.finish(totals[r, v], spread(row, INPUT_OFFSET))
+                sums[r, v] = fma(self._dot.scaled(total, weight_scale), input_scale, sums[r, v])
 
     def _codes(self, block: Block, word: Expr, part: int, output: Expr) -> Expr:
         words = view(block[lanes((word * TILE + output) * 4, 4 * self._lanes)], "int32", self._lanes)

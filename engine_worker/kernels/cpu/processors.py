@@ -25,6 +25,7 @@ class Processor:
         return Target({"kind": "llvm", **self.llvm_options})
 
 
+_X86_64 = "x86_64-linux-gnu"
 _X86_64_V3 = frozenset({"avx2", "fma", "f16c", "bmi1", "bmi2", "movbe"})
 _X86_64_V4 = _X86_64_V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 
@@ -33,7 +34,7 @@ PROCESSORS = (
     Processor(
         name="avx512-vnni",
         flags=_X86_64_V4 | {"avx512_vnni"},
-        llvm_options={"mcpu": "x86-64-v4", "mattr": ["+avx512vnni"]},
+        llvm_options={"mtriple": _X86_64, "mcpu": "x86-64-v4", "mattr": ["+avx512vnni"]},
         dot_by_bits={8: dots.Vnni(), 4: dots.Vnni()},
         lanes=16,
         matmul_heights=(6, 4, 2, 1),
@@ -41,13 +42,33 @@ PROCESSORS = (
         attention_accumulators=24,
     ),
     Processor(
+        name="avx-vnni",
+        flags=_X86_64_V3 | {"avx_vnni"},
+        llvm_options={"mtriple": _X86_64, "mcpu": "x86-64-v3", "mattr": ["+avxvnni"]},
+        dot_by_bits={8: dots.Vnni(), 4: dots.Vnni()},
+        lanes=8,
+        matmul_heights=(8, 4, 2, 1),
+        matmul_accumulators=8,
+        attention_accumulators=6,
+    ),
+    Processor(
         name="avx2",
         flags=_X86_64_V3,
-        llvm_options={"mcpu": "x86-64-v3"},
+        llvm_options={"mtriple": _X86_64, "mcpu": "x86-64-v3"},
         dot_by_bits={8: dots.Avx2Bytes(), 4: dots.Avx2Nibbles()},
         lanes=8,
         matmul_heights=(8, 4, 1),
         matmul_accumulators=8,
+        attention_accumulators=6,
+    ),
+    Processor(
+        name="arm-dotprod",
+        flags=frozenset({"asimddp"}),
+        llvm_options={"mtriple": "aarch64-linux-gnu", "mattr": ["+neon", "+dotprod"]},
+        dot_by_bits={8: dots.ArmBytes(), 4: dots.ArmNibbles()},
+        lanes=4,
+        matmul_heights=(6, 3, 1),
+        matmul_accumulators=12,
         attention_accumulators=6,
     ),
     Processor(

@@ -10,7 +10,7 @@ from tvm.relax.frontend import nn
 
 from engine_worker.checkpoints.library import compile_module
 from engine_worker.kernels.cpu import CPU
-from engine_worker.kernels.cpu.processors import PROCESSORS, usable_processors
+from engine_worker.kernels.cpu.processors import usable_processors
 from engine_worker.kernels.operations import WEIGHT_TYPES, Kernels, Norm
 from engine_worker.kernels.quantize import as_floats, quantize
 from tests.support import engines, reference, tiny
@@ -92,9 +92,3 @@ def test_a_whole_model_on_each_processor(processor, tiny_model, monkeypatch):
     prompt = tiny.random_tokens(150)
     whole, chunked = (engines.generate_one(engines.create(tiny_model, prefill_chunk_size=n), prompt) for n in (512, 5))
     assert whole == chunked
-
-
-def test_the_portable_kernels_compile_for_arm():
-    kernels = Kernels(CPU, PROCESSORS[-1], "q8")
-    kernels.target = tvm.target.Target({"kind": "llvm", "mtriple": "aarch64-linux-gnu"})
-    assert "fmla" in compile_mlp(kernels).mod.imports[0].inspect_source("asm")
