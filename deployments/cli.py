@@ -1,9 +1,7 @@
 """The `shardserve` command."""
 
 import asyncio
-import inspect
 import json
-from collections.abc import Callable
 from dataclasses import asdict, astuple
 from enum import StrEnum
 from typing import Annotated, Any, NoReturn
@@ -14,6 +12,7 @@ from pydantic import ValidationError
 from rich.table import Column, Table
 
 from deployments.bench import WORKLOADS, BenchError, measure
+from deployments.flags import takes_settings
 from deployments.logs import show_logs
 from deployments.server import StartupError, serve_until_signalled
 from deployments.settings import ServeSettings
@@ -24,27 +23,8 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 WorkloadName = StrEnum("WorkloadName", list(WORKLOADS))  # type: ignore[misc]
 
 
-def _takes_every_setting(command: Callable[..., None]) -> Callable[..., None]:
-    """Replaces a command's `**settings` with a parameter for each field of `ServeSettings`."""
-    settings = [
-        inspect.Parameter(
-            name,
-            inspect.Parameter.KEYWORD_ONLY,
-            annotation=field.annotation,
-            default=typer.Argument(help=field.description)
-            if field.is_required()
-            else typer.Option(field.default, help=field.description),
-        )
-        for name, field in ServeSettings.model_fields.items()
-    ]
-    *own, _ = inspect.signature(command).parameters.values()
-    command.__signature__ = inspect.Signature([*own, *settings])  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in [*own, *settings]}
-    return command
-
-
 @app.command()
-@_takes_every_setting
+@takes_settings(*ServeSettings.model_fields)
 def serve(
     host: Annotated[str, typer.Option(help="Address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535, help="Port to listen on.")] = 8000,

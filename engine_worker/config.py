@@ -1,11 +1,12 @@
 """Settings of an engine."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import platformdirs
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+from pydantic import ConfigDict, Field, PositiveInt, model_validator
 
+from engine_worker.mlc_settings import MlcSettings
 from engine_worker.scheduling.step import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, PAGE
 
 DEVICE_PATTERN = r"^(auto|cpu|cuda(:[0-9]+)?)$"
@@ -13,12 +14,13 @@ DEVICE_PATTERN = r"^(auto|cpu|cuda(:[0-9]+)?)$"
 Quantization = Literal["q0f32", "q0f16", "q0bf16", "q8", "q4"]
 
 
-class EngineConfig(BaseModel):
-    """`mode` fills in the limits that are left unset."""
+class EngineConfig(MlcSettings):
+    """`mode` fills in the limits that are left unset. None means unset, for any field."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    model: str = Field(min_length=1, description="A folder, a config file in one, owner/name or HF://owner/name.")
+    model: str = ""  # may be left for `MLCEngine` to fill in
+    model_lib: str | None = Field(default=None, description="A folder from `shardserve compile`, for its libraries.")
     revision: str | None = Field(default=None, description="Branch, tag or commit of a model on the Hub.")
     quantization: Quantization | None = Field(
         default=None, description="Format of the weights. Unset, it is q8 on a CPU and the checkpoint's own on a GPU."
@@ -45,6 +47,14 @@ class EngineConfig(BaseModel):
     tensor_cores: bool = Field(default=True, description="Use a GPU's tensor cores.")
     cuda_graphs: bool = Field(default=True, description="Replay decode steps as CUDA graphs.")
     cache_dir: Path | None = Field(default=None, description="Where compiled libraries and quantized weights are kept.")
+    verbose: bool = True  # whether `MLCEngine` shows the log
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_unset(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {name: value for name, value in given.items() if value is not None or name not in cls.model_fields}
 
     @property
     def shards(self) -> int:

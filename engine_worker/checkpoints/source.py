@@ -59,7 +59,7 @@ def find_checkpoint(config: EngineConfig) -> Checkpoint:
     """Fetches everything but the weights."""
     with loading("model discovery"):
         path, snapshot = Path(config.model).expanduser().absolute(), None
-        if path.exists():
+        if config.model and path.exists():
             folder = path if path.is_dir() else path.parent
         else:
             snapshot = fetch_snapshot(_repository(config.model), config.revision, SMALL_FILES, config.cache_root)
