@@ -13,7 +13,7 @@ execute_process(
   OUTPUT_VARIABLE tvm_ffi_ROOT)
 find_package(tvm_ffi CONFIG REQUIRED)
 
-add_library(shardserve_native SHARED collectives.cc thread_pool.cc trace_recorder.cc)
+add_library(shardserve_native SHARED collectives.cc sampler.cc thread_pool.cc trace_recorder.cc)
 target_compile_options(shardserve_native PRIVATE -Wall)
 target_link_libraries(shardserve_native PRIVATE tvm_ffi::header tvm_ffi::shared Threads::Threads ${CMAKE_DL_LIBS})
 install(TARGETS shardserve_native DESTINATION engine_worker)

@@ -1,13 +1,25 @@
 """Samples from logits that lie in a GPU's memory."""
 
+import numpy as np
 import tvm
 from tvm_ffi import Tensor
 
 from engine_worker.kernels.gpu.sampling import read_samples
-from engine_worker.sampling.sampler import Draw, Sample
+from engine_worker.sampling.host import without_padding
+from engine_worker.sampling.sampler import Draw, Sample, sample
 
 
 def sample_on_gpu(
     vm: tvm.relax.VirtualMachine, logits: list[Tensor], vocab_size: int, draws: list[Draw], table: Tensor
 ) -> list[Sample | None]:
-    return read_samples(vm["sample"](logits, table).numpy(), draws)
+    """Where a draw is made depends on the draw alone, because the device and the host round differently."""
+    samples = read_samples(vm["sample"](logits, table).numpy(), draws)
+    for number, draw in enumerate(draws):
+        if draw.needs_host:
+            samples[number] = sample(without_padding([_row(part, draw.row) for part in logits], vocab_size), draw)
+    return samples
+
+
+def _row(logits: Tensor, row: int) -> np.ndarray:
+    columns = logits.shape[1]
+    return logits._create_view((columns,), "float32", 4 * row * columns).numpy()

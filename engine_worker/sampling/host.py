@@ -8,5 +8,11 @@ from engine_worker.sampling.sampler import Draw, Sample, sample
 
 def sample_on_host(logits: list[Tensor], vocab_size: int, draws: list[Draw]) -> list[Sample | None]:
     """`logits` has each rank's columns."""
-    parts = [np.from_dlpack(part) for part in logits]
-    return [sample(np.concatenate([part[draw.row] for part in parts])[:vocab_size], draw) for draw in draws]
+    parts = without_padding([np.from_dlpack(part) for part in logits], vocab_size)
+    return [sample([part[draw.row] for part in parts], draw) for draw in draws]
+
+
+def without_padding(parts: list[np.ndarray], vocab_size: int) -> list[np.ndarray]:
+    """The last rank's columns go past the vocabulary, to the end of a group."""
+    *others, last = parts
+    return [*others, last[..., : vocab_size - sum(part.shape[-1] for part in others)]]

@@ -1,12 +1,23 @@
-"""Picks a token from one row of logits. Nothing here has state, so the pick depends only on the arguments."""
+"""Picks a token from one row of logits. The pick depends only on the arguments."""
 
 import hashlib
+import math
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import tvm_ffi
 
-DRAW_FIELDS = 5
+import engine_worker.native  # noqa: F401
+
+DRAW_FIELDS = 7
 COLDEST = 1e-30  # below this, a temperature means greedy
+
+_draw_token = tvm_ffi.get_global_func("shardserve.draw_token")
+_log_total = tvm_ffi.get_global_func("shardserve.log_total")
+_likeliest_tokens = tvm_ffi.get_global_func("shardserve.likeliest_tokens")
+_scratch = threading.local()
 
 
 @dataclass(frozen=True)
@@ -19,37 +30,53 @@ class Draw:
     top_p: float
     uniform: float
     top_logprobs: int | None  # None asks for no logprobs at all
+    top_k: int = 0
+    min_p: float = 0
+    steer: Callable[[np.ndarray], None] | None = None  # changes a copy of the row before the pick
+    known_token: int | None = None  # of a prompt: it is scored, and nothing is picked
 
     @property
     def is_greedy(self) -> bool:
-        return self.temperature < COLDEST or self.top_p < COLDEST
+        return self.temperature < COLDEST or self.top_p < COLDEST or self.top_k == 1
+
+    @property
+    def needs_host(self) -> bool:
+        return self.steer is not None or self.known_token is not None
+
+    def settings(self) -> tuple[float, int, float, float, float]:
+        """Within what float32 holds."""
+        temperature = 0 if self.is_greedy else min(self.temperature, 1 / COLDEST)
+        return temperature, min(self.top_k, 2**24), self.top_p, self.min_p, self.uniform
 
     def fields(self) -> tuple[float, ...]:
-        """As a sampling kernel reads it, in float32."""
-        temperature = 0 if self.is_greedy else min(self.temperature, 1 / COLDEST)
-        return self.row, self.top_logprobs or 0, temperature, self.top_p, self.uniform
+        """As a sampling kernel reads it."""
+        return self.row, self.top_logprobs or 0, *self.settings()
 
 
 @dataclass(frozen=True)
 class Sample:
-    """Logprobs are from the model's own distribution, before temperature and `top_p`."""
+    """Logprobs are from the model's own distribution, before anything that a request does to it."""
 
     token_id: int
     logprob: float | None
     top_logprobs: list[tuple[int, float]]
 
 
-def sample(logits: np.ndarray, draw: Draw) -> Sample | None:
-    """None if the logits are not finite."""
-    token = int(logits.argmax())  # a NaN, if there is one
-    if not (np.isfinite(logits[token]) and np.isfinite(logits.min())):
+def sample(parts: list[np.ndarray], draw: Draw) -> Sample | None:
+    """`parts` make up the row, side by side. None if the logits are not finite."""
+    if (token := _likeliest(parts)) is None:
         return None
-    if not draw.is_greedy:
-        weights = np.exp((logits.astype(np.float64) - logits[token]) / draw.temperature)
-        if draw.top_p < 1:
-            weights[weights < _nucleus_floor(weights, draw.top_p)] = 0
-        cumulative = weights.cumsum()
-        token = int(cumulative.searchsorted(draw.uniform * cumulative[-1], side="right"))
+    if draw.is_greedy and draw.top_logprobs is None and not draw.needs_host:
+        return Sample(token, None, [])
+    logits = steered = parts[0] if len(parts) == 1 else _copy(parts, "joined")
+    if draw.steer is not None:
+        steered = _copy(parts, "steered")
+        draw.steer(steered)
+        token = int(steered.argmax())
+    if draw.known_token is not None:
+        token = draw.known_token
+    elif not draw.is_greedy and math.isfinite(peak := steered.item(token)):
+        token = _draw_token(steered, peak, *draw.settings())
     return Sample(token, None, []) if draw.top_logprobs is None else scored(logits, token, draw.top_logprobs)
 
 
@@ -60,17 +87,30 @@ def uniform(seed: int, choice: int, position: int) -> float:
 
 
 def scored(logits: np.ndarray, token: int, top: int) -> Sample:
-    shifted = logits - logits.max()
-    shifted -= np.log(np.exp(shifted).sum(dtype=np.float64))
-    top = min(top, len(shifted))
-    candidates = np.flatnonzero(shifted >= np.partition(shifted, -top)[-top]) if top else np.empty(0, int)
-    ranked = candidates[np.argsort(-shifted[candidates], kind="stable")[:top]]
-    return Sample(token, float(shifted[token]), [(int(other), float(shifted[other])) for other in ranked])
+    peak = float(logits.max())
+    log_total = _log_total(logits, peak)
+
+    def logprob(token: int) -> float:
+        return logits.item(token) - peak - log_total
+
+    return Sample(token, logprob(token), [(other, logprob(other)) for other in _likeliest_tokens(logits, top)])
 
 
-def _nucleus_floor(weights: np.ndarray, top_p: float) -> float:
-    """The least weight among the likeliest tokens that together hold `top_p` of the total."""
-    total = weights.sum()
-    # Tokens this light add up to less than what is cut off, so they need no sorting.
-    ranked = np.sort(weights[weights >= (1 - top_p) * total / len(weights) / 2])[::-1]
-    return float(ranked[min(ranked.cumsum().searchsorted(top_p * total), len(ranked) - 1)])
+def _likeliest(parts: list[np.ndarray]) -> int | None:
+    token, peak, start = 0, -math.inf, 0
+    for part in parts:
+        best = int(part.argmax())  # a NaN, if there is one
+        if not (math.isfinite(part.item(best)) and math.isfinite(part.min())):
+            return None
+        if part.item(best) > peak:
+            token, peak = start + best, part.item(best)
+        start += len(part)
+    return token
+
+
+def _copy(parts: list[np.ndarray], purpose: str) -> np.ndarray:
+    """Lasts until this thread's next copy for the same purpose."""
+    rows, size = vars(_scratch), sum(map(len, parts))
+    if len(rows.get(purpose, ())) != size:
+        rows[purpose] = np.empty(size, np.float32)
+    return np.concatenate(parts, out=rows[purpose])

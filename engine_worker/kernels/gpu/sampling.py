@@ -47,7 +47,7 @@ def join_columns(*buffers: Buffer) -> None:
 
 def pick_tokens(vocab_size: int, logits: Buffer, draws: Buffer, out: Buffer) -> None:
     with launch(THREADS, draws.shape[0]) as (thread, number):
-        row, top, temperature, top_p, uniform = (let(draws[number, field]) for field in range(DRAW_FIELDS))
+        row, top, temperature, top_k, top_p, min_p, uniform = (let(draws[number, n]) for n in range(DRAW_FIELDS))
         block = _Row(vocab_size, lambda token: logits[index(T.Cast("int32", row)), token], thread)
         logit = block.logit
 
@@ -67,10 +67,13 @@ def pick_tokens(vocab_size: int, logits: Buffer, draws: Buffer, out: Buffer) -> 
 
         block.rank(T.max(index(T.Cast("int32", top)), index(1)), write_ranked)
 
-        def weight(token: Expr) -> Expr:
-            return T.exp((logit(token) - peak) / temperature)
-
         with when(temperature > 0):
+            reach = block.top_k_reach(peak, top_k)
+
+            def weight(token: Expr) -> Expr:
+                below = let(peak - logit(token))
+                return _at_least(T.exp(-below / temperature), min_p) * _flag(below <= reach)
+
             block.draw(weight, block.nucleus_floor(weight, top_p), uniform, lambda token: write(0, token))
 
 
@@ -114,17 +117,23 @@ class _Row:
             store(last_token, [0], index(T.Cast("int32", first)))
             found(rank, last_token[0])
 
+    def top_k_reach(self, peak: Expr, top_k: Expr) -> Expr:
+        """How far the k-th likeliest token lies below the peak."""
+
+        def has_too_few(reach: Expr) -> Expr:
+            return self.fold(operator.add, 0.0, lambda token: _flag(peak - self.logit(token) < reach)) < top_k
+
+        is_on = let(T.And(top_k > 0, top_k < self.size))
+        return let(T.Select(is_on, _largest(has_too_few, T.Select(is_on, index(31), index(0))), T.float32(-LOWEST)))
+
     def nucleus_floor(self, weight: Callable[[Expr], Expr], top_p: Expr) -> Expr:
-        """The largest floor that keeps `top_p` of the total weight, found bit by bit in place of a sort."""
-        bits = local(1, dtype="int32")
-        store(bits, [0], T.int32(0))
+        """The largest floor that keeps `top_p` of the total weight."""
         wanted = let(top_p * self.fold(operator.add, 0.0, weight))
-        with loop(T.Select(top_p < 1, index(30), index(0))) as turn:
-            trial = let(bits[0] | T.int32(1) << T.Cast("int32", 29 - turn))
-            floor = let(T.reinterpret("float32", trial))
-            kept = self.fold(operator.add, 0.0, lambda token: _at_least(weight(token), floor))
-            store(bits, [0], T.Select(kept >= wanted, trial, bits[0]))
-        return let(T.reinterpret("float32", let(bits[0])))
+
+        def keeps_enough(floor: Expr) -> Expr:
+            return self.fold(operator.add, 0.0, lambda token: _at_least(weight(token), floor)) >= wanted
+
+        return _largest(keeps_enough, T.Select(top_p < 1, index(30), index(0)))
 
     def draw(self, weight: Callable[[Expr], Expr], floor: Expr, uniform: Expr, found: Callable[[Expr], None]) -> None:
         """Each thread adds up a stretch of tokens. The first then finds the stretch, and the token within it."""
@@ -144,6 +153,16 @@ class _Row:
             offset, _ = _walk(stretch, lambda offset: kept(owner * stretch + offset), rest)
             found(owner * stretch + offset)
         barrier()
+
+
+def _largest(holds: Callable[[Expr], Expr], bit_count: Expr) -> Expr:
+    """The largest float of so many low bits for which something holds, found bit by bit in place of a sort."""
+    bits = local(1, dtype="int32")
+    store(bits, [0], T.int32(0))
+    with loop(bit_count) as turn:
+        trial = let(bits[0] | T.int32(1) << T.Cast("int32", bit_count - 1 - turn))
+        store(bits, [0], T.Select(holds(let(T.reinterpret("float32", trial))), trial, bits[0]))
+    return let(T.reinterpret("float32", let(bits[0])))
 
 
 def _at_least(value: Expr, floor: Expr) -> Expr:

@@ -12,7 +12,7 @@ from engine_worker.config import EngineConfig
 from engine_worker.devices.self_check import check_tensor_cores
 from engine_worker.kernels.gpu import sampling
 from engine_worker.kernels.operations import WEIGHT_TYPES
-from engine_worker.sampling.sampler import Draw, sample
+from engine_worker.sampling.sampler import DRAW_FIELDS, Draw, sample
 from tests.support import gpu_checks, pocl
 
 pytestmark = [
@@ -57,22 +57,23 @@ def test_the_sampling_kernel_agrees_with_the_host():
         def run(self, logits, draws):
             return sampling.sample(logits, draws, vocab_size=1000)
 
-    spec = {"logits": [nn.spec.Tensor([4, 512], "float32")] * 2, "draws": nn.spec.Tensor(["draws", 5], "float32")}
+    table_spec = nn.spec.Tensor(["draws", DRAW_FIELDS], "float32")
+    spec = {"logits": [nn.spec.Tensor([4, 512], "float32")] * 2, "draws": table_spec}
     run = tvm.relax.VirtualMachine(pocl.build(Sampler().export_tvm({"run": spec})[0]), tvm.cpu())["run"]
     random = np.random.default_rng(0)
     logits = 3 * random.standard_normal((4, 1024), np.float32)
     logits[:, 1000:], logits[1, [7, 900]], logits[2, 5], logits[3, 999] = 99, 20, np.nan, -np.inf
     settings = [(0, 1), (1, 1), (0.7, 0.9), (2, 0.3), (1e-20, 1), (1e300, 1), (1, 0)]
     draws = [
-        Draw("id", row, temperature, top_p, random.random(), top)
+        Draw("id", row, temperature, top_p, random.random(), top, top_k, min_p)
         for row in range(4)
         for temperature, top_p in settings
-        for top in (None, 0, 20)
+        for top, top_k, min_p in [(None, 0, 0), (0, 2, 0), (20, 0, 0.05), (1, 40, 0.01), (0, 1000, 0)]
     ]
     table = np.array([draw.fields() for draw in draws], np.float32)
     results = run([tvm.runtime.tensor(part.copy()) for part in np.hsplit(logits, 2)], tvm.runtime.tensor(table))
     for draw, ours in zip(draws, sampling.read_samples(results.numpy(), draws), strict=True):
-        expected = sample(logits[draw.row, :1000], draw)
+        expected = sample([logits[draw.row, :1000]], draw)
         if expected is None:
             assert ours is None
         else:

@@ -1,5 +1,9 @@
+import tracemalloc
+
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from engine_worker.sampling.sampler import Draw, sample, uniform
 
@@ -7,12 +11,12 @@ PROBABILITIES = np.array([0.1, 0.5, 0.05, 0.2, 0.15])
 LOGITS = np.log(PROBABILITIES).astype(np.float32) + 3
 
 
-def draw(number=0.5, temperature=1.0, top_p=1.0, top_logprobs=None):
-    return Draw("id", 0, temperature, top_p, number, top_logprobs)
+def draw(number=0.5, temperature=1.0, top_p=1.0, top_logprobs=None, **options):
+    return Draw("id", 0, temperature, top_p, number, top_logprobs, **options)
 
 
 def frequencies(**options):
-    tokens = [sample(LOGITS, draw(uniform(1, 0, position), **options)).token_id for position in range(5000)]
+    tokens = [sample([LOGITS], draw(uniform(1, 0, position), **options)).token_id for position in range(5000)]
     return np.bincount(tokens, minlength=5) / 5000
 
 
@@ -24,6 +28,10 @@ def frequencies(**options):
         ({"temperature": 1e300}, np.ones(5)),
         ({"top_p": 0.8}, PROBABILITIES * [0, 1, 0, 1, 1]),
         ({"top_p": 0.6}, PROBABILITIES * [0, 1, 0, 1, 0]),
+        ({"top_k": 3}, PROBABILITIES * [0, 1, 0, 1, 1]),
+        ({"top_k": 2, "temperature": 1e300}, np.array([0, 1, 0, 1, 0])),
+        ({"min_p": 0.25}, PROBABILITIES * [0, 1, 0, 1, 1]),
+        ({"top_k": 3, "top_p": 0.8}, PROBABILITIES * [0, 1, 0, 1, 0]),
     ],
 )
 def test_draws_follow_the_distribution(options, weights):
@@ -46,11 +54,49 @@ def test_seed_choice_and_position_each_change_the_draw():
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 def test_logits_that_are_not_finite_are_refused(value):
-    assert sample(np.array([1, value, 2], np.float32), draw(temperature=0)) is None
+    assert sample([LOGITS, np.array([1, value, 2], np.float32)], draw(temperature=0)) is None
 
 
 def test_logprobs():
-    picked = sample(LOGITS, draw(0.62, top_logprobs=2))
+    picked = sample([LOGITS], draw(0.62, top_logprobs=2))
     assert (picked.token_id, picked.logprob) == (2, pytest.approx(np.log(0.05)))
     assert picked.top_logprobs == [(1, pytest.approx(np.log(0.5))), (3, pytest.approx(np.log(0.2)))]
-    assert sample(LOGITS, draw(top_logprobs=0)).top_logprobs == []
+    assert sample([LOGITS], draw(top_logprobs=0)).top_logprobs == []
+
+
+def by_sorting(logits, each):
+    weights = np.exp((logits.astype(np.float64) - logits.max()) / each.temperature)
+    weights[(logits < np.sort(logits)[-min(each.top_k, len(logits))]) | (weights < each.min_p)] = 0
+    ranked = np.sort(weights)[::-1]
+    if each.top_p < 1:
+        weights[weights < ranked[ranked.cumsum().searchsorted(each.top_p * ranked.sum())]] = 0
+    return weights.cumsum().searchsorted(each.uniform * weights.sum(), side="right")
+
+
+@given(
+    st.integers(1, 3000),
+    st.sampled_from([0.3, 1, 5]),
+    st.sampled_from([0, 2, 50, 2000]),
+    st.sampled_from([0.11, 0.93, 1]),
+    st.sampled_from([0, 0.02]),
+)
+def test_agrees_with_sorting_the_row(size, temperature, top_k, top_p, min_p):
+    random = np.random.default_rng(size)
+    logits = (3 * random.standard_normal(size, np.float32)).round(1)  # with ties
+    each = draw(random.random(), temperature, top_p, 20, top_k=top_k, min_p=min_p)
+    picked = sample(np.array_split(logits, min(size, 3)), each)
+    logprobs = logits - np.log(np.exp(logits.astype(np.float64)).sum())
+    likeliest = np.argsort(-logits, kind="stable")[:20]
+    assert picked.token_id == by_sorting(logits, each)
+    assert picked.top_logprobs == [(token, pytest.approx(logprobs[token], abs=1e-5)) for token in likeliest]
+
+
+@pytest.mark.parametrize("each", [draw(temperature=0), draw(top_p=0.9, top_k=50, top_logprobs=5)])
+def test_a_steady_step_allocates_no_row(each):
+    parts = np.split(np.random.default_rng(0).standard_normal(100_000, np.float32), 2)
+    sample(parts, each)
+    tracemalloc.start()
+    sample(parts, each)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20_000
