@@ -18,7 +18,8 @@ from deployments.server import StartupError, serve_until_signalled
 from deployments.settings import ServeSettings
 from engine_worker.errors import LoadError, describe
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+# Plain help, because the boxed kind cuts long flags short.
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 WorkloadName = StrEnum("WorkloadName", list(WORKLOADS))  # type: ignore[misc]
 

@@ -75,7 +75,7 @@ def _overrides(text: str) -> list[tuple[str, str]]:
 
 def _items(name: str, given: Any) -> list[Any]:
     """A flag may be repeated, and each value is one item or a JSON list."""
-    items = []
+    items: list[Any] = []
     for value in given if isinstance(given, list | tuple) else [given]:
         try:
             items += json.loads(value) if isinstance(value, str) and value.lstrip().startswith("[") else [value]
