@@ -17,8 +17,7 @@ from engine_worker.kernels.layouts import TILE, WeightFormat
 from engine_worker.kernels.quantize import Weights
 from engine_worker.models.layout import GROUP
 
-# For each quantization, the layers' weights and the vocabulary's: a float type, or the bits of a code.
-# Errors in the vocabulary go straight into the logits, so it never has fewer than eight bits.
+# For each quantization, the usual weights and the sensitive ones: a float type, or the bits of a code.
 WEIGHT_TYPES: dict[str, tuple[str | int, str | int]] = {
     "q0f32": ("float32", "float32"),
     "q0f16": ("float16", "float16"),
@@ -96,11 +95,11 @@ class Kernels:
         self.quantization, self.sample = quantization, backend.sample
         self.cache_dtype = "float32" if quantization == "q0f32" else "float16"
         self._backend, self._hardware = backend, hardware
-        self._layer_format, self._vocabulary_format = (backend.format(hardware, k) for k in WEIGHT_TYPES[quantization])
+        self._usual_format, self._sensitive_format = (backend.format(hardware, k) for k in WEIGHT_TYPES[quantization])
 
-    def matrix(self, outputs: int, inputs: int, *, is_vocabulary: bool = False) -> nn.Parameter:
+    def matrix(self, outputs: int, inputs: int, *, is_sensitive: bool = False) -> nn.Parameter:
         """A parameter for a packed matrix. Its first axis counts groups of outputs."""
-        size, dtype = (self._vocabulary_format if is_vocabulary else self._layer_format).block
+        size, dtype = (self._sensitive_format if is_sensitive else self._usual_format).block
         return nn.Parameter((outputs // TILE, inputs // GROUP, size), dtype)
 
     def pack(self, matrix: nn.Parameter, values: Weights) -> np.ndarray:
@@ -153,4 +152,4 @@ class Kernels:
         return ir.call(self._backend.sum_parts, (), [nn.op.wrap_nested(parts, "parts")], part.shape)
 
     def _format_of(self, matrix: nn.Tensor) -> WeightFormat:
-        return self._layer_format if matrix.shape[2] == self._layer_format.block[0] else self._vocabulary_format
+        return self._usual_format if matrix.shape[2] == self._usual_format.block[0] else self._sensitive_format

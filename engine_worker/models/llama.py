@@ -33,7 +33,11 @@ class LlamaLayer(nn.Module):
             Cut.of_rows(f"{name}.mlp.up_proj.weight", mlp_shape, part.intermediate),
             interleaved=True,
         )
-        self.down = declare.matrix(Cut.of_columns(f"{name}.mlp.down_proj.weight", mlp_shape[::-1], part.intermediate))
+        self.down = declare.matrix(
+            Cut.of_columns(f"{name}.mlp.down_proj.weight", mlp_shape[::-1], part.intermediate),
+            # In four bits, these few would cause a sixth of the whole model's error.
+            is_sensitive=number < config.num_hidden_layers // 8 or number == config.num_hidden_layers - 1,
+        )
 
 
 class Llama(nn.Module):
@@ -44,7 +48,7 @@ class Llama(nn.Module):
 
         def vocabulary(name: str) -> nn.Parameter:
             cut = Cut.of_rows(name, (config.vocab_size, config.hidden_size), part.vocabulary)
-            return declare.matrix(cut, is_vocabulary=True)
+            return declare.matrix(cut, is_sensitive=True)  # its errors go straight into the logits
 
         embedding = "model.embed_tokens.weight"
         self.embedding = vocabulary(embedding) if part.place.is_first_stage else None

@@ -47,10 +47,10 @@ class Parameters:
         self._kernels = kernels
         self._sources: dict[int, MatrixSource | VectorSource] = {}
 
-    def matrix(self, *cuts: Cut, interleaved: bool = False, is_vocabulary: bool = False) -> nn.Parameter:
+    def matrix(self, *cuts: Cut, interleaved: bool = False, is_sensitive: bool = False) -> nn.Parameter:
         outputs, inputs = sum(len(cut.rows) for cut in cuts), len(cuts[0].columns)
         assert outputs % GROUP == 0 and inputs % GROUP == 0
-        parameter = self._kernels.matrix(outputs, inputs, is_vocabulary=is_vocabulary)
+        parameter = self._kernels.matrix(outputs, inputs, is_sensitive=is_sensitive)
         return self._declare(parameter, MatrixSource(cuts, interleaved))
 
     def vector(self, name: str, size: int) -> nn.Parameter:
