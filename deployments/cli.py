@@ -1,9 +1,14 @@
-"""The `shardserve` command."""
+"""The `shardserve` command. TVM takes seconds to import, so only the commands that need it do."""
 
 import asyncio
 import json
+import shlex
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, astuple
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import rich
@@ -22,6 +27,16 @@ from engine_worker.errors import LoadError, describe
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 WorkloadName = StrEnum("WorkloadName", list(WORKLOADS))  # type: ignore[misc]
+COMPILE_SETTINGS = (
+    "model",
+    "revision",
+    "quantization",
+    "tensor_parallel_shards",
+    "pipeline_parallel_stages",
+    "device",
+    "tensor_cores",
+    "cache_dir",
+)
 
 
 @app.command()
@@ -33,14 +48,49 @@ def serve(
 ) -> None:
     """Serve MODEL behind an OpenAI-compatible API. Starts Ray, unless a cluster is running."""
     show_logs()
-    try:
+    with _plain_errors(), suppress(KeyboardInterrupt):
         serve_until_signalled(ServeSettings(**settings).pinned(), host, port)
-    except ValidationError as error:
-        _fail(describe(error))
-    except (StartupError, LoadError, ValueError, ConnectionError) as error:
-        _fail(str(error))
-    except KeyboardInterrupt:
-        pass
+
+
+@app.command(name="compile")
+@takes_settings(*COMPILE_SETTINGS)
+def compile_model(
+    *,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write. It must be new or empty.")],
+    target: Annotated[
+        list[str] | None,
+        typer.Option(help="A kind of processor, such as avx2, or a GPU, such as sm_90. May be repeated."),
+    ] = None,
+    **settings: Any,
+) -> None:
+    """Write a folder that serves MODEL with no download and no compiler. Without --target, it is for this machine."""
+    from engine_worker.checkpoints.export import write_compiled_folder
+    from engine_worker.devices.choice import open_device, target_named
+
+    show_logs()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the partial folder is removed
+    with _plain_errors():
+        if target and (settings["device"] or settings["tensor_cores"] is not None):
+            raise ValueError("--target names the hardware, so leave out --device and --tensor-cores; see sm_90-plain")
+        targets = [target_named(name) for name in dict.fromkeys(target or [])]
+        pinned = ServeSettings(**settings).pinned()
+        config = pinned.engine_config()
+        manifest = write_compiled_folder(config, targets or open_device(pinned.device, config, 1).targets[:1], output)
+    print(f"Compiled in {manifest.quantization} for {', '.join(manifest.targets)}. To serve it:\n")
+    print(f"  shardserve serve {shlex.quote(str(output))}")
+
+
+@app.command()
+@takes_settings(*ServeSettings.model_fields)
+def validate(**settings: Any) -> None:
+    """Take MODEL through the six loading stages, without Ray, and say how each went."""
+    from deployments.validate import validate
+
+    show_logs()
+    with _plain_errors():
+        report = validate(ServeSettings(**settings))
+    print(report)
+    raise typer.Exit(1 if report.failure else 0)
 
 
 @app.command()
@@ -67,6 +117,16 @@ def bench(
     for name, result in results.items():
         table.add_row(name, *(f"{figure:.1f}" for figure in astuple(result)))
     rich.print(table)
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        _fail(describe(error))
+    except (StartupError, LoadError, ValueError, OSError) as error:
+        _fail(str(error))
 
 
 def _fail(message: str) -> NoReturn:

@@ -9,6 +9,7 @@ from pydantic.fields import FieldInfo
 from deployments.api_settings import ApiSettings
 from engine_worker.checkpoints.source import find_checkpoint
 from engine_worker.config import DEVICE_PATTERN, EngineConfig
+from engine_worker.errors import loading
 from engine_worker.models.layout import split_model
 
 # The settings that have another name in MLC-LLM's overrides.
@@ -42,16 +43,21 @@ class ServeSettings(ApiSettings, EngineConfig):
     def pinned(self) -> Self:
         """Checks these settings against the model, and makes them mean the same in every process at any time."""
         checkpoint = find_checkpoint(self)
-        snapshot = checkpoint.snapshot
-        split_model(checkpoint.model, self.pipeline_parallel_stages, self.tensor_parallel_shards)
-        return self.model_copy(
+        snapshot, compiled = checkpoint.snapshot, checkpoint.compiled
+        unset_layout = {"pipeline_parallel_stages", "tensor_parallel_shards"} - self.model_fields_set
+        settings = self.model_copy(
             update={
                 "model": f"HF://{snapshot.repository}" if snapshot else str(checkpoint.folder),
+                "model_lib": str(compiled.path) if compiled and self.model_lib else None,
                 "revision": snapshot and snapshot.commit,
                 "served_model_name": self.served_model_name or self.model,
                 "cache_dir": self.cache_dir and self.cache_dir.expanduser().absolute(),
+                **(compiled.manifest.model_dump(include=unset_layout) if compiled else {}),
             }
         )
+        with loading("model discovery"):
+            split_model(checkpoint.model, settings.pipeline_parallel_stages, settings.tensor_parallel_shards)
+        return settings
 
     def engine_config(self) -> EngineConfig:
         return EngineConfig(**self.model_dump(include=set(EngineConfig.model_fields)))

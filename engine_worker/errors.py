@@ -1,23 +1,56 @@
 """The two ways in which the engine says no."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Literal
 
 from pydantic import ValidationError
 
 Stage = Literal["model discovery", "library", "weights", "tokenizer", "KV cache", "inference"]
 
+# The stages in their order, each with what to do about a cause that brings no remedy of its own.
+REMEDIES: dict[Stage, str] = {
+    "model discovery": "correct that file or setting; a model is a folder or Hub repository with a config.json or "
+    "an mlc-chat-config.json",
+    "library": "check the device setting, that g++ or clang works, and that cache_dir can be written",
+    "weights": "copy or download the whole model again; it needs safetensors or MLC-LLM weights that fit its config, "
+    "and cache_dir needs room for them",
+    "tokenizer": "restore tokenizer.json, tokenizer_config.json and the chat template from the original model",
+    "KV cache": "change the limits that are named, or leave them unset; more free memory allows more",
+    "inference": "check the weights for NaNs and infinities, and try q0f32 in case a smaller float type overflows",
+}
+
+# Where it is set, `loading` adds to it the seconds that each stage takes.
+stage_seconds: ContextVar[dict[Stage, float] | None] = ContextVar("stage_seconds", default=None)
+
+
+class Fixable(ValueError):
+    """A cause for which the remedy is known."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(cause, remedy)
+        self.cause, self.remedy = cause, remedy
+
+    def __str__(self) -> str:
+        return f"{self.cause}; {self.remedy}"
+
+
+class NoCompiler(Fixable):
+    pass
+
 
 class LoadError(RuntimeError):
     """The engine could not start."""
 
-    def __init__(self, stage: Stage, cause: str) -> None:
-        super().__init__(stage, cause)
-        self.stage, self.cause = stage, cause
+    def __init__(self, stage: Stage, cause: str, remedy: str | None = None) -> None:
+        super().__init__(stage, cause, remedy)
+        self.stage, self.cause, self.remedy = stage, cause, remedy or REMEDIES[stage]
+        self._text = f"{cause}; {remedy}" if remedy else cause
 
     def __str__(self) -> str:
-        return f"loading failed at the {self.stage} stage: {self.cause}"
+        return f"loading failed at the {self.stage} stage: {self._text}"
 
 
 class RequestError(ValueError):
@@ -34,12 +67,20 @@ class RequestError(ValueError):
 @contextmanager
 def loading(stage: Stage) -> Iterator[None]:
     """Names the stage in whatever goes wrong inside."""
+    seconds, began = stage_seconds.get(), time.monotonic()
+    outer = stage_seconds.set(None)  # a stage within this one is not counted twice
     try:
         yield
     except LoadError:
         raise
+    except Fixable as error:
+        raise LoadError(stage, error.cause, error.remedy) from error
     except Exception as error:
         raise LoadError(stage, str(error) or type(error).__name__) from error
+    finally:
+        stage_seconds.reset(outer)
+        if seconds is not None:
+            seconds[stage] = seconds.get(stage, 0) + time.monotonic() - began
 
 
 def describe(error: ValidationError) -> str:

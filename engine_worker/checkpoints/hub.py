@@ -1,19 +1,25 @@
 """Downloads from the Hugging Face Hub, into its usual cache."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import httpx2
 import huggingface_hub
 from huggingface_hub.errors import (
+    GatedRepoError,
     HfHubHTTPError,
-    LocalEntryNotFoundError,
     OfflineModeIsEnabled,
+    RemoteEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
     RevisionResolutionError,
 )
 
 from engine_worker.checkpoints.progress import DownloadProgress
+from engine_worker.errors import Fixable
 
 logger = logging.getLogger(__name__)
 
@@ -27,15 +33,23 @@ class Snapshot:
     repository: str
     commit: str
 
-    def download(self, name: str, *, offline: bool = False) -> Path:
+    def download(self, name: str) -> None:
         """Asks nothing of the Hub if the file is here."""
-        path = huggingface_hub.hf_hub_download(
-            self.repository, name, revision=self.commit, local_files_only=offline, tqdm_class=DownloadProgress
-        )
-        return Path(path)
+        try:
+            with _explained(self.repository, self.commit):
+                huggingface_hub.hf_hub_download(
+                    self.repository, name, revision=self.commit, tqdm_class=DownloadProgress
+                )
+        except RemoteEntryNotFoundError as error:
+            raise FileNotFoundError(f"{self.repository} has no {name}") from error
+
+    def folder_of(self, names: list[str]) -> Path | None:
+        """The snapshot's folder, if any of these files is here."""
+        found = (huggingface_hub.try_to_load_from_cache(self.repository, name, revision=self.commit) for name in names)
+        return next((Path(path).parent for path in found if isinstance(path, str)), None)
 
     def has_locally(self, name: str) -> bool:
-        return isinstance(huggingface_hub.try_to_load_from_cache(self.repository, name, revision=self.commit), str)
+        return self.folder_of([name]) is not None
 
 
 def fetch_snapshot(repository: str, revision: str | None, wanted: list[str], cache_root: Path) -> Snapshot:
@@ -44,7 +58,8 @@ def fetch_snapshot(repository: str, revision: str | None, wanted: list[str], cac
         return pinned
     try:
         # The client's own way to resolve a revision has no timeout, so it goes second.
-        files = huggingface_hub.model_info(repository, revision=revision, timeout=HUB_TIMEOUT_S).siblings or []
+        with _explained(repository, revision):
+            files = huggingface_hub.model_info(repository, revision=revision, timeout=HUB_TIMEOUT_S).siblings or []
     except (httpx2.TransportError, OfflineModeIsEnabled, HfHubHTTPError) as error:
         if isinstance(error, HfHubHTTPError) and (status := error.response.status_code) < 500 and status != 429:
             raise
@@ -58,15 +73,34 @@ def fetch_snapshot(repository: str, revision: str | None, wanted: list[str], cac
     return snapshot
 
 
+@contextmanager
+def _explained(repository: str, revision: str | None) -> Iterator[None]:
+    log_in = "run `hf auth login` or set HF_TOKEN"
+    try:
+        yield
+    except GatedRepoError as error:
+        remedy = f"accept its terms on its page on the Hub, and then {log_in}"
+        raise Fixable(f"{repository} is gated, and this machine has no access to it", remedy) from error
+    except RepositoryNotFoundError as error:
+        cause = f"{repository} is neither a folder on this machine nor a repository that the Hub shows"
+        raise Fixable(cause, f"check the name; for a private repository, {log_in}") from error
+    except RevisionNotFoundError as error:
+        raise Fixable(f"{repository} has no revision {revision!r}", "name a branch, a tag or a commit") from error
+
+
 def _cached_snapshot(
     repository: str, revision: str | None, wanted: list[str], cache_root: Path, cause: Exception
 ) -> Snapshot:
+    unreachable = Fixable(
+        f"{repository} is not downloaded, and the Hub cannot be reached: {cause}",
+        "connect to it, or copy the model here and name its folder",
+    )
     try:
         commit = huggingface_hub.resolve_revision(repository, revision=revision, local_files_only=True).resolved
-        snapshot = Snapshot(repository, commit)
-        snapshot.download(wanted[0], offline=True)
-    except (RevisionResolutionError, LocalEntryNotFoundError):
-        raise ConnectionError(f"{repository} is not downloaded, and the Hub cannot be reached: {cause}") from cause
+    except RevisionResolutionError:
+        raise unreachable from cause
+    if (snapshot := Snapshot(repository, commit)).folder_of(wanted) is None:
+        raise unreachable from cause
     logger.info("The Hub cannot be reached, so %s is used as downloaded, at commit %s", repository, commit[:8])
     if not _is_complete(snapshot, cache_root):
         absent = [name for name in wanted if not snapshot.has_locally(name)]

@@ -12,7 +12,15 @@ Settings = TypeVar("Settings", bound=BaseModel)
 
 
 def read_settings(path: Path, kind: type[Settings]) -> Settings:
-    """A JSON file as a pydantic model. A `null` counts as unset."""
+    """A JSON file as a pydantic model."""
+    try:
+        return kind.model_validate(read_object(path))
+    except ValidationError as error:
+        raise ValueError(f"{path}: {describe(error)}") from error
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """A `null` counts as unset."""
 
     def without_nulls(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         return {key: value for key, value in pairs if value is not None}
@@ -23,7 +31,4 @@ def read_settings(path: Path, kind: type[Settings]) -> Settings:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(settings, dict):
         raise ValueError(f"{path} must hold a JSON object")
-    try:
-        return kind.model_validate(settings)
-    except ValidationError as error:
-        raise ValueError(f"{path}: {describe(error)}") from error
+    return settings

@@ -1,18 +1,55 @@
-"""Compiles a shard's slice of the model into a shared library."""
+"""Finds the shared library for a shard's slice of the model, or compiles it."""
 
 import logging
+import platform
 import shutil
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import tvm
 from tvm.relax import transform
 
-from engine_worker.checkpoints.cache import cached_file
+from engine_worker.checkpoints.cache import cached_file, key_digest, source_digest
+from engine_worker.checkpoints.cubins import cuda_as_cubins
+from engine_worker.checkpoints.manifest import CompiledFolder
+from engine_worker.errors import Fixable, NoCompiler
+from engine_worker.kernels.operations import Kernels
 from engine_worker.models.llama import Llama
 
 logger = logging.getLogger(__name__)
+
+LINKERS = ("g++", "clang++", "gcc", "clang", "c++", "cc")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to make one library."""
+
+    purpose: str
+    kernels: Kernels
+    key: object  # whatever else its content depends on
+    export: Callable[[], tvm.IRModule]
+
+    @classmethod
+    def of_model(cls, model: Llama) -> Self:
+        return cls(str(model.part.place), model.kernels, (model.config, model.part), model.export)
+
+    @property
+    def machine(self) -> str:
+        """Such as x86_64. A GPU is taken to sit in a machine like this one."""
+        return str(self.kernels.target.attrs.get("mtriple", platform.machine())).partition("-")[0]
+
+    @property
+    def digest(self) -> str:
+        return key_digest((self.purpose, self.kernels.name, self.key, tvm.__version__, self.machine))
+
+    @property
+    def file(self) -> str:
+        """Its name in a compiled folder. With the digest in it, no other code's library can be taken for it."""
+        return f"libraries/{self.kernels.name}-{self.purpose.replace(' ', '-')}-{self.digest}.so"
 
 
 @dataclass(frozen=True)
@@ -21,19 +58,56 @@ class Library:
     path: Path
 
 
-def compiled_library(model: Llama, cache_root: Path) -> Library:
-    key = (model.config, model.part, model.kernels.name, tvm.__version__)
-    entry = cached_file(cache_root, "library.so", key, lambda path: _compile(model, path))
-    return Library(tvm.runtime.load_module(str(entry.path)), entry.path)
+@dataclass(frozen=True)
+class Libraries:
+    """Looks in a compiled folder, and then in the cache."""
+
+    cache_root: Path
+    compiled: CompiledFolder | None
+
+    def is_precompiled(self, recipe: Recipe) -> bool:
+        return self.compiled is not None and recipe.file in self.compiled.manifest.libraries
+
+    def find(self, recipe: Recipe) -> Path:
+        if self.compiled and self.is_precompiled(recipe):
+            return self.compiled.verified(recipe.file)
+        return cached_file(self.cache_root, "library.so", recipe.digest, lambda path: self._build(recipe, path)).path
+
+    def load(self, recipe: Recipe) -> Library:
+        path = self.find(recipe)
+        return Library(tvm.runtime.load_module(str(path)), path)
+
+    def _build(self, recipe: Recipe, path: Path) -> None:
+        if self.compiled is None:
+            _compile(recipe, path)
+            return
+        mismatch = _why_not_in(self.compiled, recipe)
+        logger.info("%s", mismatch)
+        try:
+            _compile(recipe, path)
+        except NoCompiler as error:
+            again = "or make a new folder from this one with `shardserve compile` on a machine that has a compiler"
+            raise Fixable(f"{mismatch}, and {error.cause}", f"{error.remedy}, {again}") from error
 
 
-def _compile(model: Llama, path: Path) -> None:
-    if not any(map(shutil.which, ("g++", "gcc", "clang++", "clang", "c++", "cc"))):
-        raise RuntimeError("linking the model needs a C++ compiler; install g++ or clang")
-    logger.info("Compiling %s for %s", model.part.place, model.kernels.name)
+def _why_not_in(compiled: CompiledFolder, recipe: Recipe) -> str:
+    made = compiled.manifest
+    if made.build != source_digest():
+        return f"{compiled.path} has libraries from another build of shardserve (release {made.release})"
+    layout = f"{made.pipeline_parallel_stages} stage(s) of {made.tensor_parallel_shards} shard(s)"
+    held = f"{made.quantization} on {', '.join(made.targets)} with {layout}"
+    return f"{compiled.path} was compiled for {held}, so it has no {recipe.kernels.name} library for this set-up"
+
+
+def _compile(recipe: Recipe, path: Path) -> None:
+    linkers = LINKERS if recipe.machine == platform.machine() else (f"{recipe.machine}-linux-gnu-g++",)
+    if (linker := next(filter(shutil.which, linkers), None)) is None:
+        raise NoCompiler(f"linking for {recipe.machine} needs a C++ compiler", f"install {' or '.join(linkers[:2])}")
+    logger.info("Compiling %s for %s", recipe.purpose, recipe.kernels.name)
     began = time.monotonic()
-    compile_module(model.export(), model.kernels.target).export_library(str(path))
-    logger.info("Compiled %s in %.1f s", model.part.place, time.monotonic() - began)
+    with cuda_as_cubins():
+        compile_module(recipe.export(), recipe.kernels.target).export_library(str(path), cc=linker)
+    logger.info("Compiled %s in %.1f s", recipe.purpose, time.monotonic() - began)
 
 
 def compile_module(module: tvm.IRModule, target: tvm.target.Target) -> tvm.runtime.Executable:

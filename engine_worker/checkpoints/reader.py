@@ -1,34 +1,59 @@
-"""Reads parts of tensors from safetensors files, as float32."""
+"""Reads parts of a checkpoint's tensors, by their Hugging Face names, whatever files they are kept in."""
 
+from abc import ABC, abstractmethod
 from pathlib import Path
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
-from safetensors import SafetensorError, safe_open
+
+from engine_worker.kernels.quantize import Quantized, Weights, as_floats
+from engine_worker.models.layout import GROUP
+
+Shape = tuple[int, ...]
+Part = tuple[slice, ...]
 
 
-class TensorReader:
-    def __init__(self, files: list[Path]) -> None:
-        self._file_of: dict[str, Path] = {}
-        for path in files:
-            try:
-                with safe_open(path, "numpy") as file:
-                    self._file_of |= dict.fromkeys(file.keys(), path)
-            except SafetensorError as error:
-                raise ValueError(f"{path} is damaged or not a safetensors file: {error}") from error
+class Reader(ABC):
+    """No file of weights is opened before the first read, so they may be downloaded after this is made."""
 
-    def read(self, name: str, shape: tuple[int, ...], *ranges: range) -> np.ndarray:
-        """The given range of each axis. What lies past the tensor's end reads as zeros."""
-        if name not in self._file_of:
-            raise ValueError(f"the checkpoint has no tensor {name}")
-        # Opened for each read, so that the pages of a large file do not pile up in this process.
-        with safe_open(self._file_of[name], "numpy") as file:
-            tensor = file.get_slice(name)
-            if tuple(tensor.get_shape()) != shape:
-                raise ValueError(f"{name} has the shape {tensor.get_shape()}, but config.json implies {list(shape)}")
-            if tensor.get_dtype() not in ("F32", "F16", "BF16"):
-                raise ValueError(f"{name} has the type {tensor.get_dtype()}; only F32, F16 and BF16 can be read")
-            stored = tensor[tuple(slice(r.start, min(r.stop, size)) for r, size in zip(ranges, shape, strict=True))]
-        part = np.zeros([len(r) for r in ranges], np.float32)
-        part[tuple(map(slice, stored.shape))] = stored
-        return part
+    files: list[Path]
+
+    def read(self, name: str, shape: Shape, rows: range, *columns: range) -> Weights:
+        """As float32, or as it was quantized. Rows past the tensor's end read as zeros."""
+        part = (slice(rows.start, min(rows.stop, shape[0])), *(slice(each.start, each.stop) for each in columns))
+        values = self._read(name, shape, part)
+        if isinstance(values, Quantized):
+            return Quantized(_padded(values.levels, len(rows)), _padded(values.scales, len(rows)))
+        return _padded(values.astype(np.float32), len(rows))
+
+    def read_vector(self, name: str, size: int) -> np.ndarray:
+        return as_floats(self.read(name, (size,), range(size)))
+
+    def bits(self, name: str) -> int | None:
+        """Of each weight, if the matrix is quantized."""
+        return None
+
+    @abstractmethod
+    def _read(self, name: str, shape: Shape, part: Part) -> Weights: ...
+
+
+def check_shape(name: str, stored: Shape, expected: Shape) -> None:
+    if stored != expected:
+        raise ValueError(f"{name} has the shape {list(stored)}, but the model's config implies {list(expected)}")
+
+
+def narrowed(shape: Shape, part: Part, factor: int) -> tuple[Shape, Part]:
+    """The same rectangle, in a matrix that has one item for every `factor` columns."""
+    rows, columns = part
+    return (shape[0], shape[1] // factor), (rows, slice(columns.start // factor, columns.stop // factor))
+
+
+def levels_from_nibbles(pairs: np.ndarray, zero_point: int) -> np.ndarray:
+    """Each byte holds two codes, the first in its low half."""
+    codes = np.stack([pairs & 15, pairs >> 4], axis=-1).view(np.int8)
+    return codes.reshape(len(pairs), -1, GROUP) - np.int8(zero_point)
+
+
+def _padded(values: np.ndarray, rows: int) -> np.ndarray:
+    if len(values) == rows:
+        return values
+    return np.concatenate([values, np.zeros((rows - len(values), *values.shape[1:]), values.dtype)])

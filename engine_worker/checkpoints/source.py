@@ -5,32 +5,32 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import BaseModel
-
+from engine_worker.checkpoints.architecture import HF_CONFIG, read_model_config
 from engine_worker.checkpoints.generation_defaults import default_generation
 from engine_worker.checkpoints.hub import Snapshot, fetch_snapshot
-from engine_worker.checkpoints.json_files import read_settings
-from engine_worker.config import EngineConfig
-from engine_worker.errors import loading
+from engine_worker.checkpoints.manifest import MANIFEST, CompiledFolder
+from engine_worker.checkpoints.mlc_config import MLC_CONFIG, read_mlc_config
+from engine_worker.checkpoints.portable_weights import PortableReader
+from engine_worker.checkpoints.reader import Reader
+from engine_worker.checkpoints.safetensors_files import WEIGHTS_INDEX, SafetensorsReader
+from engine_worker.checkpoints.tensor_cache import TENSOR_INDEXES, TensorCacheReader
+from engine_worker.config import EngineConfig, Quantization
+from engine_worker.errors import Fixable, loading
 from engine_worker.generation_config import GenerationConfig
 from engine_worker.models.config import ModelConfig
 
 logger = logging.getLogger(__name__)
 
-WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
-SMALL_FILES = [
-    "config.json",
+SETTINGS_FILES = [
+    HF_CONFIG,
+    MLC_CONFIG,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-    WEIGHTS_INDEX,
 ]
-
-
-class _WeightsIndex(BaseModel):
-    weight_map: dict[str, str]
+INDEXES = [MANIFEST, WEIGHTS_INDEX, *TENSOR_INDEXES]
 
 
 @dataclass(frozen=True)
@@ -39,37 +39,74 @@ class Checkpoint:
     model: ModelConfig
     default_generation: GenerationConfig
     snapshot: Snapshot | None  # if it is from the Hub
+    compiled: CompiledFolder | None  # where there may be libraries for it
+    quantization: Quantization | None  # the one to use unless another is asked for
 
-    def weight_files(self) -> list[Path]:
-        """Downloads those that are not here yet."""
-        names = [WEIGHTS]
-        if (self.folder / WEIGHTS_INDEX).exists():
-            names = sorted(set(read_settings(self.folder / WEIGHTS_INDEX, _WeightsIndex).weight_map.values()))
-        for name in names:
-            if (self.folder / name).exists():
+    def reader(self) -> Reader:
+        """Downloads the weights that are not here yet."""
+        reader = self._reader_for_folder()
+        for path in reader.files:
+            if path.exists():
                 continue
+            name = str(path.relative_to(self.folder))
             if self.snapshot is None:
-                raise FileNotFoundError(f"{self.folder} has no {name}; weights must be in safetensors files")
+                raise FileNotFoundError(f"{self.folder} has no {name}")
             logger.info("Downloading %s of %s", name, self.snapshot.repository)
             self.snapshot.download(name)
-        return [self.folder / name for name in names]
+        return reader
+
+    def weight_files(self) -> list[Path]:
+        return self.reader().files
+
+    def _reader_for_folder(self) -> Reader:
+        if (self.folder / MANIFEST).exists():
+            return PortableReader(CompiledFolder.open(self.folder))
+        if (self.folder / MLC_CONFIG).exists():
+            return TensorCacheReader(self.folder, read_mlc_config(self.folder), self.model)
+        return SafetensorsReader.of_folder(self.folder)
 
 
 def find_checkpoint(config: EngineConfig) -> Checkpoint:
     """Fetches everything but the weights."""
     with loading("model discovery"):
-        path, snapshot = Path(config.model).expanduser().absolute(), None
-        if config.model and path.exists():
-            folder = path if path.is_dir() else path.parent
-        else:
-            snapshot = fetch_snapshot(_repository(config.model), config.revision, SMALL_FILES, config.cache_root)
-            folder = snapshot.download("config.json").parent
-        model = read_settings(folder / "config.json", ModelConfig)
-        return Checkpoint(folder, model, default_generation(folder), snapshot)
+        folder, snapshot = _locate(config)
+        compiled = CompiledFolder.open(folder) if (folder / MANIFEST).exists() else None
+        model, generation = read_model_config(folder), default_generation(folder)
+        quantization = read_mlc_config(folder).our_quantization if (folder / MLC_CONFIG).exists() else None
+    if config.model_lib:
+        with loading("library"):
+            compiled = _open_model_lib(config.model_lib, model)
+    if compiled:
+        quantization = compiled.manifest.quantization
+    if snapshot and not config.model_lib:
+        compiled = None  # a library is native code, which is never taken from the Hub
+    return Checkpoint(folder, model, generation, snapshot, compiled, quantization)
 
 
-def _repository(model: str) -> str:
-    name = re.fullmatch(r"(?:HF://)?(\w[\w.-]*/[\w.-]+)", model, re.IGNORECASE)
+def _locate(config: EngineConfig) -> tuple[Path, Snapshot | None]:
+    path = Path(config.model).expanduser().absolute()
+    if path.suffix == ".gguf":
+        raise Fixable("GGUF files are not supported", "use the model's original checkpoint, which is quantized here")
+    if config.model and path.exists():
+        return path if path.is_dir() else path.parent, None
+    name = re.fullmatch(r"(?:HF://)?(\w[\w.-]*/[\w.-]+)", config.model, re.IGNORECASE)
     if name is None:
-        raise FileNotFoundError(f"{model!r} is neither a folder on this machine nor a Hub name like owner/name")
-    return name[1]
+        raise FileNotFoundError(f"{config.model!r} is neither a folder on this machine nor a Hub name like owner/name")
+    snapshot = fetch_snapshot(name[1], config.revision, SETTINGS_FILES + INDEXES, config.cache_root)
+    if (folder := snapshot.folder_of([HF_CONFIG, MLC_CONFIG])) is None:
+        cause = f"{snapshot.repository} has no {HF_CONFIG} or {MLC_CONFIG}"
+        raise Fixable(cause, "if it holds GGUF files or an adapter, which are not supported, use the original model")
+    return folder, snapshot
+
+
+def _open_model_lib(model_lib: str, model: ModelConfig) -> CompiledFolder:
+    path = Path(model_lib).expanduser().absolute()
+    remedy = "leave model_lib out to compile at start-up, or name a folder from `shardserve compile MODEL -o FOLDER`"
+    if not path.exists():
+        raise Fixable(f"model_lib {path} does not exist", remedy)
+    if not (path / MANIFEST).exists():
+        raise Fixable(f"model_lib {path} is not a compiled folder, and MLC-LLM's libraries cannot be used", remedy)
+    compiled, theirs = CompiledFolder.open(path), dict(read_model_config(path))
+    if differences := [f"{name} {theirs[name]}, not {value}" for name, value in model if theirs[name] != value]:
+        raise Fixable(f"model_lib {path} was compiled for another model, with {'; '.join(differences[:3])}", remedy)
+    return compiled

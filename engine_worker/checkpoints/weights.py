@@ -13,7 +13,9 @@ from tvm.relax.frontend import nn
 
 from engine_worker.checkpoints.cache import Entry, cached_file
 from engine_worker.checkpoints.progress import Progress
-from engine_worker.checkpoints.reader import TensorReader
+from engine_worker.checkpoints.reader import Reader
+from engine_worker.kernels.operations import WEIGHT_TYPES
+from engine_worker.kernels.quantize import Weights, as_floats
 from engine_worker.models.layout import GROUP
 from engine_worker.models.llama import Llama
 from engine_worker.models.parameters import Cut, VectorSource
@@ -21,13 +23,13 @@ from engine_worker.models.parameters import Cut, VectorSource
 logger = logging.getLogger(__name__)
 
 ALIGNMENT = 64
-ROWS_AT_ONCE = 16 * GROUP  # bounds the memory that converting takes
+WEIGHTS_AT_ONCE = 2**19  # bounds the memory that converting takes
 
 
-def converted_weights(model: Llama, files: list[Path], cache_root: Path) -> Entry:
-    identities = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+def converted_weights(model: Llama, reader: Reader, cache_root: Path) -> Entry:
+    identities = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in reader.files]
     key = (identities, model.config, model.part, model.kernels.name)
-    return cached_file(cache_root, "weights.bin", key, lambda path: _convert(model, TensorReader(files), path))
+    return cached_file(cache_root, "weights.bin", key, lambda path: _convert(model, reader, path))
 
 
 def split_parameters(model: Llama, content: np.ndarray) -> list[np.ndarray]:
@@ -44,11 +46,25 @@ def weight_bytes(model: Llama) -> int:
     return sum(map(_size, model.parameters()))
 
 
+def weight_type(model: Llama, matrix: nn.Parameter) -> str | int:
+    usual, sensitive = WEIGHT_TYPES[model.kernels.quantization]
+    return usual if matrix.shape[2] == model.kernels.matrix(GROUP, GROUP).shape[2] else sensitive
+
+
+def read_in_pieces(reader: Reader, cut: Cut, wanted: str | int) -> Iterator[Weights]:
+    """Whole groups of rows. What is stored quantized stays so, unless it has more bits than the wanted type."""
+    rows = GROUP * max(1, WEIGHTS_AT_ONCE // GROUP // len(cut.columns))
+    has_too_many_bits = isinstance(wanted, int) and (reader.bits(cut.name) or 0) > wanted
+    for start in range(0, len(cut.rows), rows):
+        values = reader.read(cut.name, cut.shape, cut.rows[start : start + rows], cut.columns)
+        yield as_floats(values) if has_too_many_bits else values
+
+
 def _size(parameter: nn.Parameter) -> int:
     return int(math.prod(parameter.shape)) * np.dtype(str(parameter.dtype)).itemsize
 
 
-def _convert(model: Llama, reader: TensorReader, path: Path) -> None:
+def _convert(model: Llama, reader: Reader, path: Path) -> None:
     activity = f"Converting the weights of {model.part.place} to {model.kernels.name}"
     logger.info("%s", activity)
     progress, total = Progress(activity), weight_bytes(model)
@@ -60,15 +76,14 @@ def _convert(model: Llama, reader: TensorReader, path: Path) -> None:
             file.write(bytes(-file.tell() % ALIGNMENT))
 
 
-def _pieces(model: Llama, parameter: nn.Parameter, reader: TensorReader) -> Iterator[np.ndarray]:
+def _pieces(model: Llama, parameter: nn.Parameter, reader: Reader) -> Iterator[np.ndarray]:
     def packed(cut: Cut) -> Iterator[np.ndarray]:
-        for start in range(0, len(cut.rows), ROWS_AT_ONCE):
-            values = reader.read(cut.name, cut.shape, cut.rows[start : start + ROWS_AT_ONCE], cut.columns)
+        for values in read_in_pieces(reader, cut, weight_type(model, parameter)):
             yield model.kernels.pack(parameter, values)
 
     source = model.declared.source(parameter)
     if isinstance(source, VectorSource):
-        yield reader.read(source.name, (source.size,), range(source.size))
+        yield reader.read_vector(source.name, source.size)
     elif source.interleaved:
         for pieces in zip(*map(packed, source.cuts), strict=True):
             yield np.stack(pieces, axis=1)

@@ -6,14 +6,15 @@ import tvm
 import tvm_ffi
 from tvm_ffi import Tensor
 
-from engine_worker.checkpoints.library import Library
+from engine_worker.checkpoints.library import Libraries, Library
 from engine_worker.checkpoints.weights import split_parameters
 from engine_worker.config import Quantization
 from engine_worker.devices import host
-from engine_worker.devices.device import Communicator, Device
+from engine_worker.devices.device import Communicator, Device, Target
 from engine_worker.devices.shared_memory import SharedMemory, SharedMemoryCommunicator
+from engine_worker.errors import Fixable
 from engine_worker.kernels.cpu import CPU
-from engine_worker.kernels.cpu.processors import usable_processors
+from engine_worker.kernels.cpu.processors import Processor, usable_processors
 from engine_worker.kernels.operations import Kernels
 from engine_worker.models.config import ModelConfig
 from engine_worker.models.layout import Place
@@ -26,29 +27,35 @@ from engine_worker.scheduling.limits import CacheRoom
 SHARE_OF_FREE_MEMORY = 0.5
 
 
-class CpuDevice(Device):
-    name, tvm_device = "cpu", tvm.cpu()
-    prefill_beside_decoding = 64
-
-    def __init__(self, threads: int) -> None:
-        self.threads = threads
+class CpuTarget(Target):
+    def __init__(self, processor: Processor) -> None:
+        self.name, self._processor = processor.name, processor
 
     def default_quantization(self, model: ModelConfig) -> Quantization:
         return "q8"
 
     def kernels(self, quantization: Quantization) -> Kernels:
-        return Kernels(CPU, usable_processors()[0], quantization)
+        return Kernels(CPU, self._processor, quantization)
+
+
+class CpuDevice(Device):
+    name, tvm_device = "cpu", tvm.cpu()
+    prefill_beside_decoding = 64
+
+    def __init__(self, threads: int) -> None:
+        self.targets, self.threads = [*map(CpuTarget, usable_processors())], threads
 
     def check_weights_fit(self, own_bytes: int, group_bytes: int) -> None:
         if group_bytes > (free := host.free_memory()):
-            raise MemoryError(f"they take {group_bytes / 1e9:.1f} GB, and only {free / 1e9:.1f} GB is free")
+            sizes = f"its weights take {group_bytes / 1e9:.1f} GB, and only {free / 1e9:.1f} GB is free"
+            raise Fixable(f"the model is too large for memory: {sizes}", "use a smaller quantization or model")
 
     def cache_room(self, own_bytes_per_token: int, group_bytes_per_token: int) -> CacheRoom:
         most = host.free_memory() // group_bytes_per_token
         return CacheRoom(most, int(most * SHARE_OF_FREE_MEMORY))
 
-    def load_library(self, model: Llama, cache_root: Path) -> Library:
-        library = super().load_library(model, cache_root)
+    def load_library(self, model: Llama, libraries: Libraries) -> Library:
+        library = super().load_library(model, libraries)
         tvm_ffi.get_global_func("shardserve.attach_thread_pool")(str(library.path), self.threads)
         return library
 

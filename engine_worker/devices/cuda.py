@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import tvm
 import tvm_ffi
 from cuda import pathfinder
-from cuda.bindings import nvrtc, runtime
+from cuda.bindings import runtime
 
-from engine_worker.checkpoints.library import compile_module
+from engine_worker.checkpoints.cubins import checked
 from engine_worker.config import EngineConfig
 from engine_worker.devices.device import Communicator
 from engine_worker.devices.gpu import GpuDevice
@@ -32,55 +31,51 @@ class CudaDevice(GpuDevice):
     def __init__(self, number: int, config: EngineConfig) -> None:
         _check_driver()
         reply = runtime.cudaGetDeviceCount()
-        count = 0 if reply[0] == runtime.cudaError_t.cudaErrorNoDevice else _checked(reply)
+        count = 0 if reply[0] == runtime.cudaError_t.cudaErrorNoDevice else checked(reply)
         if number >= count:
             raise RuntimeError(f"there is no cuda:{number}: this process sees {count} GPU(s)")
         # TVM loads its CUDA runtime on import, and silently goes without if libcudart is only in a Python package.
         pathfinder.load_nvidia_dynamic_lib("cudart")
         ctypes.CDLL(str(Path(tvm.__file__).parent / "lib" / "libtvm_runtime_cuda.so"))
 
-        properties = _checked(runtime.cudaGetDeviceProperties(number))
+        properties = checked(runtime.cudaGetDeviceProperties(number))
         capability = 10 * properties.major + properties.minor
         super().__init__(cuda_gpu(capability, tensor_cores=config.tensor_cores), config)
         self.name, self.tvm_device, self._number = f"cuda:{number}", tvm.cuda(number), number
-        _checked(runtime.cudaSetDevice(number))
-        self._stream = _checked(runtime.cudaStreamCreate())
+        checked(runtime.cudaSetDevice(number))
+        self._stream = checked(runtime.cudaStreamCreate())
 
         register = partial(tvm_ffi.register_global_func, override=True)
-        register("tvm_callback_cuda_compile", partial(compile_to_cubin, capability=capability))
-        register("shardserve.cuda_profiler_start", lambda: _checked(runtime.cudaProfilerStart()))
-        register("shardserve.cuda_profiler_stop", lambda: _checked(runtime.cudaProfilerStop()))
+        register("shardserve.cuda_profiler_start", lambda: checked(runtime.cudaProfilerStart()))
+        register("shardserve.cuda_profiler_stop", lambda: checked(runtime.cudaProfilerStop()))
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         # Both the current device and TVM's current stream belong to the calling thread.
-        _checked(runtime.cudaSetDevice(self._number))
+        checked(runtime.cudaSetDevice(self._number))
         with tvm_ffi.use_raw_stream(self.tvm_device, int(self._stream)):
             yield
 
     def wait(self) -> None:
-        _checked(runtime.cudaStreamSynchronize(self._stream))
+        checked(runtime.cudaStreamSynchronize(self._stream))
 
     def memory(self) -> tuple[int, int]:
-        return _checked(runtime.cudaMemGetInfo())
+        return checked(runtime.cudaMemGetInfo())
 
     def capture(self, forward: Callable[[], object]) -> Callable[[], None]:
         # In the global mode, a CUDA call on any other thread, NCCL's included, would spoil the capture.
         mode = runtime.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal
-        _checked(runtime.cudaStreamBeginCapture(self._stream, mode))
+        checked(runtime.cudaStreamBeginCapture(self._stream, mode))
         try:
             try:
                 forward()
             finally:
-                graph = _checked(runtime.cudaStreamEndCapture(self._stream))
+                graph = checked(runtime.cudaStreamEndCapture(self._stream))
         except RuntimeError as error:
             raise RuntimeError(f"a step could not be captured ({error}); turn cuda_graphs off") from error
-        executable = _checked(runtime.cudaGraphInstantiate(graph, 0))
-        _checked(runtime.cudaGraphDestroy(graph))
-        return lambda: _checked(runtime.cudaGraphLaunch(executable, self._stream))
-
-    def build(self, module: tvm.IRModule) -> tvm.runtime.Module:
-        return compile_module(module, self._gpu.target).jit()
+        executable = checked(runtime.cudaGraphInstantiate(graph, 0))
+        checked(runtime.cudaGraphDestroy(graph))
+        return lambda: checked(runtime.cudaGraphLaunch(executable, self._stream))
 
     def host_meeting(self) -> str:
         return new_meeting()
@@ -89,28 +84,8 @@ class CudaDevice(GpuDevice):
         return NcclCommunicator(meeting, place, int(self._stream))
 
 
-def compile_to_cubin(source: str, capability: int) -> bytes:
-    """In place of TVM's own call to NVRTC, which needs a whole CUDA toolkit and turns on fast math."""
-    folders = {pathfinder.find_nvidia_header_directory(library) for library in ("cudart", "cccl")} - {None}
-    options = [f"--gpu-architecture=sm_{capability}", *(f"--include-path={folder}" for folder in folders)]
-    # NVRTC has no host headers, and kernels need none.
-    source = source.replace("#include <cuda.h>", "")
-    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], []))
-    try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
-        if status:
-            log = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
-            _checked(nvrtc.nvrtcGetProgramLog(program, log))
-            raise RuntimeError(f"NVRTC cannot compile the kernels for sm_{capability}: {log.decode()[:2000]}")
-        cubin = bytes(_checked(nvrtc.nvrtcGetCUBINSize(program)))
-        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
-        return cubin
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
-
-
 def _check_driver() -> None:
-    version = _checked(runtime.cudaDriverGetVersion())
+    version = checked(runtime.cudaDriverGetVersion())
     if version == 0:
         raise RuntimeError("no NVIDIA driver was found; install one, or set the device to cpu")
     if version < OLDEST_DRIVER:
@@ -118,11 +93,3 @@ def _check_driver() -> None:
         raise RuntimeError(
             f"the NVIDIA driver supports CUDA {supported}, and 13 is needed; install version 580 or later"
         )
-
-
-def _checked(reply: tuple[Any, ...]) -> Any:
-    """The bindings give a status and then their results."""
-    status, *results = reply
-    if status:
-        raise RuntimeError(f"CUDA failed with {status.name}")
-    return tuple(results) if len(results) > 1 else next(iter(results), None)

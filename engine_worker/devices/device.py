@@ -9,7 +9,7 @@ from typing import Protocol
 import tvm
 from tvm_ffi import Tensor
 
-from engine_worker.checkpoints.library import Library, compiled_library
+from engine_worker.checkpoints.library import Libraries, Library, Recipe
 from engine_worker.config import Quantization
 from engine_worker.kernels.operations import Kernels
 from engine_worker.models.config import ModelConfig
@@ -28,11 +28,10 @@ class Communicator(Protocol):
     def receive(self, shard: int, tensor: Tensor) -> None: ...
 
 
-class Device(ABC):
+class Target(ABC):
+    """A kind of hardware to compile for, which this machine need not have."""
+
     name: str
-    tvm_device: tvm.runtime.Device
-    threads: int | None = None  # that share out a kernel's work, on a CPU
-    prefill_beside_decoding = MAX_STEP_TOKENS  # prompt tokens that a step can take on without a pause in the streams
 
     @abstractmethod
     def default_quantization(self, model: ModelConfig) -> Quantization: ...
@@ -40,14 +39,26 @@ class Device(ABC):
     @abstractmethod
     def kernels(self, quantization: Quantization) -> Kernels: ...
 
+    def self_checks(self, quantization: Quantization) -> list[Recipe]:
+        """The libraries that such a device needs besides the model's."""
+        return []
+
+
+class Device(ABC):
+    name: str
+    targets: list[Target]  # those whose code it can run, fastest first
+    tvm_device: tvm.runtime.Device
+    threads: int | None = None  # that share out a kernel's work, on a CPU
+    prefill_beside_decoding = MAX_STEP_TOKENS  # prompt tokens that a step can take on without a pause in the streams
+
     @abstractmethod
     def check_weights_fit(self, own_bytes: int, group_bytes: int) -> None: ...
 
     @abstractmethod
     def cache_room(self, own_bytes_per_token: int, group_bytes_per_token: int) -> CacheRoom: ...
 
-    def load_library(self, model: Llama, cache_root: Path) -> Library:
-        return compiled_library(model, cache_root)
+    def load_library(self, model: Llama, libraries: Libraries) -> Library:
+        return libraries.load(Recipe.of_model(model))
 
     @abstractmethod
     def load_weights(self, model: Llama, path: Path) -> list[Tensor]: ...

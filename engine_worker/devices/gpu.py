@@ -9,12 +9,13 @@ import numpy as np
 import tvm
 from tvm_ffi import Tensor
 
-from engine_worker.checkpoints.library import Library
+from engine_worker.checkpoints.library import Libraries, Library, Recipe
 from engine_worker.checkpoints.weights import split_parameters
 from engine_worker.config import EngineConfig, Quantization
-from engine_worker.devices.device import Device
+from engine_worker.devices.device import Device, Target
 from engine_worker.devices.gpu_sampling import sample_on_gpu
-from engine_worker.devices.self_check import check_tensor_cores
+from engine_worker.devices.self_check import check_tensor_cores, self_check_recipe
+from engine_worker.errors import Fixable
 from engine_worker.kernels.gpu import GPU
 from engine_worker.kernels.gpu.hardware import Gpu
 from engine_worker.kernels.operations import Kernels
@@ -32,9 +33,23 @@ class _Graph:
     is_checked: bool = False
 
 
+class GpuTarget(Target):
+    def __init__(self, gpu: Gpu) -> None:
+        self.name, self._gpu = gpu.name, gpu
+
+    def default_quantization(self, model: ModelConfig) -> Quantization:
+        return QUANTIZATION_BY_DTYPE.get(model.dtype, "q0f32")
+
+    def kernels(self, quantization: Quantization) -> Kernels:
+        return Kernels(GPU, self._gpu, quantization)
+
+    def self_checks(self, quantization: Quantization) -> list[Recipe]:
+        return [self_check_recipe(self._gpu, quantization)] if self._gpu.mma else []
+
+
 class GpuDevice(Device):
     def __init__(self, gpu: Gpu, config: EngineConfig) -> None:
-        self._gpu, self._config = gpu, config
+        self.targets, self._gpu, self._config = [GpuTarget(gpu)], gpu, config
         self._graphs: dict[int, _Graph] = {}
 
     @abstractmethod
@@ -45,30 +60,22 @@ class GpuDevice(Device):
     def capture(self, forward: Callable[[], object]) -> Callable[[], None]:
         """Records the work of `forward` without doing it, and gives a way to do it."""
 
-    @abstractmethod
-    def build(self, module: tvm.IRModule) -> tvm.runtime.Module:
-        """Compiles a small module for this device, without keeping it."""
-
-    def default_quantization(self, model: ModelConfig) -> Quantization:
-        return QUANTIZATION_BY_DTYPE.get(model.dtype, "q0f32")
-
-    def kernels(self, quantization: Quantization) -> Kernels:
-        return Kernels(GPU, self._gpu, quantization)
-
     def check_weights_fit(self, own_bytes: int, group_bytes: int) -> None:
         if own_bytes > (free := self.memory()[0]):
-            sizes = f"this shard's take {own_bytes / 1e9:.1f} GB, and only {free / 1e9:.1f} GB is free on {self.name}"
-            raise MemoryError(f"{sizes}; use more shards or a smaller quantization")
+            sizes = f"a shard takes {own_bytes / 1e9:.1f} GB, and only {free / 1e9:.1f} GB is free on {self.name}"
+            raise Fixable(f"the model is too large for memory: {sizes}", "use more shards or a smaller quantization")
 
     def cache_room(self, own_bytes_per_token: int, group_bytes_per_token: int) -> CacheRoom:
         free, total = self.memory()
         allowed = max(0, int(free - total * (1 - self._config.gpu_memory_utilization)))
         return CacheRoom(allowed // own_bytes_per_token, allowed // own_bytes_per_token)
 
-    def load_library(self, model: Llama, cache_root: Path) -> Library:
+    def load_library(self, model: Llama, libraries: Libraries) -> Library:
         if self._gpu.mma is not None:
-            check_tensor_cores(self._gpu, model.kernels.quantization, self.build, self.tvm_device)
-        return super().load_library(model, cache_root)
+            quantization = model.kernels.quantization
+            library = libraries.load(self_check_recipe(self._gpu, quantization))
+            check_tensor_cores(self._gpu, quantization, library.module, self.tvm_device)
+        return super().load_library(model, libraries)
 
     def load_weights(self, model: Llama, path: Path) -> list[Tensor]:
         views = split_parameters(model, np.memmap(path, mode="r"))

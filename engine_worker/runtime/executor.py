@@ -24,6 +24,12 @@ class AllocateCache(msgspec.Struct, array_like=True, tag=True):
     context: int
 
 
+class Stop(msgspec.Struct, array_like=True, tag=True):
+    pass
+
+
+Message = Step | AllocateCache | Stop
+
 # Shows which process each result of `call_on_all_workers` comes from.
 tvm_ffi.register_global_func("shardserve.process_id", os.getpid)
 
@@ -41,9 +47,9 @@ class Follower:
         self.address = bind_local(self._socket)
 
     def run_forever(self) -> None:
-        decoder = msgspec.msgpack.Decoder(Step | AllocateCache)
-        while True:
-            message = decoder.decode(self._socket.recv())
+        """Returns only if the leader closes its executor."""
+        decoder = msgspec.msgpack.Decoder(Message)
+        while not isinstance(message := decoder.decode(self._socket.recv()), Stop):
             if isinstance(message, Step):
                 self._runner.run(message, [])
             else:
@@ -83,7 +89,10 @@ class Executor:
         results.insert(self.runner.place.index, own)
         return results
 
-    def _broadcast(self, message: Step | AllocateCache) -> None:
+    def close(self) -> None:
+        self._broadcast(Stop())
+
+    def _broadcast(self, message: Message) -> None:
         if self._followers:
             encoded = msgspec.msgpack.encode(message)
             for follower in self._followers:

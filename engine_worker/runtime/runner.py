@@ -10,11 +10,13 @@ import tvm_ffi
 from tvm import relax
 from tvm_ffi import Tensor
 
+from engine_worker.checkpoints.library import Libraries, Recipe
 from engine_worker.checkpoints.source import find_checkpoint
 from engine_worker.checkpoints.weights import converted_weights, weight_bytes
 from engine_worker.config import EngineConfig
 from engine_worker.devices.device import Communicator, Device
 from engine_worker.errors import loading
+from engine_worker.kernels.operations import Kernels
 from engine_worker.models.layout import Place, Slice, split_model
 from engine_worker.models.llama import Llama
 from engine_worker.models.rope import rotation_table
@@ -35,30 +37,37 @@ class ShardRunner:
     ) -> None:
         """Finds the model, and checks that its weights fit. No shard may `load` before all have done this."""
         self.place, self.device, self._recorder, self._cache_root = place, device, recorder, config.cache_root
-        self.checkpoint = find_checkpoint(config)
+        self._communicator: Communicator | None = None
+        self.checkpoint = checkpoint = find_checkpoint(config)
+        self._libraries = Libraries(config.cache_root, checkpoint.compiled)
         with loading("model discovery"):
-            self._slices = split_model(self.checkpoint.model, place.stages, place.ranks)
-        self.quantization = config.quantization or device.default_quantization(self.checkpoint.model)
-        kernels = device.kernels(self.quantization)
-        models = [Llama(self.checkpoint.model, part, kernels) for part in self._slices]
+            self._slices = split_model(checkpoint.model, place.stages, place.ranks)
+            default = checkpoint.quantization or device.targets[0].default_quantization(checkpoint.model)
+            self.quantization = config.quantization or default
+            kernels = self._choose_kernels()
+            models = [Llama(checkpoint.model, part, kernels) for part in self._slices]
         self.model = models[place.index]
         with loading("weights"), device.in_use():
             device.check_weights_fit(weight_bytes(self.model), sum(map(weight_bytes, models)))
 
+    def join(self, meeting: str) -> None:
+        """`meeting` is what the leader's device gave. This may wait for the other shards."""
+        with loading("library"), self.device.in_use():
+            self._communicator = self.device.join(meeting, self.place)
+
     def load(self, meeting: str | None = None) -> None:
-        """`meeting` is what the leader's device gave, if there are several shards."""
         model, device = self.model, self.device
+        if meeting:
+            self.join(meeting)
         with loading("library"), device.in_use():
-            self._communicator: Communicator | None = device.join(meeting, self.place) if meeting else None
-            library = device.load_library(model, self._cache_root)
-            self._vm = relax.VirtualMachine(library.module, device.tvm_device)
+            self._vm = relax.VirtualMachine(device.load_library(model, self._libraries).module, device.tvm_device)
             self._step = self._vm["step"]
         with loading("weights"), device.in_use():
-            weights = converted_weights(model, self.checkpoint.weight_files(), self._cache_root)
+            weights = converted_weights(model, self.checkpoint.reader(), self._cache_root)
             self._parameters = tvm_ffi.Array(device.load_weights(model, weights.path))
 
         # With those of the other shards, this tells which groups give the same answers.
-        self.fingerprint = f"{library.path.parent.name} {weights.checksum}"
+        self.fingerprint = f"{Recipe.of_model(model).digest} {weights.checksum}"
         layers, heads = model.part.layers, model.part.query_heads
         holding = f"layers {layers[0]}-{layers[-1]}, query heads {heads[0]}-{heads[-1]}"
         logger.info("Loaded %s: %s, %.0f MB in %s", self.place, holding, weight_bytes(model) / 1e6, model.kernels.name)
@@ -72,7 +81,7 @@ class ShardRunner:
 
     def allocate_cache(self, pages: int, context: int) -> None:
         model, device = self.model, self.device
-        with device.in_use():
+        with loading("KV cache"), device.in_use():
             shape, dtype = (pages, *model.page_shape), model.kernels.cache_dtype
             self._caches = tvm_ffi.Array([device.allocate(shape, dtype) for _ in model.layers])
             rotations = rotation_table(model.config.rope_parameters, model.heads.size, context)
@@ -124,6 +133,15 @@ class ShardRunner:
         assert self._communicator is not None
         self._communicator.send(place.index - place.rank if place.is_last_stage else place.index + place.ranks, result)
         return [], tables
+
+    def _choose_kernels(self) -> Kernels:
+        """The fastest that a compiled folder has a library for, or else the fastest."""
+        usable = [target.kernels(self.quantization) for target in self.device.targets]
+        for kernels in usable if self.checkpoint.compiled else []:
+            model = Llama(self.checkpoint.model, self._slices[self.place.index], kernels)
+            if self._libraries.is_precompiled(Recipe.of_model(model)):
+                return kernels
+        return usable[0]
 
     def _wait_if_tracing(self) -> None:
         """Makes a span last as long as the device's work, rather than as long as queueing it."""

@@ -125,10 +125,7 @@ class PoclDevice(GpuDevice):
         """Like a graph, this keeps the arguments of the captured step."""
         return forward
 
-    def build(self, module):
-        return build(module)
-
-    def load_library(self, model, cache_root):
+    def load_library(self, model, libraries):
         return Library(build(model.export()), Path("pocl/library"))
 
     def host_meeting(self):

@@ -1,9 +1,11 @@
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from filelock import FileLock
 
-from engine_worker.checkpoints.cache import cached_file
+from engine_worker.checkpoints.cache import DAY_S, cached_file
 from tests.support import engines, tiny
 
 
@@ -51,6 +53,27 @@ def test_a_failed_build_leaves_no_file(tmp_path):
     with pytest.raises(OSError, match="disk full"):
         cached_file(tmp_path, "a.bin", "key", fail)
     assert not list(tmp_path.rglob("a.bin"))
+
+
+def test_a_build_evicts_what_has_long_been_unused(tmp_path):
+    def entry(key, days_unused, code=None):
+        path = cached_file(tmp_path, "a.bin", key, Builder()).path
+        if code:
+            path.with_name("used").write_text(code)
+        ages[path] = time.time() - days_unused * DAY_S
+        return path
+
+    ages = {}
+    kept = [entry("recent", 29), entry("running", 0.9, "other"), entry("locked", 99), entry("used again", 99)]
+    evicted = [entry("old", 31), entry("outdated", 1.1, "other")]
+    for path, age in ages.items():
+        for file in path.parent.iterdir():
+            os.utime(file, (age, age))
+    cached_file(tmp_path, "a.bin", "used again", Builder())
+    with FileLock(kept[2].with_name("lock")):
+        cached_file(tmp_path, "a.bin", "new", Builder())
+    assert [path.exists() for path in kept + evicted] == [True] * 4 + [False] * 2
+    assert cached_file(tmp_path, "a.bin", "old", Builder()).path.read_text() == "whole"
 
 
 def test_changed_weights_are_converted_again(tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from engine_worker.checkpoints.reader import TensorReader
+from engine_worker.checkpoints.safetensors_files import SafetensorsReader
 from engine_worker.checkpoints.source import find_checkpoint
 from engine_worker.config import EngineConfig
 from engine_worker.errors import LoadError
@@ -58,7 +58,7 @@ def test_files_with_a_byte_order_mark_crlf_and_nulls(folder):
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
 def test_reading_a_rectangle_that_reaches_past_the_end(tmp_path, dtype):
     save_file({"w": np.arange(12).reshape(3, 4).astype(dtype)}, tmp_path / "w.safetensors")
-    part = TensorReader([tmp_path / "w.safetensors"]).read("w", (3, 4), range(1, 4), range(2, 4))
+    part = SafetensorsReader([tmp_path / "w.safetensors"]).read("w", (3, 4), range(1, 4), range(2, 4))
     assert (part.dtype, part.tolist()) == (np.float32, [[6, 7], [10, 11], [0, 0]])
 
 

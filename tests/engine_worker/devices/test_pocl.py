@@ -9,7 +9,7 @@ import tvm
 from tvm.relax.frontend import nn
 
 from engine_worker.config import EngineConfig
-from engine_worker.devices.self_check import check_tensor_cores
+from engine_worker.devices.self_check import check_tensor_cores, self_check_recipe
 from engine_worker.kernels.gpu import sampling
 from engine_worker.kernels.operations import WEIGHT_TYPES
 from engine_worker.sampling.sampler import DRAW_FIELDS, Draw, sample
@@ -27,10 +27,14 @@ def test_agrees_with_the_cpu_and_with_itself(poisoned_model, quantization, ranks
     gpu_checks.check_engine(poisoned_model, pocl.PoclDevice, quantization, ranks)
 
 
+def self_check(mma, quantization):
+    gpu = replace(pocl.PLAIN, mma=mma, matmul_warps=1)
+    return check_tensor_cores(gpu, quantization, pocl.build(self_check_recipe(gpu, quantization).export()), tvm.cpu())
+
+
 @pytest.mark.parametrize("quantization", ["q0f16", "q0bf16", "q4"])  # q4 has 8-bit codes too
 def test_the_tensor_core_matmul_with_an_emulated_instruction(quantization):
-    gpu = replace(pocl.PLAIN, mma=pocl.emulated_mma, matmul_warps=1)
-    assert check_tensor_cores(gpu, quantization, pocl.build, tvm.cpu()) is None
+    assert self_check(pocl.emulated_mma, quantization) is None
 
 
 def test_a_wrong_instruction_stops_start_up():
@@ -38,7 +42,7 @@ def test_a_wrong_instruction_stops_start_up():
         pocl.emulated_mma(kind, lane, sums, first, a, b[::-1])
 
     with pytest.raises(RuntimeError, match="turn tensor_cores off"):
-        check_tensor_cores(replace(pocl.PLAIN, mma=swapped, matmul_warps=1), "q8", pocl.build, tvm.cpu())
+        self_check(swapped, "q8")
 
 
 def test_a_replay_that_ignores_its_inputs_is_noticed():

@@ -1,0 +1,66 @@
+"""Compiles CUDA kernels with NVRTC, which needs no GPU, so that loading a library needs no compiler.
+
+Without a driver TVM stores a library's CUDA source, and compiles it at every load. So the "source" that it is handed is
+the finished cubin in base64, and "compiling" that only decodes it.
+"""
+
+import base64
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import tvm_ffi
+from tvm.target import Target
+
+from engine_worker.errors import NoCompiler
+
+_AFTER_CODEGEN = "tvm_callback_cuda_postproc"
+
+tvm_ffi.register_global_func("tvm_callback_cuda_compile", lambda text: base64.b64decode(text), override=True)
+
+
+@contextmanager
+def cuda_as_cubins() -> Iterator[None]:
+    def encoded(source: str, target: Target) -> str:
+        return base64.b64encode(compile_to_cubin(source, str(target.attrs["arch"]))).decode()
+
+    tvm_ffi.register_global_func(_AFTER_CODEGEN, encoded, override=True)
+    try:
+        yield
+    finally:
+        tvm_ffi.remove_global_func(_AFTER_CODEGEN)
+
+
+def compile_to_cubin(source: str, arch: str) -> bytes:
+    """In place of TVM's own call to NVRTC, which needs a whole CUDA toolkit and turns on fast math."""
+    try:
+        from cuda import pathfinder
+        from cuda.bindings import nvrtc
+
+        pathfinder.load_nvidia_dynamic_lib("nvrtc")
+    except (ImportError, RuntimeError) as error:
+        raise NoCompiler("compiling for a GPU needs NVRTC", 'install the extra with pip install ".[cuda]"') from error
+    folders = {pathfinder.find_nvidia_header_directory(library) for library in ("cudart", "cccl")} - {None}
+    options = [f"--gpu-architecture={arch}", *(f"--include-path={folder}" for folder in folders)]
+    # NVRTC has no host headers, and kernels need none.
+    source = source.replace("#include <cuda.h>", "")
+    program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], []))
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        if status:
+            log = bytes(checked(nvrtc.nvrtcGetProgramLogSize(program)))
+            checked(nvrtc.nvrtcGetProgramLog(program, log))
+            raise RuntimeError(f"NVRTC cannot compile the kernels for {arch}: {log[:-1].decode().strip()[:2000]}")
+        cubin = bytes(checked(nvrtc.nvrtcGetCUBINSize(program)))
+        checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        return cubin
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def checked(reply: tuple[Any, ...]) -> Any:
+    """CUDA's bindings give a status and then their results."""
+    status, *results = reply
+    if status:
+        raise RuntimeError(f"CUDA failed with {status.name}")
+    return tuple(results) if len(results) > 1 else next(iter(results), None)

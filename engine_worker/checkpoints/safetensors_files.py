@@ -1,0 +1,61 @@
+"""Weights as Transformers saves them."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+import numpy as np
+from pydantic import BaseModel
+from safetensors import SafetensorError, safe_open
+
+from engine_worker.checkpoints.json_files import read_settings
+from engine_worker.checkpoints.reader import Part, Reader, Shape, check_shape
+from engine_worker.errors import Fixable
+from engine_worker.kernels.quantize import Weights
+
+WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+FLOATS = ("F32", "F16", "BF16")
+
+
+class _WeightsIndex(BaseModel):
+    weight_map: dict[str, str]
+
+
+class SafetensorsReader(Reader):
+    def __init__(self, files: list[Path]) -> None:
+        self.files = files
+
+    @classmethod
+    def of_folder(cls, folder: Path) -> Self:
+        names = [WEIGHTS]
+        if (folder / WEIGHTS_INDEX).exists():
+            names = sorted(set(read_settings(folder / WEIGHTS_INDEX, _WeightsIndex).weight_map.values()))
+        return cls([folder / name for name in names])
+
+    def _read(self, name: str, shape: Shape, part: Part) -> Weights:
+        return self._stored(name, shape, part, FLOATS)
+
+    def _stored(self, name: str, shape: Shape, part: Part, dtypes: tuple[str, ...]) -> np.ndarray:
+        if name not in self._file_of:
+            raise ValueError(f"the checkpoint has no tensor {name}")
+        # Opened for each read, so that the pages of a large file do not pile up in this process.
+        with safe_open(self._file_of[name], "numpy") as file:
+            tensor = file.get_slice(name)
+            if tensor.get_dtype() not in dtypes:
+                cause = f"{name} has the type {tensor.get_dtype()}, which is not supported"
+                raise Fixable(cause, f"use a checkpoint that has it in {' or '.join(dtypes)}")
+            check_shape(name, tuple(tensor.get_shape()), shape)
+            return tensor[part]
+
+    @cached_property
+    def _file_of(self) -> dict[str, Path]:
+        return {name: path for path in self.files for name in self._names_in(path)}
+
+    def _names_in(self, path: Path) -> list[str]:
+        try:
+            with safe_open(path, "numpy") as file:
+                return file.keys()
+        except SafetensorError as error:
+            cause = f"{path} is damaged or not a safetensors file: {error}"
+            raise Fixable(cause, "download or copy it again; a Git clone needs `git lfs pull`") from error
