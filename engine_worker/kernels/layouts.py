@@ -1,7 +1,7 @@
 """How weights, activations and KV pages lie in memory, on every kind of device.
 
 A matrix is [tiles of 32 outputs, groups of 32 inputs, block]. Within a block the outputs lie side by side, so
-neighbouring lanes or threads read neighbouring memory.
+neighbouring lanes or threads read neighbouring memory. On a CPU, a tile's blocks are then dealt out over planes.
 
 A cache is [page, KV head, keys or values, PAGE * head size]. Keys lie as [dimension, token], so a score is summed
 within one lane; values lie as [token, dimension].

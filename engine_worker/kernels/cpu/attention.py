@@ -24,6 +24,7 @@ from engine_worker.kernels.cpu.vectors import (
     largest,
     parallel,
     reduce,
+    share_out,
     splat,
     vectors_per_pass,
 )
@@ -49,7 +50,8 @@ def _rotated(qkv: Buffer, rotations: Buffer, run: Run, row: Expr, head: Expr, si
 
 def store_kv(heads: Heads, qkv: Buffer, rotations: Buffer, runs: Buffer, page_table: Buffer, cache: Buffer) -> None:
     dtype = str(cache.ty.dtype)
-    with parallel(heads.kv * runs.shape[0]) as task:
+
+    def write(task: Expr) -> None:
         run = Run(runs, page_table, task % runs.shape[0], head=task // runs.shape[0])
         page = run.page(run.last_page)
         with loop(run.rows) as row:
@@ -59,6 +61,8 @@ def store_kv(heads: Heads, qkv: Buffer, rotations: Buffer, runs: Buffer, page_ta
                 store(cache, [page, run.head, KEYS, transposed], convert(key, dtype))
             value = qkv[run.first_row + row, lanes((heads.queries + heads.kv + run.head) * heads.size, heads.size)]
             store(cache, [page, run.head, VALUES, lanes(token * heads.size, heads.size)], convert(value, dtype))
+
+    share_out(heads.kv * runs.shape[0], qkv.shape[0], write)
 
 
 def attend(

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 from tvm.tirx.script import builder as T
 
+from engine_worker.kernels.cpu.planes import Planes, read
 from engine_worker.kernels.cpu.processors import Processor
 from engine_worker.kernels.cpu.vectors import (
     ROUNDER_BITS,
@@ -36,6 +37,8 @@ from engine_worker.models.layout import GROUP
 
 
 class Format(WeightFormat, Protocol):
+    planes: Planes
+
     def unpack(self, block: Block, output: Expr, position: Expr) -> Expr:
         """One weight as a float."""
 
@@ -51,29 +54,31 @@ def format_for(processor: Processor, kind: str | int) -> Format:
 
 
 class Floats:
-    """A block is [input, output]. Activations and sums are float32, whatever the weights are."""
+    """A slice is one input of every output. Activations and sums are float32, whatever the weights are."""
 
     input_block = (GROUP, "float32")
 
     def __init__(self, processor: Processor, dtype: str) -> None:
         self._lanes, self._is_bfloat16 = processor.lanes, dtype == "bfloat16"
+        self.planes = Planes(GROUP, TILE)
         # TVM would rewrite every use of a bfloat16, so those are kept as their bits.
-        self.block = (GROUP * TILE, "uint16" if self._is_bfloat16 else dtype)
+        self.block = (self.planes.block_size, "uint16" if self._is_bfloat16 else dtype)
 
     def pack(self, matrix: Weights) -> np.ndarray:
         dtype = self.block[1]
         weights = as_floats(matrix).astype(ml_dtypes.bfloat16 if self._is_bfloat16 else dtype).view(dtype)
-        return tiled(weights.reshape(len(matrix), -1, GROUP))
+        return self.planes.arrange(tiled(weights.reshape(len(matrix), -1, GROUP)))
 
     def unpack(self, block: Block, output: Expr, position: Expr) -> Expr:
-        return self._widen(block[position * TILE + output])
+        return self._widen(read(block, self.planes.slice_start(block, position) + output, 1))
 
     def store_input(self, values: Expr, inputs: Buffer, row: Expr, group: Expr) -> None:
         store(inputs, [row, group, lanes(0, GROUP)], values)
 
     def accumulate(self, sums: Sums, inputs: Buffer, rows: list[Expr], block: Block, outputs: list[Expr]) -> None:
         with loop(GROUP) as position:
-            weights = [self._widen(block[lanes(position * TILE + output, self._lanes)]) for output in outputs]
+            start = let(self.planes.slice_start(block, position))
+            weights = [self._widen(read(block, start + output, self._lanes)) for output in outputs]
             sums.add_products([inputs[row, block.group, position] for row in rows], weights)
 
     def _widen(self, weights: Expr) -> Expr:
@@ -83,23 +88,23 @@ class Floats:
 
 
 class Codes:
-    """Weights as `pack_codes` lays them out, times quantized activations."""
+    """Weights as `pack_codes` lays them out, times quantized activations. A slice is one word of every output."""
 
     input_block = QUANTIZED_INPUT
 
     def __init__(self, processor: Processor, bits: int) -> None:
         self._lanes, self._bits, self._dot = processor.lanes, bits, processor.dot_by_bits[bits]
-        self._quads_per_word, self._scales_at = 8 // bits, GROUP * TILE * bits // 8
-        self.block = (self._scales_at + 2 * TILE, "uint8")
+        self._quads_per_word = 8 // bits
+        self.planes = Planes(QUADS // self._quads_per_word, 4 * TILE, tail_size=2 * TILE)
+        self.block = (self.planes.block_size, "uint8")
 
     def pack(self, matrix: Weights) -> np.ndarray:
-        return pack_codes(matrix, self._bits)
+        return self.planes.arrange(pack_codes(matrix, self._bits))
 
     def unpack(self, block: Block, output: Expr, position: Expr) -> Expr:
         assert self._bits == 8, "only the vocabulary is looked up, and it never has fewer bits"
-        code = T.Cast("int32", block[(position // 4 * TILE + output) * 4 + position % 4])
-        scale = T.reinterpret("float16", block[lanes(self._scales_at + 2 * output, 2)])
-        return T.Cast("float32", code - zero_point(self._bits)) * T.Cast("float32", scale)
+        code = read(block, self.planes.slice_start(block, position // 4) + 4 * output + position % 4, 1)
+        return T.Cast("float32", T.Cast("int32", code) - zero_point(self._bits)) * self._scales(block, output, 1)
 
     def store_input(self, values: Expr, inputs: Buffer, row: Expr, group: Expr) -> None:
         values = let(values)
@@ -124,8 +129,7 @@ class Codes:
                     for v, vector in enumerate(codes):
                         totals[r, v] = self._dot.add(totals[r, v], vector, quad)
 
-        halves = [block[lanes(self._scales_at + 2 * output, 2 * self._lanes)] for output in outputs]
-        weight_scales = [let(convert(view(half, "float16", self._lanes), "float32")) for half in halves]
+        weight_scales = [self._scales(block, output, self._lanes) for output in outputs]
         for r, row in enumerate(rows):
             input_scale = view(spread(row, INPUT_SCALE), "float32", self._lanes)
             for v, weight_scale in enumerate(weight_scales):
@@ -133,5 +137,10 @@ class Codes:
                 sums[r, v] = fma(self._dot.scaled(total, weight_scale), input_scale, sums[r, v])
 
     def _codes(self, block: Block, word: Expr, part: int, output: Expr) -> Expr:
-        words = view(block[lanes((word * TILE + output) * 4, 4 * self._lanes)], "int32", self._lanes)
+        start = self.planes.slice_start(block, word) + 4 * output
+        words = view(read(block, start, 4 * self._lanes), "int32", self._lanes)
         return let(words if self._bits == 8 else (words >> 4 * part) & 0x0F0F0F0F)
+
+    def _scales(self, block: Block, output: Expr, count: int) -> Expr:
+        halves = read(block, self.planes.tail_start(block) + 2 * output, 2 * count)
+        return let(convert(view(halves, "float16", count), "float32"))

@@ -6,6 +6,7 @@ from tvm import DataType
 from tvm.tirx.script import builder as T
 
 from engine_worker.kernels.cpu.formats import Format
+from engine_worker.kernels.cpu.planes import MOST_PLANES
 from engine_worker.kernels.cpu.processors import Processor
 from engine_worker.kernels.cpu.vectors import Sums, cover, lanes, parallel, prefetch, silu, splat, vectors_per_pass
 from engine_worker.kernels.ir import Buffer, Expr, ceil_div, index, let, local, loop, store
@@ -13,7 +14,7 @@ from engine_worker.kernels.layouts import TILE, Block
 
 BAND = 96  # rows that stay in the L2 cache while all the weights pass by
 CACHE_LINE = 64
-STREAMING_LEAD = 4  # blocks
+STREAMING_LEAD = 8  # blocks
 
 
 def matmul(processor: Processor, format: Format, gated: bool, inputs: Buffer, matrix: Buffer, *rest: Buffer) -> None:
@@ -72,13 +73,32 @@ class _Band:
         A lone pass streams just ahead of itself. Several share out the next tile, so that memory stays busy
         while they compute.
         """
-        size, dtype = self.format.block
-        step = CACHE_LINE // DataType(dtype).itemsize
-        first, last = (let(size // step * point // whole) for point in (begin, end))
-        lead = let(T.Select(end - begin == whole, index(STREAMING_LEAD), self.matrix.shape[1]))
+        planes, groups = self.format.planes, int(self.matrix.shape[1])
+        line = CACHE_LINE // DataType(self.format.block[1]).itemsize
+        lines = planes.block_size // line
+        first, last = (let(lines * point // whole) for point in (begin, end))
+
+        def stream(group: Expr) -> None:
+            ahead = group + STREAMING_LEAD
+            block = Block(self.matrix, let(tile + ahead // groups), let(ahead % groups))
+            with loop(planes.slices) as number:
+                for at in range(0, planes.slice_size, line):
+                    prefetch(self.matrix, [block.tile, 0, planes.slice_start(block, number) + at], cache_level=1)
+            if planes.tail_size:
+                prefetch(self.matrix, [block.tile, 0, planes.tail_start(block)], cache_level=1)
+
+        def take_share(group: Expr) -> None:
+            """Lines are asked for in turns from as many places as there are planes."""
+            with loop(last - first) as n:
+                turn = let(first * groups + group * (last - first) + n)
+                at = turn % MOST_PLANES * ceil_div(groups * lines, MOST_PLANES) + turn // MOST_PLANES
+                prefetch(self.matrix, [tile + 1, 0, at * line], cache_level=2)
 
         def fetch_ahead(group: Expr) -> None:
-            with loop(last - first) as line:
-                prefetch(self.matrix, [tile, group + lead, (first + line) * step])
+            with T.If(end - begin == whole):
+                with T.Then():
+                    stream(group)
+                with T.Else():
+                    take_share(group)
 
         return fetch_ahead

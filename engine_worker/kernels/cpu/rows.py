@@ -3,8 +3,8 @@
 from tvm.tirx.script import builder as T
 
 from engine_worker.kernels.cpu.formats import Format
-from engine_worker.kernels.cpu.vectors import fma, lanes, parallel, reduce, splat
-from engine_worker.kernels.ir import Buffer, in_order, index, let, local, loop, store, when
+from engine_worker.kernels.cpu.vectors import Sums, fma, lanes, parallel, reduce, share_out, splat
+from engine_worker.kernels.ir import Buffer, Expr, in_order, index, let, loop, store, when
 from engine_worker.kernels.layouts import TILE, Block
 from engine_worker.models.layout import GROUP
 
@@ -20,24 +20,33 @@ def embed(format: Format, first_token: int, tokens: Buffer, matrix: Buffer, out:
 
 def prepare(format: Format, x: Buffer, inputs: Buffer) -> None:
     """Puts activations in the form that the matmul reads."""
-    with parallel(x.shape[0]) as row, loop(inputs.shape[1]) as group:
-        format.store_input(x[row, lanes(group * GROUP, GROUP)], inputs, row, group)
+
+    def task(row: Expr) -> None:
+        with loop(inputs.shape[1]) as group:
+            format.store_input(x[row, lanes(group * GROUP, GROUP)], inputs, row, group)
+
+    share_out(x.shape[0], x.shape[0], task)
 
 
 def prepare_normed(format: Format, epsilon: float, x: Buffer, weight: Buffer, inputs: Buffer) -> None:
     """`prepare`, after an RMS norm."""
-    whole = lanes(0, GROUP)
-    with parallel(x.shape[0]) as row:
-        squares = local(GROUP)
-        store(squares, [whole], splat(0.0, GROUP))
-        with loop(inputs.shape[1]) as group:
-            values = let(x[row, lanes(group * GROUP, GROUP)])
-            store(squares, [whole], fma(values, values, squares[whole]))
-        mean = reduce("fadd", squares[whole]) / T.float32(int(x.shape[1]))
-        scale = let(splat(T.float32(1) / T.sqrt(mean + T.float32(epsilon)), GROUP))
+
+    def task(row: Expr) -> None:
+        scale = _inverse_rms(x, row, 0, int(x.shape[1]), epsilon)
         with loop(inputs.shape[1]) as group:
             at = lanes(group * GROUP, GROUP)
             format.store_input(x[row, at] * scale * weight[at], inputs, row, group)
+
+    share_out(x.shape[0], x.shape[0], task)
+
+
+def _inverse_rms(x: Buffer, row: Expr, start: Expr, count: int, epsilon: float) -> Expr:
+    squares = Sums([[splat(0.0, GROUP)]])
+    with loop(count // GROUP) as group:
+        values = let(x[row, lanes(start + group * GROUP, GROUP)])
+        squares[0, 0] = fma(values, values, squares[0, 0])
+    mean = reduce("fadd", squares[0, 0]) / T.float32(count)
+    return let(splat(T.float32(1) / T.sqrt(mean + T.float32(epsilon)), GROUP))
 
 
 def take_rows(x: Buffer, rows: Buffer, out: Buffer) -> None:
@@ -53,6 +62,9 @@ def copy(x: Buffer, out: Buffer) -> None:
 
 
 def sum_parts(parts: Buffer, out: Buffer) -> None:
-    with parallel(out.shape[0]) as row, loop(int(out.shape[1]) // GROUP) as group:
-        at = lanes(group * GROUP, GROUP)
-        store(out, [row, at], in_order(parts[rank, row, at] for rank in range(int(parts.shape[0]))))
+    def task(row: Expr) -> None:
+        with loop(int(out.shape[1]) // GROUP) as group:
+            at = lanes(group * GROUP, GROUP)
+            store(out, [row, at], in_order(parts[rank, row, at] for rank in range(int(parts.shape[0]))))
+
+    share_out(out.shape[0], out.shape[0], task)

@@ -7,6 +7,7 @@ from tvm.tirx.script import builder as T
 
 from engine_worker.kernels.ir import Buffer, Expr, index, let, local, loop, store
 
+FEW_ROWS = 2
 LOG2_E = math.log2(math.e)
 # Adding this to a small float leaves the nearest integer in the low bits of the sum.
 ROUNDER, ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
@@ -16,6 +17,15 @@ EXP2_SERIES = (1.535336e-4, 1.339887e-3, 9.618437e-3, 5.550332e-2, 2.402265e-1, 
 
 def parallel(extent: Expr) -> Expr:
     return T.parallel(index(extent))
+
+
+def share_out(extent: Expr, rows: Expr, task: Callable[[Expr], None]) -> None:
+    """A parallel loop, for light work on some rows. For a few, that takes less time than waking the other threads."""
+    with T.If(rows <= FEW_ROWS):
+        with T.Then(), loop(extent) as number:
+            task(number)
+        with T.Else(), parallel(extent) as number:
+            task(number)
 
 
 def lanes(start: Expr, count: int) -> Expr:
@@ -84,10 +94,10 @@ def silu(x: Expr) -> Expr:
     return T.Select(x < splat(0.0, count), x * decay, x) / (decay + splat(1.0, count))
 
 
-def prefetch(buffer: Buffer, at: Sequence[Expr]) -> None:
+def prefetch(buffer: Buffer, at: Sequence[Expr], cache_level: int) -> None:
     """Asks for a cache line. An address outside the buffer is harmless."""
-    read, keep_in_l2, data = 0, 2, 1
-    T.evaluate(T.call_llvm_intrin("void", "llvm.prefetch", T.address_of(buffer[tuple(at)]), read, keep_in_l2, data))
+    read, locality, data = 0, 4 - cache_level, 1
+    T.evaluate(T.call_llvm_intrin("void", "llvm.prefetch", T.address_of(buffer[tuple(at)]), read, locality, data))
 
 
 def cover(count: Expr, sizes: Sequence[int], tile: Callable[[Expr, int], None]) -> None:
