@@ -10,7 +10,7 @@ from engine_worker.engine import Engine
 from engine_worker.errors import REMEDIES, LoadError, Stage, loading, stage_seconds
 from engine_worker.generation_config import GenerationConfig
 from engine_worker.runtime.executor import Executor
-from engine_worker.runtime.local_group import open_devices, run_local_group
+from engine_worker.runtime.local_group import open_runners, run_local_group
 
 PROMPT, ANSWER_TOKENS = "Hi", 4
 
@@ -35,9 +35,12 @@ def validate(settings: ServeSettings) -> Report:
     seconds: dict[Stage, float] = {}
     unset = stage_seconds.set(seconds)
     try:
-        settings = settings.pinned()
-        config = settings.engine_config()
-        run_local_group(config, open_devices(settings.device, config), partial(_answer, settings))
+        try:
+            settings = settings.pinned()
+            runners = open_runners(settings.engine_config(), settings.device)
+        finally:
+            seconds.pop("library", None)  # opening a device or a model_lib does not pass that stage
+        run_local_group(runners, partial(_answer, settings))
     except LoadError as error:
         # A later stage that has begun, as the weights have once their size is checked, has not passed.
         reached = list(REMEDIES)[: list(REMEDIES).index(error.stage)]

@@ -103,8 +103,7 @@ def _cached_snapshot(
         raise unreachable from cause
     logger.info("The Hub cannot be reached, so %s is used as downloaded, at commit %s", repository, commit[:8])
     if not _is_complete(snapshot, cache_root):
-        absent = [name for name in wanted if not snapshot.has_locally(name)]
-        logger.warning("Taking it that the model has no %s", ", ".join(absent) or "other files")
+        logger.warning("Taking it that its only settings are in %s", ", ".join(filter(snapshot.has_locally, wanted)))
     return snapshot
 
 

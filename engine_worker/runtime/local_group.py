@@ -9,7 +9,6 @@ from typing import Any
 
 from engine_worker.config import EngineConfig
 from engine_worker.devices.choice import open_device
-from engine_worker.devices.device import Device
 from engine_worker.devices.host import usable_cores
 from engine_worker.errors import loading
 from engine_worker.models.layout import Place
@@ -17,19 +16,19 @@ from engine_worker.runtime.executor import Executor, Follower
 from engine_worker.runtime.runner import ShardRunner
 
 
-def open_devices(name: str, config: EngineConfig) -> list[Device]:
-    """One for each shard. GPUs are taken from the named one up."""
-    first = open_device(name, config, usable_cores())
+def open_runners(config: EngineConfig, device: str) -> list[ShardRunner]:
+    """One for each shard, with nothing loaded. GPUs are taken from the named one up."""
+    first = open_device(device, config, usable_cores())
     kind, _, number = first.name.partition(":")
     names = [f"{kind}:{int(number) + shard}" if number else kind for shard in range(1, config.shards)]
-    return [first, *(open_device(name, config, usable_cores()) for name in names)]
-
-
-def run_local_group(config: EngineConfig, devices: list[Device], lead: Callable[[Executor], None]) -> None:
-    """Loads every shard, and calls `lead`. Raises the first error of any shard."""
+    devices = [first, *(open_device(name, config, usable_cores()) for name in names)]
     stages, ranks = config.pipeline_parallel_stages, config.tensor_parallel_shards
     places = [Place(stage, rank, stages, ranks) for stage in range(stages) for rank in range(ranks)]
-    runners = [ShardRunner(config, place, device) for place, device in zip(places, devices, strict=True)]
+    return [ShardRunner(config, place, devices[place.index]) for place in places]
+
+
+def run_local_group(runners: list[ShardRunner], lead: Callable[[Executor], None]) -> None:
+    """Loads every shard, and calls `lead`. Raises the first error of any shard."""
     for runner in runners:
         runner.load()
     leader = next(runner for runner in runners if runner.place.is_leader)

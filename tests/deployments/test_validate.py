@@ -59,6 +59,13 @@ def test_a_failure_names_its_stage_cause_and_remedy(tmp_path, stage, damage, opt
     assert re.search(f"Stage:  {stage}\nCause:  .*{cause}.*\nRemedy: .*{remedy}", result.stdout)
 
 
+def test_a_model_too_large_fails_before_anything_is_compiled(tmp_path):
+    tiny.write_json(tiny.write_checkpoint(tmp_path) / "config.json", tiny.CONFIG | {"vocab_size": 10**11})
+    result = shardserve("validate", tmp_path)
+    assert [outcome for _, outcome in outcomes(result)][:3] == ["ok", "not run", "FAILED"]
+    assert "too large for memory" in result.stdout and "Remedy: use a smaller quantization" in result.stdout
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [(["--target", "h100"], "no target 'h100'; use avx512"), (["--target", "avx2", "--device", "cpu"], "leave out")],

@@ -1,6 +1,7 @@
 """Model folders as people have them, sound and broken."""
 
 import json
+import tracemalloc
 
 import ml_dtypes
 import numpy as np
@@ -9,8 +10,12 @@ from safetensors.numpy import load_file, save_file
 
 from engine_worker.checkpoints.safetensors_files import SafetensorsReader
 from engine_worker.checkpoints.source import find_checkpoint
+from engine_worker.checkpoints.weights import converted_weights
 from engine_worker.config import EngineConfig
+from engine_worker.devices.choice import target_named
 from engine_worker.errors import LoadError
+from engine_worker.models.layout import split_model
+from engine_worker.models.llama import Llama
 from tests.support import engines, tiny
 
 
@@ -83,9 +88,31 @@ def test_generation_defaults(folder):
     assert (defaults.stop_token_ids, defaults.temperature, defaults.top_p) == ((257, 46), 0.6, 1.0)
 
 
+def test_an_answer_ends_at_whichever_of_several_end_tokens_comes_first(folder):
+    tokens = answer(folder).tokens
+    tiny.write_json(folder / "generation_config.json", {"eos_token_id": [257, tokens[5], tokens[3]]})
+    stopped = engines.generate_one(engines.create(folder), [1, 2, 3], ignore_eos=False)
+    end = min(map(tokens.index, (tokens[5], tokens[3])))
+    assert (stopped.tokens, stopped.finish_reason) == (tokens[: end + 1], "stop")
+
+
+def test_converting_holds_only_a_piece_of_a_matrix(tmp_path):
+    checkpoint = find(tiny.write_checkpoint(tmp_path, vocab_size=100_000, tie_word_embeddings=True))
+    model = Llama(checkpoint.model, split_model(checkpoint.model, 1, 1)[0], target_named("avx2").kernels("q4"))
+    tracemalloc.start()
+    converted_weights(model, checkpoint.reader(), tmp_path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < (tmp_path / "model.safetensors").stat().st_size / 2
+
+
 def lose_a_file(folder):
     split_in_three(folder)
     (folder / "model-1.safetensors").unlink()
+
+
+def store_as_integers(weights):
+    weights["lm_head.weight"] = weights["lm_head.weight"].astype(np.int8)
 
 
 def truncate_weights(folder):
@@ -105,6 +132,7 @@ def truncate_weights(folder):
         (lambda f: edit_config(f, vocab_size=301), "weights", "embed_tokens.weight has the shape"),
         (lambda f: tiny.write_checkpoint(f, lambda w: w.pop("lm_head.weight")), "weights", "no tensor lm_head"),
         (lambda f: edit_config(f, vocab_size=10**11), "weights", "GB is free"),
+        (lambda f: tiny.write_checkpoint(f, store_as_integers), "weights", "type I8, which is not supported"),
         (lose_a_file, "weights", "model-1.safetensors"),
         (truncate_weights, "weights", "model.safetensors is damaged"),
         (lambda f: (f / "tokenizer.json").write_text("{}"), "tokenizer", "tokenizer.json"),
@@ -120,3 +148,8 @@ def test_a_broken_folder_names_the_stage_and_the_cause(folder, damage, stage, ca
 def test_a_missing_folder_is_not_looked_for_on_the_hub(tmp_path):
     with pytest.raises(LoadError, match="neither a folder"):
         find(tmp_path / "absent")
+
+
+def test_a_gguf_file_is_refused_as_such(tmp_path):
+    with pytest.raises(LoadError, match="GGUF files are not supported"):
+        find(tmp_path / "model-Q4_K_M.gguf")

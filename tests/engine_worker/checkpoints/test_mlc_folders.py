@@ -52,8 +52,10 @@ def test_four_bit_weights_are_not_rounded_again(tmp_path):
     assert answer.tokens[0] == exact.tokens[0]
 
 
-def test_the_older_name_of_the_index(tmp_path):
+def test_the_older_name_of_the_index_and_files_saved_on_windows(tmp_path):
     (mlc.write_folder(tmp_path, "q0f16") / "tensor-cache.json").rename(tmp_path / "ndarray-cache.json")
+    for path in tmp_path.glob("*.json"):
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
     reader = find(tmp_path / "mlc-chat-config.json").reader()
     np.testing.assert_equal(read_all(reader, WEIGHTS), mlc.as_read_back(WEIGHTS, "q0f16"))
 
