@@ -1,9 +1,37 @@
 """The settings that shape the HTTP API."""
 
-from pydantic import BaseModel, Field
+from pathlib import Path
+
+from pydantic import BaseModel, Field, field_validator
+
+from deployments.openai.chat_template import compile_template
 
 
 class ApiSettings(BaseModel):
     served_model_name: str | None = Field(default=None, description="The model's name in the API. Unset, it is MODEL.")
+    chat_template: str | None = Field(default=None, description="A Jinja chat template, or its file, for the model's.")
     enable_tracing: bool = Field(default=True, description="Record the event trace.")
-    enable_debug: bool = Field(default=False, description="Add the debug routes that change something.")
+    enable_debug: bool = Field(default=False, description="Add the debug routes that change something, and timings.")
+    allow_origins: list[str] = Field(default=["*"], description="Web origins whose pages may read replies (CORS).")
+    allow_methods: list[str] = Field(default=["*"], description="HTTP methods that those pages may use.")
+    allow_headers: list[str] = Field(default=["*"], description="Headers that those pages may send.")
+    allow_credentials: bool = Field(default=False, description="Let those pages send cookies.")
+
+    @field_validator("chat_template")
+    @classmethod
+    def _read_and_check(cls, given: str | None) -> str | None:
+        """Keeps the text, because the ingress may run where the file is not."""
+        if given is None:
+            return None
+        try:
+            text = given if _is_jinja(given) else Path(given).expanduser().read_text(encoding="utf-8-sig")
+        except OSError as error:
+            raise ValueError(f"neither a Jinja template nor a file that can be read: {error.strerror}") from error
+        if not _is_jinja(text):
+            raise ValueError("the file holds no Jinja template")
+        compile_template(text)
+        return text
+
+
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text

@@ -36,19 +36,8 @@ class DeltaSender:
         self._sockets: dict[ReturnAddress, zmq.Socket] = {}
         self._routes: dict[str, zmq.Socket] = {}
 
-    def connect(self, address: ReturnAddress) -> zmq.Socket:
-        if address not in self._sockets:
-            # A new ingress may have replaced an old one, which would otherwise be dialled for ever.
-            for unused in [known for known, socket in self._sockets.items() if socket not in self._routes.values()]:
-                self._sockets.pop(unused).close()
-            is_local = address.node_id == self._node_id
-            self._sockets[address] = (
-                connect_pusher(address.local) if is_local else connect_pusher(address.remote, address.remote_key)
-            )
-        return self._sockets[address]
-
-    def route(self, request_id: str, socket: zmq.Socket) -> None:
-        self._routes[request_id] = socket
+    def route(self, request_id: str, address: ReturnAddress) -> None:
+        self._routes[request_id] = self._connect(address)
 
     def send(self, outputs: list[RequestStreamOutput]) -> None:
         batches: dict[zmq.Socket, list[RequestStreamOutput]] = {}
@@ -58,3 +47,14 @@ class DeltaSender:
                 del self._routes[output.request_id]
         for socket, batch in batches.items():
             socket.send(msgspec.msgpack.encode(batch))
+
+    def _connect(self, address: ReturnAddress) -> zmq.Socket:
+        if address not in self._sockets:
+            # A new ingress may have replaced an old one, which would otherwise be dialled for ever.
+            for unused in [known for known, socket in self._sockets.items() if socket not in self._routes.values()]:
+                self._sockets.pop(unused).close()
+            is_local = address.node_id == self._node_id
+            self._sockets[address] = (
+                connect_pusher(address.local) if is_local else connect_pusher(address.remote, address.remote_key)
+            )
+        return self._sockets[address]

@@ -1,6 +1,6 @@
 """What goes into the engine, and what comes out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -28,11 +28,12 @@ class Request:
     id: str
     inputs: Sequence[Data]
     generation_config: GenerationConfig = field(default_factory=GenerationConfig)
+    continues_prompt: bool = True  # otherwise the answer is a text of its own, as in a chat
 
 
 @dataclass
 class SingleRequestStreamOutput:
-    """What one choice gained in one step. A stop token is included, with the finish reason `stop`."""
+    """What one choice gained in one step."""
 
     delta_token_ids: list[int] = field(default_factory=list)
     # One for each token: {"token_id", "logprob", "top_logprobs": [[token id, logprob], ...]}
@@ -41,6 +42,9 @@ class SingleRequestStreamOutput:
     request_final_usage_json_str: str | None = None
     extra_prefix_string: str = ""
     error: str | None = None  # the cause, when the finish reason is `error`
+    ends_with_stop_token: bool = False  # which is no part of the text
+    # On the first choice, before its own tokens: one for each token of the prompt but the first.
+    prompt_logprob_json_strs: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -67,7 +71,11 @@ def check_prompt(tokens: Sequence[int], vocab_size: int, context: int, param: st
         raise RequestError("The prompt is empty.", param)
     if len(tokens) >= context:
         raise context_exceeded(context, str(len(tokens)), param)
-    for token in (min(tokens), max(tokens)):
+    check_tokens(tokens, vocab_size, param)
+
+
+def check_tokens(tokens: Collection[int], vocab_size: int, param: str) -> None:
+    for token in (min(tokens, default=0), max(tokens, default=0)):
         if not 0 <= token < vocab_size:
             raise RequestError(f"Token id {token} is outside the vocabulary, 0 to {vocab_size - 1}.", param)
 

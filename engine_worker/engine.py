@@ -19,6 +19,7 @@ from engine_worker.data import (
     SingleRequestStreamOutput,
     TextData,
     check_prompt,
+    check_tokens,
 )
 from engine_worker.devices.choice import open_device
 from engine_worker.devices.host import usable_cores
@@ -29,6 +30,7 @@ from engine_worker.metrics import EngineMetrics
 from engine_worker.models.layout import Place
 from engine_worker.runtime.executor import Executor
 from engine_worker.runtime.runner import ShardRunner
+from engine_worker.sampling.grammar import Grammar, GrammarCompiler
 from engine_worker.sampling.sampler import Draw
 from engine_worker.scheduling.limits import Limits, choose_limits
 from engine_worker.scheduling.scheduler import Batch, Scheduler
@@ -63,7 +65,7 @@ class Engine:
         config = EngineConfig.model_validate_json(config_json)
         if executor is None:
             if config.shards > 1:
-                raise ValueError("several shards need Ray actors; start them with `shardserve serve` or `serve run`")
+                raise ValueError("several shards need Ray actors; start them with `MLCEngine` or `shardserve serve`")
             only = ShardRunner(config, Place(), open_device(device, config, usable_cores()), trace_recorder)
             only.load()
             executor = Executor(only)
@@ -80,7 +82,9 @@ class Engine:
             # Twice, with different tokens: a GPU captures the first step, and checks its replay on the second.
             for token in range(2):
                 executor.submit(Step([Chunk("warm-up", 0, [token], [0], logit_rows=1, is_decode=False)]))
-                executor.collect([Draw("warm-up", 0, temperature=1, top_p=0.5, uniform=0, top_logprobs=1)])
+                draw = Draw("warm-up", 0, temperature=1, top_p=0.5, uniform=0, top_logprobs=1)
+                if executor.collect([draw]) == [None]:
+                    raise ValueError("the model's logits are not finite; its weights may be damaged")
 
         config = config.model_copy(update=asdict(limits) | {"quantization": runner.quantization})
         engine = cls(config, limits, executor, tokenizer, request_stream_callback, trace_recorder)
@@ -98,24 +102,36 @@ class Engine:
         self.request_stream_callback = request_stream_callback
         self._config, self._limits, self._executor = config, limits, executor
         self._tokenizer, self._recorder = tokenizer, recorder
+        self._vocab_size = executor.runner.checkpoint.model.vocab_size
+        self.shard_fingerprint = executor.runner.fingerprint
+        self.grammars = GrammarCompiler(tokenizer, self._vocab_size)
         self._generations: dict[str, Generation] = {}
         self._in_flight: deque[Batch] = deque()
         self.reset()
 
     def add_request(self, request: Request) -> None:
         """Raises `RequestError`, and changes nothing, if the request cannot be served."""
+        self.start(self.prepare(request, self.compile_grammar(request)))
+
+    def compile_grammar(self, request: Request) -> Grammar | None:
+        """The slow part of adding a request. Unlike the other methods, this may run on any thread, beside steps."""
+        config = request.generation_config
+        return None if config.grammar is None else self.grammars.compile(config.grammar, self._stop_tokens(config))
+
+    def prepare(self, request: Request, grammar: Grammar | None) -> Generation:
         if request.id in self._generations:
             raise RequestError(f"A request with the id {request.id!r} is still running.")
-        checkpoint, config = self._executor.runner.checkpoint, request.generation_config
-        prompt, context = self._tokenize(request), self._limits.max_single_sequence_length
-        check_prompt(prompt, checkpoint.model.vocab_size, context)
-        stop_tokens = config.stop_token_ids
-        if stop_tokens is None:
-            stop_tokens = checkpoint.default_generation.stop_token_ids
-        generation = self._generations[request.id] = Generation(request.id, prompt, config, stop_tokens or (), context)
+        config, prompt = request.generation_config, self._tokenize(request)
+        context = self._limits.max_single_sequence_length
+        check_prompt(prompt, self._vocab_size, context)
+        check_tokens(config.logit_bias, self._vocab_size, "logit_bias")
+        return Generation(request, prompt, self._stop_tokens(config), context, self._tokenizer, grammar)
+
+    def start(self, generation: Generation) -> None:
+        self._generations[generation.request_id] = generation
         for sequence in generation.sequences:
             self._scheduler.add(sequence)
-        mark(self._recorder, request.id, "request added to engine")
+        mark(self._recorder, generation.request_id, "request added to engine")
 
     def abort_request(self, request_id: str) -> None:
         """Does nothing if the request has ended."""
@@ -135,8 +151,7 @@ class Engine:
             self._executor.submit(batch.step)
             self._in_flight.append(batch)
         if self._in_flight:
-            self._finish_oldest()
-            self._metrics.engine_step_time_sum += time.monotonic() - began
+            self._finish_oldest(began)
 
     def empty(self) -> bool:
         return not self._generations and not self._in_flight
@@ -163,12 +178,16 @@ class Engine:
             "kv_pages_in_use": scheduler.pool.in_use,
             "kv_pages": scheduler.pool.size,
         }
-        return json.dumps(asdict(self._metrics) | state)
+        return json.dumps(self._metrics.report() | state)
 
     def debug_call_func_on_all_workers(self, name: str, args: Sequence[Any] | None = None) -> list[Any]:
         """Calls a registered TVM global function on every shard. Results come by stage, then by rank."""
         self._drain()  # a function may wait for its device, which may be waiting for the leader
         return self._executor.call_on_all_workers(name, args or ())
+
+    def _stop_tokens(self, config: GenerationConfig) -> frozenset[int]:
+        own = self._executor.runner.checkpoint.default_generation.stop_token_ids or ()
+        return frozenset(() if config.ignore_eos else own if config.stop_token_ids is None else config.stop_token_ids)
 
     def _tokenize(self, request: Request) -> list[int]:
         prompt: list[int] = []
@@ -182,21 +201,24 @@ class Engine:
     def _schedule(self) -> Batch | None:
         batch = self._scheduler.schedule()
         mark(self._recorder, [sequence.request_id for sequence in batch.preempted], "preempt")
-        self._metrics.count_batch(batch)
+        self._metrics.preemptions += len(batch.preempted)
+        for chunk in batch.step.chunks:
+            self._generations[chunk.request_id].metrics.count_chunk(chunk)
         return batch if batch.sequences else None
 
     def _drain(self) -> None:
         while self._in_flight:
-            self._finish_oldest()
+            self._finish_oldest(time.monotonic())
 
-    def _finish_oldest(self) -> None:
+    def _finish_oldest(self, began: float) -> None:
         batch = self._in_flight.popleft()
-        awaiting = [(row, sequence) for row, sequence, _ in batch.awaited_rows()]
-        samples = self._executor.collect([self._generations[s.request_id].draw(s, row) for row, s in awaiting])
-        advanced: dict[str, dict[int, SingleRequestStreamOutput]] = {s.request_id: {} for _, s in awaiting}
-        for (_, sequence), sample in zip(awaiting, samples, strict=True):
-            generation = self._generations[sequence.request_id]
-            advanced[sequence.request_id][sequence.choice] = generation.advance(sequence, sample)
+        awaited = batch.awaited_rows()
+        samples = self._executor.collect([self._generations[s.request_id].draw(s, row, at) for row, s, at in awaited])
+        advanced: dict[str, dict[int, SingleRequestStreamOutput]] = {s.request_id: {} for _, s, _ in awaited}
+        for (_, sequence, _), sample in zip(awaited, samples, strict=True):
+            output = advanced[sequence.request_id].setdefault(sequence.choice, SingleRequestStreamOutput())
+            self._generations[sequence.request_id].advance(sequence, sample, output)
+        self._metrics.count_step(batch.step.chunks, time.monotonic() - began)
         told = [output for id_, news in advanced.items() for output in self._settle(self._generations[id_], news)]
         if told:
             self.request_stream_callback(told)
@@ -214,6 +236,6 @@ class Engine:
         told = [RequestStreamOutput(generation.request_id, outputs)]
         if not generation.unfinished:
             del self._generations[generation.request_id]
-            self._metrics.count_request(generation)
+            self._metrics.count_request(generation.metrics)
             told.append(RequestStreamOutput(generation.request_id, [generation.usage()]))
         return told

@@ -2,63 +2,111 @@
 
 import json
 import time
+from collections.abc import Collection
 
 import msgspec
 
-from engine_worker.data import FinishReason, SingleRequestStreamOutput
-from engine_worker.generation_config import GenerationConfig
+from engine_worker.data import Request, SingleRequestStreamOutput
+from engine_worker.detokenizer import Detokenizer
+from engine_worker.metrics import RequestMetrics
+from engine_worker.sampling.grammar import Grammar
 from engine_worker.sampling.sampler import Draw, Sample, uniform
+from engine_worker.sampling.steering import Steering, needs_steering
 from engine_worker.scheduling.scheduler import Sequence
+from engine_worker.tokenizer import Tokenizer
 
 
 class Generation:
     def __init__(
-        self, request_id: str, prompt: list[int], config: GenerationConfig, stop_tokens: tuple[int, ...], context: int
+        self,
+        request: Request,
+        prompt: list[int],
+        stop_tokens: Collection[int],
+        context: int,
+        tokenizer: Tokenizer,
+        grammar: Grammar | None,
     ) -> None:
-        self.request_id, self.config, self.prompt_tokens = request_id, config, len(prompt)
-        self.sequences = [Sequence(request_id, choice, list(prompt), len(prompt)) for choice in range(config.n)]
-        self._stop_tokens = frozenset(() if config.ignore_eos else stop_tokens)
-        self._max_length = min(context, len(prompt) + (config.max_tokens or context))
-        self._added_at = time.monotonic()
-        self._first_token_at: float | None = None
+        self.request_id, self._config = request.id, (config := request.generation_config)
+        self.sequences = [Sequence(request.id, choice, list(prompt), len(prompt)) for choice in range(config.n)]
+        self.sequences[0].unscored = len(prompt) - 1 if config.prompt_logprobs else 0
+        self.metrics = RequestMetrics(len(prompt), choices=config.n)
+        self._stop_tokens = stop_tokens
+        self._max_length = context if config.max_tokens is None else min(context, len(prompt) + config.max_tokens)
+        self._steering = {
+            choice: Steering(config, prompt, self._max_length, grammar and grammar.fork())
+            for choice in range(config.n)
+            if needs_steering(config)
+        }
+        self._texts = {
+            choice: Detokenizer(tokenizer, prompt if request.continues_prompt else [], config.stop_strs)
+            for choice in range(config.n)
+            if config.stop_strs
+        }
 
     @property
     def unfinished(self) -> list[Sequence]:
         return [sequence for sequence in self.sequences if not sequence.finished]
 
-    @property
-    def completion_tokens(self) -> int:
-        return sum(len(sequence.tokens) - self.prompt_tokens for sequence in self.sequences)
+    def draw(self, sequence: Sequence, row: int, position: int) -> Draw:
+        """For the token after `position`."""
+        config = self._config
+        if position + 1 < sequence.prompt_length:
+            return Draw(self.request_id, row, 0, 1, 0, config.top_logprobs, known_token=sequence.tokens[position + 1])
+        return Draw(
+            self.request_id,
+            row,
+            config.temperature,
+            config.top_p,
+            uniform(config.seed, sequence.choice, position + 1),
+            config.top_logprobs if config.logprobs else None,
+            config.top_k,
+            config.min_p,
+            self._steering.get(sequence.choice),
+        )
 
-    def draw(self, sequence: Sequence, row: int) -> Draw:
-        config = self.config
-        number = uniform(config.seed, sequence.choice, len(sequence.tokens))
-        top_logprobs = config.top_logprobs if config.logprobs else None
-        return Draw(self.request_id, row, config.temperature, config.top_p, number, top_logprobs)
-
-    def advance(self, sequence: Sequence, sample: Sample | None) -> SingleRequestStreamOutput:
-        """Appends the sequence's next token."""
+    def advance(self, sequence: Sequence, sample: Sample | None, output: SingleRequestStreamOutput) -> None:
+        """Takes the result of the sequence's next draw, and adds it to `output`."""
+        if output.error:
+            return
         if sample is None:
-            error = f"The model gave logits that are not finite for position {len(sequence.tokens)}."
-            return SingleRequestStreamOutput(finish_reason="error", error=error)
-        sequence.tokens.append(sample.token_id)
-        self._first_token_at = self._first_token_at or time.monotonic()
-        logprobs = [msgspec.json.encode(sample).decode()] if self.config.logprobs else None
-        return SingleRequestStreamOutput([sample.token_id], logprobs, self._finish_reason(sequence))
+            output.error = f"The model gave logits that are not finite for position {sequence.first_wanted + 1}."
+        elif sequence.unscored:
+            sequence.unscored -= 1
+            output.prompt_logprob_json_strs.append(msgspec.json.encode(sample).decode())
+        else:
+            if len(sequence.tokens) < self._max_length:
+                self._append(sequence, sample, output)
+            if output.finish_reason is None and len(sequence.tokens) == self._max_length:
+                output.finish_reason = "length"
 
     def usage(self) -> SingleRequestStreamOutput:
-        timings = {"end_to_end_latency_s": time.monotonic() - self._added_at}
-        if self._first_token_at is not None:
-            timings["ttft_s"] = self._first_token_at - self._added_at
+        metrics = self.metrics
         usage = {
-            "prompt_tokens": self.prompt_tokens,
-            "completion_tokens": self.completion_tokens,
-            "total_tokens": self.prompt_tokens + self.completion_tokens,
-            "extra": timings,
+            "prompt_tokens": metrics.prompt_tokens,
+            "completion_tokens": metrics.completion_tokens,
+            "total_tokens": metrics.prompt_tokens + metrics.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self.sequences[0].reused or 0},
+            "extra": metrics.report(),
         }
         return SingleRequestStreamOutput(request_final_usage_json_str=json.dumps(usage))
 
-    def _finish_reason(self, sequence: Sequence) -> FinishReason | None:
-        if sequence.tokens[-1] in self._stop_tokens:
-            return "stop"
-        return "length" if len(sequence.tokens) >= self._max_length else None
+    def _append(self, sequence: Sequence, sample: Sample, output: SingleRequestStreamOutput) -> None:
+        token, steering, text = sample.token_id, self._steering.get(sequence.choice), self._texts.get(sequence.choice)
+        grammar = steering.grammar if steering else None
+        sequence.tokens.append(token)
+        self.metrics.count_token(time.monotonic())
+        output.delta_token_ids.append(token)
+        if self._config.logprobs:
+            output.delta_logprob_json_strs = [msgspec.json.encode(sample).decode()]
+
+        if token in self._stop_tokens and (grammar is None or grammar.may_end):
+            output.finish_reason, output.ends_with_stop_token = "stop", True
+            return
+        if steering:
+            steering.follow(token)
+        if text:
+            text.add(token)
+        if grammar and grammar.fault:
+            output.error = f"The grammar could not be followed further: {grammar.fault}"
+        elif (grammar and grammar.has_ended) or (text and text.stopped):
+            output.finish_reason = "stop"

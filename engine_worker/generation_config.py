@@ -3,12 +3,17 @@
 import secrets
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 MAX_TOP_LOGPROBS = 20
 
 Temperature = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-TopP = Annotated[float, Field(ge=0, le=1)]
+Probability = Annotated[float, Field(ge=0, le=1)]
+TopK = Annotated[int, Field(ge=-1, lt=2**63)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
+TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+LogitBias = Annotated[dict[TokenId, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=4096, fail_fast=True)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 ChoiceCount = Annotated[int, Field(ge=1, le=32)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
@@ -19,10 +24,19 @@ class GenerationConfig(BaseModel):
 
     n: ChoiceCount = 1
     temperature: Temperature = 1.0
-    top_p: TopP = 1.0
+    top_k: TopK = 0  # 0 and -1 keep every token
+    top_p: Probability = 1.0
+    min_p: Probability = 0.0
+    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty = 0.0
+    repetition_penalty: RepetitionPenalty = 1.0
+    logit_bias: LogitBias = {}
+    grammar: str | None = None  # in llguidance's form of Lark
     seed: Seed = Field(default_factory=lambda: secrets.randbits(63))
-    max_tokens: PositiveInt | None = None
+    max_tokens: NonNegativeInt | None = None
     logprobs: bool = False
+    prompt_logprobs: bool = False
     top_logprobs: TopLogprobs = 0
+    stop_strs: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] | None = None  # None stands for the model's own
     ignore_eos: bool = False

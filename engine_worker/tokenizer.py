@@ -8,6 +8,9 @@ import tokenizers
 
 from engine_worker.errors import loading
 
+# Special tokens that give an answer its structure, and so must reach whoever reads it.
+MARKUP = {"<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"}
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # Byte-level vocabularies write a printable byte as itself, and the others as the code points from 256 up.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -30,14 +33,17 @@ class Tokenizer:
         self._inner.no_padding()
         self._is_byte_level = "ByteLevel" in repr(self._inner.decoder)
         self._added = self._inner.get_added_tokens_decoder()
-        self.special_tokens = frozenset(number for number, token in self._added.items() if token.special)
+        special = {token.content: number for number, token in self._added.items() if token.special}
+        self.silent_tokens_by_text = {text: number for text, number in special.items() if text not in MARKUP}
+        self.silent_tokens = frozenset(self.silent_tokens_by_text.values())
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, this lets other threads run.
         return self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return self._inner.decode(list(tokens), skip_special_tokens=True)
+    def decode(self, tokens: Sequence[int], *, keep_silent: bool = False) -> str:
+        shown = [token for token in tokens if keep_silent or token not in self.silent_tokens]
+        return self._inner.decode(shown, skip_special_tokens=False)
 
     def token_bytes(self, token: int) -> bytes:
         """What a token stands for, which may be part of a character."""

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ray
 from ray.actor import ActorHandle
@@ -18,13 +18,11 @@ from ray.actor import ActorHandle
 from deployments.deltas import DeltaSender, ReturnAddress
 from deployments.logs import show_logs
 from deployments.settings import ServeSettings
-from engine_worker.data import Request, RequestStreamOutput
+from engine_worker.config import EngineConfig
+from engine_worker.data import Request
 from engine_worker.models.layout import Place
 from engine_worker.scheduling.limits import CacheRoom
 from engine_worker.trace import EventTraceRecorder
-
-if TYPE_CHECKING:
-    from engine_worker.engine import Engine
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ class Loaded:
 
 
 class Shard:
-    def __init__(self, settings: ServeSettings, replica: str, place: Place, device: str, threads: int) -> None:
+    def __init__(self, settings: ServeSettings, replica: str | None, place: Place, device: str, threads: int) -> None:
         show_logs()
         self._device = device
         self._settings, self._replica, self._place, self._threads = settings, replica, place, threads
@@ -74,8 +72,10 @@ class Shard:
     async def cache_room(self) -> CacheRoom:
         return self._runner.cache_room()
 
-    async def lead(self, followers: list[ActorHandle], step_addresses: list[str], rooms: list[CacheRoom]) -> int:
-        """Starts the engine, and returns its context length."""
+    async def lead(
+        self, followers: list[ActorHandle], step_addresses: list[str], rooms: list[CacheRoom]
+    ) -> EngineConfig:
+        """Starts the engine, and returns its completed config."""
         from engine_worker.engine import Engine
         from engine_worker.loop import EngineLoop
         from engine_worker.runtime.executor import Executor
@@ -84,19 +84,17 @@ class Shard:
             return ray.get([follower.call_global_func.remote(name, args) for follower in followers])
 
         self._deltas = DeltaSender(self._node_id)
-        self._finished: dict[str, Future[None]] = {}
         created = await asyncio.to_thread(
             Engine.create,
             self._settings.engine_config().model_dump_json(),
             self._device,
-            self._deliver,
+            self._deltas.send,
             self._recorder,
             executor=Executor(self._runner, step_addresses, call_followers, rooms),
         )
-        self._loop = EngineLoop(created.engine)
-        self._run_in_background(self._loop.run_forever)
-        assert created.engine_config.max_single_sequence_length is not None
-        return created.engine_config.max_single_sequence_length
+        self._loop = await asyncio.to_thread(EngineLoop, created.engine, self._deltas.send)
+        self._run_in_background(self._loop.run)
+        return created.engine_config
 
     async def watch(self) -> None:
         """Never returns. It raises when the shard can no longer work."""
@@ -106,22 +104,7 @@ class Shard:
 
     async def generate(self, request: Request, reply_to: ReturnAddress) -> None:
         """Lasts as long as the request, and aborts it if cancelled. The tokens go to `reply_to`."""
-        finished: Future[None] = Future()
-        finished.set_running_or_notify_cancel()
-
-        def add(engine: "Engine") -> None:
-            # Whatever can fail comes before the engine has the request: its deltas must have somewhere to go.
-            socket = self._deltas.connect(reply_to)
-            engine.add_request(request)
-            self._deltas.route(request.id, socket)
-            self._finished[request.id] = finished
-
-        try:
-            await asyncio.wrap_future(self._loop.call(add))
-            await asyncio.wrap_future(finished)
-        except asyncio.CancelledError:
-            self._loop.call(lambda engine: engine.abort_request(request.id))
-            raise
+        await self._loop.generate(request, lambda: self._deltas.route(request.id, reply_to))
 
     async def call_engine(self, method: str, *args: Any) -> Any:
         return await asyncio.wrap_future(self._loop.call(lambda engine: getattr(engine, method)(*args)))
@@ -147,14 +130,11 @@ class Shard:
     async def replica_if_serving(self) -> str | None:
         return self._replica if self._is_serving else None
 
+    async def json_metrics_if_leading(self) -> str | None:
+        return await self.call_engine("json_metrics") if self._is_serving and self._place.is_leader else None
+
     async def dump_event_trace(self) -> str:
         return self._recorder.dump_json() if self._recorder else "[]"
-
-    def _deliver(self, outputs: list[RequestStreamOutput]) -> None:
-        self._deltas.send(outputs)
-        for output in outputs:
-            if output.is_last:
-                self._finished.pop(output.request_id).set_result(None)
 
     def _run_in_background(self, loop: Callable[[], None]) -> None:
         def run() -> None:

@@ -8,9 +8,10 @@ import msgspec
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from deployments.ingress.relay import EngineLostError
-from deployments.openai.answer import GenerationError, Piece
-from deployments.openai.replies import Json, Reply, error_object
+from deployments.openai.answer import GenerationError
+from deployments.openai.body import Json
+from deployments.openai.relay import EngineLostError
+from deployments.openai.replies import Reply, error_object
 from engine_worker.errors import RequestError
 
 MAX_BODY_BYTES = 4 * 2**20
@@ -29,23 +30,27 @@ def json_response(content: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(content), status, media_type="application/json")
 
 
-async def event_stream(reply: Reply, steps: AsyncGenerator[list[Piece]], include_usage: bool) -> AsyncIterator[bytes]:
-    def event(content: Json) -> bytes:
-        return b"data: " + msgspec.json.encode(content) + b"\n\n"
+async def event_stream(reply: Reply, steps: AsyncGenerator[list[Json]], has_named_events: bool) -> AsyncIterator[bytes]:
+    def encode(event: Json) -> bytes:
+        name = b"event: %b\n" % event["type"].encode() if has_named_events else b""
+        return b"%bdata: %b\n\n" % (name, msgspec.json.encode(event))
 
     try:
         async with aclosing(steps):
-            async for pieces in steps:
-                yield b"".join(event(reply.chunk(piece)) for piece in pieces)
-        last = event(reply.usage_chunk()) if include_usage else b""
-    except GenerationError as error:
-        last = event(_explain(error)[0])
-    yield last + b"data: [DONE]\n\n"
+            async for events in steps:
+                if events:
+                    yield b"".join(map(encode, events))
+    except (GenerationError, RequestError) as error:
+        yield b"".join(map(encode, reply.failure(_explain(error)[0])))
+    if not has_named_events:
+        yield b"data: [DONE]\n\n"
 
 
 def answer_errors_as_openai_does(app: FastAPI) -> None:
     async def handle(_: Request, error: Exception) -> Response:
-        return json_response(*_explain(error))
+        response = json_response(*_explain(error))
+        response.headers.update(error.headers or {} if isinstance(error, HTTPException) else {})
+        return response
 
     for kind in (RequestError, GenerationError, HTTPException, Exception):
         app.add_exception_handler(kind, handle)

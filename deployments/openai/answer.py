@@ -1,12 +1,16 @@
-"""Follows the engine's outputs for one request, and gives them as text."""
+"""Follows the engine's outputs for one prompt, and gives them as text."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import json
+from dataclasses import dataclass, replace
 
 import msgspec
 
-from deployments.openai.detokenizer import Detokenizer
+from deployments.openai.body import Json
+from deployments.openai.chat_format import Expected
+from deployments.openai.message_parser import MessageParser
+from deployments.openai.pieces import Piece, ScoredToken
 from engine_worker.data import Request, RequestStreamOutput, SingleRequestStreamOutput
+from engine_worker.detokenizer import Detokenizer
 from engine_worker.sampling.sampler import Sample
 from engine_worker.tokenizer import Tokenizer
 
@@ -16,81 +20,90 @@ class GenerationError(RuntimeError):
 
 
 @dataclass(frozen=True)
-class ScoredToken:
-    content: bytes
-    logprob: float
-    alternatives: list[tuple[bytes, float]]
-    offset: int  # of its first character in the choice's text
-
-
-@dataclass
-class Piece:
-    """Some or all of one choice."""
-
-    index: int
-    text: str = ""
-    tokens: list[ScoredToken] = field(default_factory=list)  # only if logprobs were asked for
-    finish_reason: str | None = None
-
-    def extend(self, later: "Piece") -> None:
-        self.text += later.text
-        self.tokens += later.tokens
-        self.finish_reason = later.finish_reason
+class Echo:
+    text: str
+    offsets: list[int]  # of each token
 
 
 class Answer:
-    """The engine does not see stop strings and may run past one, so usage is counted here."""
+    """Its choices are numbered from `first_index`."""
 
     def __init__(
-        self, request: Request, prompt_tokens: int, tokenizer: Tokenizer, context: Sequence[int], stops: Sequence[str]
+        self,
+        request: Request,
+        prompt: list[int],
+        tokenizer: Tokenizer,
+        expected: Expected,
+        first_index: int = 0,
+        echo: Echo | None = None,
     ) -> None:
-        self.request, self._tokenizer = request, tokenizer
-        self._open = {index: Detokenizer(tokenizer, context, stops) for index in range(request.generation_config.n)}
-        self._prompt_tokens, self._completion_tokens = prompt_tokens, 0
-        self._running_in_engine = set(self._open)
-
-    @property
-    def engine_has_finished(self) -> bool:
-        return not self._running_in_engine
-
-    @property
-    def is_complete(self) -> bool:
-        return not self._open
-
-    @property
-    def usage(self) -> dict[str, int]:
-        return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._completion_tokens,
-            "total_tokens": self._prompt_tokens + self._completion_tokens,
-        }
+        self.request, self.expected, config = request, expected, request.generation_config
+        self._prompt, self._tokenizer, self._first_index, self._echo = prompt, tokenizer, first_index, echo
+        before = prompt if request.continues_prompt else []
+        self._open = {choice: Detokenizer(tokenizer, before, config.stop_strs) for choice in range(config.n)}
+        self._parsers = {} if request.continues_prompt else {choice: MessageParser(expected) for choice in self._open}
+        self._prompt_scores = [ScoredToken(tokenizer.token_bytes(prompt[0]), None, [], 0)] * config.prompt_logprobs
+        self._behind_echo: list[Piece] | None = [] if echo else None
+        self.prompt_tokens = len(prompt)
+        self.completion_tokens = self.reasoning_tokens = self.cached_tokens = 0
+        self.timings: Json = {}
 
     def read(self, output: RequestStreamOutput) -> list[Piece]:
-        self._running_in_engine -= {index for index, delta in enumerate(output.outputs) if delta.finish_reason}
-        pieces = [self._read_choice(index, output.outputs[index]) for index in list(self._open)]
-        return [piece for piece in pieces if piece.text or piece.tokens or piece.finish_reason]
+        if final := output.outputs[0].request_final_usage_json_str:
+            usage = json.loads(final)
+            self.cached_tokens, self.timings = usage["prompt_tokens_details"]["cached_tokens"], usage["extra"]
+            return []
+        pieces = [piece for choice in list(self._open) if (piece := self._read_choice(choice, output.outputs[choice]))]
+        return pieces if self._behind_echo is None else self._echo_first(output.outputs[0], pieces)
 
-    def _read_choice(self, index: int, delta: SingleRequestStreamOutput) -> Piece:
+    def abort(self) -> list[Piece]:
+        return [self._finish(choice, Piece(self._first_index + choice), "abort") for choice in list(self._open)]
+
+    def _read_choice(self, choice: int, delta: SingleRequestStreamOutput) -> Piece:
         if delta.finish_reason in ("error", "abort"):
             raise GenerationError(delta.error or "The server aborted the request.")
-        piece, text = Piece(index, finish_reason=delta.finish_reason), self._open[index]
+        piece, text = Piece(self._first_index + choice), self._open[choice]
         for number, token in enumerate(delta.delta_token_ids, start=1):
-            self._completion_tokens += 1
-            if delta.finish_reason == "stop" and number == len(delta.delta_token_ids):
-                break  # the stop token counts, but is not part of the answer
-            if delta.delta_logprob_json_strs:
-                piece.tokens.append(self._scored(delta.delta_logprob_json_strs[number - 1], text.characters))
-            piece.text += text.add(token)
-            if text.stopped:
-                break
-        if piece.finish_reason or text.stopped:
-            piece.text += self._open.pop(index).finish()
-        if text.stopped:
-            piece.finish_reason = "stop"
+            self.completion_tokens += 1
+            is_stop_token = delta.ends_with_stop_token and number == len(delta.delta_token_ids)
+            # Whoever scores a prompt finds its end by counting back over the tokens that were asked for.
+            if delta.delta_logprob_json_strs and (self._echo or not is_stop_token):
+                offset = text.characters + (len(self._echo.text) if self._echo else 0)
+                piece.tokens.append(self._scored(delta.delta_logprob_json_strs[number - 1], offset))
+            if not is_stop_token:
+                self.reasoning_tokens += choice in self._parsers and self._parsers[choice].is_thinking
+                self._add(choice, text.add(token), piece)
+        return self._finish(choice, piece, delta.finish_reason) if delta.finish_reason else piece
+
+    def _add(self, choice: int, text: str, piece: Piece) -> None:
+        if parser := self._parsers.get(choice):
+            parser.add(text, piece)
+        else:
+            piece.text += text
+
+    def _finish(self, choice: int, piece: Piece, reason: str) -> Piece:
+        text = self._open.pop(choice)
+        self._add(choice, text.finish(), piece)
+        piece.finish_reason = "stop" if text.stopped else reason
+        if parser := self._parsers.get(choice):
+            parser.finish(piece, text.stopped)
+        elif text.stopped and not self.expected.allows_prose:
+            piece.finish_reason = "length"
         return piece
+
+    def _echo_first(self, first: SingleRequestStreamOutput, pieces: list[Piece]) -> list[Piece]:
+        """Holds every choice back until the prompt has been scored, which only the first choice does."""
+        assert self._echo is not None and self._behind_echo is not None
+        scores, config = self._prompt_scores, self.request.generation_config
+        for score in first.prompt_logprob_json_strs:
+            scores.append(self._scored(score, self._echo.offsets[len(scores)]))
+        self._behind_echo += pieces
+        if config.prompt_logprobs and len(scores) < len(self._prompt):
+            return []
+        echo, held, self._behind_echo = Piece(0, text=self._echo.text, tokens=scores), self._behind_echo, None
+        return [replace(echo, index=self._first_index + choice) for choice in range(config.n)] + held
 
     def _scored(self, logprob_json: str, offset: int) -> ScoredToken:
         scores, content = msgspec.json.decode(logprob_json, type=Sample), self._tokenizer.token_bytes
-        assert scores.logprob is not None
         alternatives = [(content(token), logprob) for token, logprob in scores.top_logprobs]
         return ScoredToken(content(scores.token_id), scores.logprob, alternatives, offset)

@@ -9,8 +9,9 @@ import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pydantic import BaseModel
 
+from deployments.openai.body import Json
 from engine_worker.checkpoints.json_files import read_settings
-from engine_worker.errors import RequestError, loading
+from engine_worker.errors import RequestError
 
 
 class _AddedToken(BaseModel):
@@ -31,30 +32,36 @@ class _TokenizerSettings(BaseModel):
 
 
 class ChatTemplate:
-    def __init__(self, folder: Path) -> None:
-        with loading("tokenizer"):
-            settings: dict[str, Any] = {}
-            for path in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
-                if path.exists():
-                    settings |= {name: value for name, value in read_settings(path, _TokenizerSettings) if value}
-            source = settings.pop("chat_template", None)
-            if (folder / "chat_template.jinja").exists():
-                source = (folder / "chat_template.jinja").read_text(encoding="utf-8-sig")
-            elif isinstance(source, list):
-                source = next((each.template for each in source if each.name == "default"), None)
-            self._tokens = {name: getattr(token, "content", token) for name, token in settings.items()}
-            self._template = _compile(source) if source else None
+    prefix_tokens: tuple[int, ...] = ()
 
-    def render(self, messages: list[dict[str, str]]) -> str:
-        if self._template is None:
-            raise RequestError("This model has no chat template. Use /v1/completions.", "messages")
+    def __init__(self, folder: Path, replacement: str | None = None) -> None:
+        settings: dict[str, Any] = {}
+        for path in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
+            if path.exists():
+                settings |= {name: value for name, value in read_settings(path, _TokenizerSettings) if value}
+        source = settings.pop("chat_template", None)
+        if replacement is not None:
+            source = replacement
+        elif (folder / "chat_template.jinja").exists():
+            source = (folder / "chat_template.jinja").read_text(encoding="utf-8-sig")
+        named = {each.name: each.template for each in source} if isinstance(source, list) else {"default": source}
+        used = {name: text for name in ("default", "tool_use") if (text := named.get(name))}
+        self._tokens = {name: getattr(token, "content", token) for name, token in settings.items()}
+        self._templates = {name: compile_template(text) for name, text in used.items()}
+        self.knows_thinking = any("</think>" in text for text in used.values())
+
+    def render(self, messages: list[Json], tools: list[Json], variables: Json) -> str:
+        template = (self._templates.get("tool_use") if tools else None) or self._templates.get("default")
+        if template is None:
+            advice = "Use /v1/completions, or start the server with a chat_template."
+            raise RequestError(f"This model has no chat template. {advice}", "messages")
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, tools=None, **self._tokens)
-        except (jinja2.TemplateError, TypeError) as error:
+            return template.render(self._tokens | variables | {"messages": messages, "tools": tools or None})
+        except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(f"The model's chat template refused these messages: {error}", "messages") from None
 
 
-def _compile(source: str) -> jinja2.Template:
+def compile_template(source: str) -> jinja2.Template:
     def raise_exception(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)
 

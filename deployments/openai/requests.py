@@ -1,50 +1,39 @@
-"""The bodies of chat and completion requests."""
+"""The bodies of chat, completion and tokenizer requests."""
 
 from typing import Annotated, Any, Literal, Self
 
-import pydantic_core
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, PlainValidator, PositiveInt, model_validator
 
-from engine_worker.errors import RequestError, describe
-from engine_worker.generation_config import ChoiceCount, Seed, Temperature, TopLogprobs, TopP
+from deployments.openai.body import Body, Json
+from deployments.openai.messages import MAX_MESSAGES, MAX_TOOLS, Function, Message, NamedTool, ResponseFormat, Tool
+from engine_worker.generation_config import (
+    ChoiceCount,
+    LogitBias,
+    Penalty,
+    Probability,
+    RepetitionPenalty,
+    Seed,
+    Temperature,
+    TokenId,
+    TopK,
+    TopLogprobs,
+)
 
-# Clients send these as a matter of course, and they do not affect the answer.
-IGNORED_FIELDS = {"user", "store", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"}
-# Features that are not supported, with the values that leave them off. Any other value is refused.
-NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
-    "top_k": (0, -1),
-    "min_p": (0,),
-    "logit_bias": ({},),
-    "best_of": (1,),
-    "echo": (False,),
-    "suffix": ("",),
-    "tools": ([],),
-    "tool_calls": ([],),
-    "annotations": ([],),
-    "tool_choice": ("none", "auto"),
-    "parallel_tool_calls": (True, False),
-    "response_format": ({"type": "text"},),
+MAX_BATCH_CHOICES = 256
+HARMLESS_FIELDS = {
+    "user",
+    "store",
+    "metadata",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
 }
 
-
-class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_what_changes_nothing(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            raise ValueError("expected a JSON object")
-        kept = {}
-        for name, value in given.items():
-            if value is not None and name not in IGNORED_FIELDS and value not in NEUTRAL_VALUES.get(name, ()):
-                kept[name] = value
-            if len(kept) > len(cls.model_fields):
-                break  # one is unknown, and that is enough to report
-        return kept
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Stop = Annotated[str, Field(max_length=256)]
+Prompt = str | list[int]
 
 
 def _as_list(value: Any) -> Any:
@@ -52,60 +41,97 @@ def _as_list(value: Any) -> Any:
 
 
 class StreamOptions(Body):
+    ignored = {"include_obfuscation"}
+
     include_usage: bool = False
 
 
-class GenerationRequest(Body):
-    """Unset sampling values come from the model's `generation_config.json`."""
+class DebugConfig(Body):
+    """As in MLC-LLM."""
+
+    ignored = {"pinned_system_prompt", "grammar_execution_mode"}
+
+    ignore_eos: bool = False
+    special_request: Literal["query_engine_metrics"] | None = None
+
+
+class Sampling(Body):
+    """What passes to the engine as it is. Unset values come from the model's folder."""
+
+    n: ChoiceCount = 1
+    temperature: Temperature | None = None
+    top_k: TopK | None = None
+    top_p: Probability | None = None
+    min_p: Probability | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+    repetition_penalty: RepetitionPenalty | None = None
+    logit_bias: LogitBias = {}
+
+
+class GenerationRequest(Sampling):
+    ignored = HARMLESS_FIELDS | {"prediction"}
+    neutral = {"best_of": (1,), "suffix": ("",), "modalities": (["text"],), "verbosity": ("medium",)}
 
     model: str | None = None
-    n: ChoiceCount = 1
-    max_tokens: PositiveInt | None = None
-    temperature: Temperature | None = None
-    top_p: TopP | None = None
     seed: Seed | None = None
-    stop: Annotated[list[Annotated[str, Field(max_length=256)]], Field(max_length=32), BeforeValidator(_as_list)] = []
+    stop: Annotated[
+        list[Stop], Field(max_length=32), BeforeValidator(_as_list, json_schema_input_type=Stop | list[Stop])
+    ] = []
+    stop_token_ids: list[TokenId] = Field(default=[], max_length=32)
     ignore_eos: bool = False
+    response_format: ResponseFormat = ResponseFormat()
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-
-    @classmethod
-    def parse(cls, body: bytes) -> Self:
-        try:
-            fields = pydantic_core.from_json(body.decode("utf-8-sig"), allow_inf_nan=False)
-        except ValueError as error:
-            raise RequestError(f"The request body is not valid JSON in UTF-8: {error}") from None
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            location = error.errors()[0]["loc"]
-            raise RequestError(describe(error), str(location[0]) if location else None) from None
+    debug_config: DebugConfig = DebugConfig()
 
 
-class TextPart(Body):
-    type: Literal["text"]
-    text: str
+class Conversation(Body):
+    """What decides a chat's prompt."""
+
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    tools: list[Tool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    add_generation_prompt: bool = True
+    chat_template_kwargs: Json = Field(default={}, max_length=64)
+    reasoning_effort: ReasoningEffort | None = None
+
+    @model_validator(mode="after")
+    def _check_tools(self) -> Self:
+        if len({tool.function.name for tool in self.tools}) < len(self.tools):
+            raise ValueError("tools: two have the same name")
+        if self.must_call and not self.callable_functions:
+            raise ValueError("tool_choice asks for a tool that is not in tools")
+        if taken := {"messages", "tools", "add_generation_prompt"} & set(self.chat_template_kwargs):
+            raise ValueError(f"chat_template_kwargs cannot set {min(taken)}; use the field of that name")
+        return self
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("none", "auto")
+
+    @property
+    def callable_functions(self) -> list[Function]:
+        if isinstance(self.tool_choice, NamedTool):
+            return [tool.function for tool in self.tools if tool.function.name == self.tool_choice.function.name]
+        return [] if self.tool_choice == "none" else [tool.function for tool in self.tools]
+
+    @property
+    def template_variables(self) -> Json:
+        variables: Json = {"add_generation_prompt": self.add_generation_prompt}
+        if self.reasoning_effort is not None:
+            variables |= {"reasoning_effort": self.reasoning_effort, "enable_thinking": self.reasoning_effort != "none"}
+        return variables | self.chat_template_kwargs
 
 
-def _as_parts(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+class ChatRequest(GenerationRequest, Conversation):
+    neutral = GenerationRequest.neutral | {"echo": (False,)}
 
-
-class Message(Body):
-    role: Literal["system", "user", "assistant"]
-    content: Annotated[list[TextPart], Field(max_length=256, fail_fast=True), BeforeValidator(_as_parts)]
-    name: str | None = None
-
-    def for_template(self) -> dict[str, str]:
-        text = "\n".join(part.text for part in self.content if part.text)
-        return {**self.model_dump(exclude_none=True), "content": text}
-
-
-class ChatRequest(GenerationRequest):
-    messages: list[Message] = Field(min_length=1, max_length=4096, fail_fast=True)
+    max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
+    parallel_tool_calls: bool = True
 
     @model_validator(mode="after")
     def _check_logprobs(self) -> Self:
@@ -114,20 +140,43 @@ class ChatRequest(GenerationRequest):
         return self
 
 
-def _one_prompt(prompt: Any) -> Any:
-    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
-        if len(prompt) > 1:
-            raise ValueError("a batch of prompts is not supported; send one request for each")
-        prompt = prompt[0]
-    if not (isinstance(prompt, str) or (isinstance(prompt, list) and all(type(token) is int for token in prompt))):
-        raise ValueError("must be a string or a list of token ids")
-    return prompt
+def _as_batch(given: Any) -> list[Prompt]:
+    prompts = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
+    if len(prompts) > MAX_BATCH_CHOICES:
+        raise ValueError(f"a batch may have up to {MAX_BATCH_CHOICES} prompts")
+    for prompt in prompts:
+        if not (isinstance(prompt, str) or (isinstance(prompt, list) and all(type(token) is int for token in prompt))):
+            raise ValueError("must be a string, a list of token ids, or a list of those")
+    return prompts
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: Annotated[str | list[int], BeforeValidator(_one_prompt)]
-    max_tokens: PositiveInt | None = 16
+    prompt: Annotated[list[Prompt], PlainValidator(_as_batch, json_schema_input_type=Prompt | list[Prompt])]
+    max_tokens: NonNegativeInt = 16
     logprobs: TopLogprobs | None = None
+    echo: bool = False
+
+    @model_validator(mode="after")
+    def _check_size(self) -> Self:
+        if len(self.prompt) * self.n > MAX_BATCH_CHOICES:
+            raise ValueError(f"n times the number of prompts may be up to {MAX_BATCH_CHOICES}")
+        return self
 
 
-RequestBody = ChatRequest | CompletionRequest
+class TokenizeText(Body):
+    model: str | None = None
+    prompt: str
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class TokenizeChat(Conversation):
+    neutral = {"add_special_tokens": (False,)}
+
+    model: str | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(Body):
+    model: str | None = None
+    tokens: list[TokenId] = Field(max_length=1_000_000, fail_fast=True)

@@ -1,48 +1,102 @@
-"""Turns an OpenAI request into one for the engine."""
+"""Turns an OpenAI request into those for the engine."""
 
-import uuid
-
-from deployments.openai.answer import Answer
-from deployments.openai.chat_template import ChatTemplate
-from deployments.openai.requests import ChatRequest, RequestBody
+from deployments.openai.answer import Answer, Echo
+from deployments.openai.body import Json
+from deployments.openai.chat_format import ChatFormat, Expected
+from deployments.openai.grammars import write_grammar
+from deployments.openai.pieces import token_text
+from deployments.openai.requests import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    GenerationRequest,
+    Prompt,
+    Sampling,
+    TokenizeChat,
+    TokenizeText,
+)
 from engine_worker.checkpoints.source import Checkpoint
-from engine_worker.data import Request, TokenData, check_prompt, context_exceeded
+from engine_worker.data import Request, TokenData, check_prompt, check_tokens, context_exceeded
+from engine_worker.detokenizer import Detokenizer
+from engine_worker.errors import RequestError
 from engine_worker.generation_config import GenerationConfig
 from engine_worker.tokenizer import Tokenizer
 
 RANDOM_SEED = -1
-# Some tokenizers drop the space before the first word, so a completion is decoded after the end of its prompt.
-DECODING_CONTEXT = 4
 COUNTING_PART = 100_000  # characters
-
-
-def new_request_id(kind: type[RequestBody]) -> str:
-    return f"{'chatcmpl' if kind is ChatRequest else 'cmpl'}-{uuid.uuid4().hex}"
+MAX_TOKENIZED_CHARACTERS = 1_000_000
 
 
 class ServedModel:
-    """The text side of a model."""
+    """The text side of a model. Its methods raise `RequestError` for anything that the engine would refuse."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
-        self._tokenizer, self._template = Tokenizer(checkpoint.folder), ChatTemplate(checkpoint.folder)
+    def __init__(self, checkpoint: Checkpoint, chat_template: str | None = None) -> None:
+        self._vocab_size, self._defaults = checkpoint.model.vocab_size, checkpoint.default_generation
+        self._tokenizer, self._format = Tokenizer(checkpoint.folder), ChatFormat(checkpoint.folder, chat_template)
 
-    def prepare(self, request_id: str, body: RequestBody, context: int) -> Answer:
-        """Raises `RequestError` for anything that the engine would refuse."""
-        prompt, is_chat = self._prompt(body, context), isinstance(body, ChatRequest)
-        check_prompt(prompt, self._checkpoint.model.vocab_size, context, "messages" if is_chat else "prompt")
-        request = Request(request_id, [TokenData(prompt)], self._generation_config(body))
-        return Answer(request, len(prompt), self._tokenizer, [] if is_chat else prompt[-DECODING_CONTEXT:], body.stop)
-
-    def _prompt(self, body: RequestBody, context: int) -> list[int]:
+    def prepare(self, request_id: str, body: ChatRequest | CompletionRequest, context: int) -> list[Answer]:
+        """One for each prompt."""
         if isinstance(body, ChatRequest):
-            text = self._template.render([message.for_template() for message in body.messages])
-            self._refuse_if_far_too_long(text, context, "messages")
-            return self._tokenizer.encode(text, add_special_tokens=False)  # the template writes its own
-        if isinstance(body.prompt, list):
-            return body.prompt
-        self._refuse_if_far_too_long(body.prompt, context, "prompt")
-        return self._tokenizer.encode(body.prompt, add_special_tokens=True) if body.prompt else []
+            return [self._prepare_chat(request_id, body, context)]
+        expected = Expected(schema=body.response_format.wanted_schema)
+        is_scored = body.logprobs is not None
+        scoring = {
+            "logprobs": is_scored,
+            "prompt_logprobs": is_scored and body.echo,
+            "top_logprobs": body.logprobs or 0,
+        }
+        if body.max_tokens == 0 and not body.echo:
+            raise RequestError("max_tokens must be at least 1, unless echo is true.", "max_tokens")
+        config, answers = self._generation_config(body, expected, scoring | {"max_tokens": body.max_tokens}), []
+        for number, given in enumerate(body.prompt):
+            prompt = self._completion_prompt(given, context)
+            request = Request(f"{request_id}.{number}" if number else request_id, [TokenData(prompt)], config)
+            echo = self._echo(given, prompt) if body.echo else None
+            answers.append(Answer(request, prompt, self._tokenizer, expected, number * body.n, echo))
+        return answers
+
+    def tokenize(self, body: TokenizeText | TokenizeChat, context: int) -> Json:
+        text = body.prompt if isinstance(body, TokenizeText) else self._format.render(body)
+        if len(text) > MAX_TOKENIZED_CHARACTERS:
+            raise RequestError(f"Up to {MAX_TOKENIZED_CHARACTERS} characters can be tokenized at once.")
+        if isinstance(body, TokenizeText):
+            tokens = self._tokenizer.encode(text, add_special_tokens=body.add_special_tokens)
+        else:
+            tokens = self._chat_tokens(text)
+        texts = [token_text(self._tokenizer.token_bytes(token)) for token in tokens] if body.return_token_strs else None
+        return {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": texts}
+
+    def detokenize(self, body: DetokenizeRequest) -> Json:
+        check_tokens(body.tokens, self._vocab_size, "tokens")
+        return {"prompt": self._tokenizer.decode(body.tokens, keep_silent=True)}
+
+    def _prepare_chat(self, request_id: str, body: ChatRequest, context: int) -> Answer:
+        text = self._format.render(body)
+        self._refuse_if_far_too_long(text, context, "messages")
+        prompt, expected = self._chat_tokens(text), self._format.expect(body, text)
+        check_prompt(prompt, self._vocab_size, context, "messages")
+        max_tokens = body.max_completion_tokens or body.max_tokens
+        own = {"max_tokens": max_tokens, "logprobs": body.logprobs, "top_logprobs": body.top_logprobs}
+        request = Request(request_id, [TokenData(prompt)], self._generation_config(body, expected, own), False)
+        return Answer(request, prompt, self._tokenizer, expected)
+
+    def _chat_tokens(self, text: str) -> list[int]:
+        """The template writes its own special tokens."""
+        return [*self._format.prefix_tokens, *self._tokenizer.encode(text, add_special_tokens=False)]
+
+    def _completion_prompt(self, given: Prompt, context: int) -> list[int]:
+        if isinstance(given, str):
+            self._refuse_if_far_too_long(given, context, "prompt")
+            given = self._tokenizer.encode(given, add_special_tokens=True) if given else []
+        check_prompt(given, self._vocab_size, context)
+        return given
+
+    def _echo(self, given: Prompt, prompt: list[int]) -> Echo:
+        detokenizer, offsets, text = Detokenizer(self._tokenizer, [], []), [], ""
+        for token in prompt:
+            offsets.append(detokenizer.characters)
+            text += detokenizer.add(token)
+        return Echo(given if isinstance(given, str) else text + detokenizer.finish(), offsets)
 
     def _refuse_if_far_too_long(self, text: str, context: int, param: str) -> None:
         """Tokenizing megabytes at once takes seconds and gigabytes, so long text is first counted in parts."""
@@ -53,14 +107,23 @@ class ServedModel:
                 if counted > 2 * context:
                     raise context_exceeded(context, f"more than {2 * context}", param)
 
-    def _generation_config(self, body: RequestBody) -> GenerationConfig:
-        values = self._checkpoint.default_generation.model_dump(exclude={"seed"})
-        values |= body.model_dump(include={"n", "max_tokens", "temperature", "top_p", "ignore_eos"}, exclude_none=True)
+    def _generation_config(self, body: GenerationRequest, expected: Expected, own: Json) -> GenerationConfig:
+        check_tokens(body.logit_bias, self._vocab_size, "logit_bias")
+        check_tokens(body.stop_token_ids, self._vocab_size, "stop_token_ids")
+        values = self._defaults.model_dump(exclude={"seed"}) | own | self._stops(body)
+        values |= body.model_dump(include=set(Sampling.model_fields), exclude_none=True)
         if body.seed not in (None, RANDOM_SEED):
             values["seed"] = body.seed
-        if isinstance(body, ChatRequest):
-            max_tokens = body.max_completion_tokens or body.max_tokens
-            values |= {"max_tokens": max_tokens, "logprobs": body.logprobs, "top_logprobs": body.top_logprobs}
-        elif body.logprobs is not None:
-            values |= {"logprobs": True, "top_logprobs": body.logprobs}
-        return GenerationConfig(**values)
+        return GenerationConfig(**values | {"grammar": write_grammar(expected)})
+
+    def _stops(self, body: GenerationRequest) -> Json:
+        if body.debug_config.ignore_eos:
+            return {"stop_strs": (), "stop_token_ids": ()}
+        strings, tokens = body.stop, body.stop_token_ids
+        if not body.ignore_eos:
+            strings, tokens = [*strings, *self._defaults.stop_strs], [*tokens, *(self._defaults.stop_token_ids or ())]
+        silent = self._tokenizer.silent_tokens_by_text  # these never show in the text
+        return {
+            "stop_strs": strings,
+            "stop_token_ids": [*tokens, *(silent[text] for text in strings if text in silent)],
+        }

@@ -1,5 +1,7 @@
+import asyncio
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tvm
@@ -155,10 +157,40 @@ def test_the_trace_shows_each_chunk_and_token(tiny_model):
 
 def test_the_loop_gives_an_error_to_its_caller_and_goes_on(engine):
     finished = threading.Event()
-    engine.request_stream_callback = lambda outputs: outputs[-1].is_last and finished.set()
-    loop = EngineLoop(engine)
-    threading.Thread(target=loop.run_forever, daemon=True).start()
+    loop = EngineLoop(engine, lambda outputs: outputs[-1].is_last and finished.set())
+    threading.Thread(target=loop.run, daemon=True).start()
     with pytest.raises(RequestError):
-        loop.call(lambda engine: engine.add_request(engines.request([]))).result()
-    loop.call(lambda engine: engine.add_request(engines.request([1])))
-    assert finished.wait(60)
+        asyncio.run(loop.generate(engines.request([])))
+    asyncio.run(loop.generate(engines.request([1])))
+    assert finished.is_set()
+    loop.stop()
+
+
+def test_a_step_that_fails_reaches_every_caller(engine):
+    engine.step = lambda: 1 / 0
+    loop = EngineLoop(engine, print)
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(loop.run)
+        with pytest.raises(ZeroDivisionError):
+            asyncio.run(loop.generate(engines.request([1])))
+    assert running.exception() is loop.call(Engine.json_metrics).exception()
+
+
+def test_other_requests_run_while_a_grammar_compiles(engine):
+    compile_grammar, other_has_ended = engine.compile_grammar, threading.Event()
+    engine.compile_grammar = lambda request: other_has_ended.wait(60) and compile_grammar(request)
+    ended = []
+    loop = EngineLoop(engine, lambda outputs: ended.extend(each.request_id for each in outputs if each.is_last))
+    threading.Thread(target=loop.run, daemon=True).start()
+    held, other = engines.request([1], grammar='start: "a"'), engines.request([1])
+
+    async def both():
+        compiling = asyncio.create_task(loop.generate(held))
+        await asyncio.sleep(0)
+        await loop.generate(other)
+        other_has_ended.set()
+        await compiling
+
+    asyncio.run(both())
+    loop.stop()
+    assert ended == [other.id, held.id]

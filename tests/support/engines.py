@@ -26,6 +26,7 @@ class Choice:
     logprobs: list = field(default_factory=list)
     finish_reason: str | None = None
     error: str | None = None
+    prompt_logprobs: list = field(default_factory=list)
 
 
 def request(prompt, **options):
@@ -43,6 +44,7 @@ def generate(engine, *requests):
                 for choice, delta in zip(answers[output.request_id], output.outputs, strict=True):
                     choice.tokens += delta.delta_token_ids
                     choice.logprobs += map(json.loads, delta.delta_logprob_json_strs or [])
+                    choice.prompt_logprobs += map(json.loads, delta.prompt_logprob_json_strs)
                     choice.finish_reason = delta.finish_reason or choice.finish_reason
                     choice.error = delta.error or choice.error
 

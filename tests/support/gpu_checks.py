@@ -14,6 +14,11 @@ def _probe():
     return engines.request(PROMPT, temperature=1.0, top_p=0.9, seed=7, max_tokens=6, top_logprobs=3)
 
 
+def _steered_probe():
+    options = {"repetition_penalty": 1.3, "logit_bias": {97: 1}, "grammar": "start: /[a-z]+/", "prompt_logprobs": True}
+    return engines.request(PROMPT[:20], temperature=1.0, top_k=9, seed=7, max_tokens=4, **options)
+
+
 def _assert_agrees_with_the_cpu(choice, model, quantization):
     cpu = engines.create(model, quantization=quantization)
     errors = []
@@ -39,3 +44,9 @@ def check_engine(poisoned_model, open_device, quantization, ranks):
         others = [engines.request(prompt, max_tokens=12) for prompt in ([1, 2], [3], [tiny.POISON_TOKEN])]
         *_, (failed,), in_a_crowd = engines.generate(make_engine(prefill_chunk_size=37), *others, _probe())
         assert (in_a_crowd, failed.finish_reason) == (alone, "error")
+
+        if quantization == "q0f32":  # these draws are made on the host, beside one that is not
+            _, (ours,) = engines.generate(engine, engines.request([1], max_tokens=4), _steered_probe())
+            ((theirs,),) = engines.generate(engines.create(poisoned_model, quantization="q0f32"), _steered_probe())
+            scores = [[each["logprob"] for each in choice.prompt_logprobs] for choice in (ours, theirs)]
+            assert ours.tokens == theirs.tokens and np.allclose(*scores, atol=1e-3)

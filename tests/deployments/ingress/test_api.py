@@ -3,8 +3,10 @@
 import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import openai
+import pydantic
 import pytest
 
 from tests.support import reference
@@ -76,7 +78,36 @@ def test_streamed_choices_and_usage_equal_the_whole_reply(client):
     texts = ["".join(delta.delta.content for delta in deltas if delta.index == index) for index in range(3)]
     assert texts == [choice.message.content for choice in whole.choices] and len(set(texts)) == 3
     assert sorted(delta.index for delta in deltas if delta.finish_reason) == [0, 1, 2]
-    assert (last.choices, last.usage) == ([], whole.usage)
+    assert last.choices == [] and not any(chunk.usage for chunk in chunks)
+    assert (last.usage.prompt_tokens, last.usage.total_tokens) == (whole.usage.prompt_tokens, whole.usage.total_tokens)
+
+
+def test_the_parse_and_stream_helpers(client):
+    class Capital(pydantic.BaseModel):
+        city: Literal["Paris", "Rome"]
+        is_large: bool
+
+    asked = {"model": "any", "messages": [{"role": "user", "content": "The capital of France?"}], "temperature": 0}
+    parsed = client.chat.completions.parse(**asked, response_format=Capital).choices[0].message.parsed
+    tools = [openai.pydantic_function_tool(Capital)]
+    with client.chat.completions.stream(
+        **asked, tools=tools, tool_choice="required", parallel_tool_calls=False
+    ) as stream:
+        (call,) = stream.get_final_completion().choices[0].message.tool_calls
+    assert parsed.city == "Paris" and isinstance(call.function.parsed_arguments, Capital)
+
+
+def test_echo_gives_the_reference_logprobs(client):
+    prompt = STORY_CASE["prompt"] + STORY_CASE["tokens"]
+    (choice,) = complete(client, prompt=prompt, echo=True, logprobs=1, max_tokens=0).choices
+    assert choice.text == STORY_CASE["prompt_text"] + STORY_CASE["text"]
+    expected = [top[0][1] for top in STORY_CASE["top_logprobs"]]
+    assert choice.logprobs.token_logprobs[len(STORY_CASE["prompt"]) :] == pytest.approx(expected, abs=0.01)
+
+
+def test_a_grammar_that_only_the_engine_can_fault_is_refused(client):
+    with pytest.raises(openai.BadRequestError, match="cannot be enforced"):
+        chat(client, response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": {"$ref": "#"}}})
 
 
 def test_a_seeded_request_gets_the_same_answer_in_a_crowd(client):

@@ -21,7 +21,7 @@ def load(model, **settings):
 
 def prepare(model, **fields):
     kind = ChatRequest if "messages" in fields else CompletionRequest
-    return model.prepare("id", kind.parse(json.dumps(fields).encode()), context=100).request
+    return model.prepare("id", kind.parse(json.dumps(fields).encode()), context=100)[0].request
 
 
 def prompt(model, **fields):
@@ -62,7 +62,7 @@ def test_numbers_as_other_languages_write_them(model):
 
 def test_a_body_saved_on_windows():
     body = json.dumps({"prompt": "é"}, indent=1, ensure_ascii=False).replace("\n", "\r\n").encode("utf-8-sig")
-    assert CompletionRequest.parse(body).prompt == "é"
+    assert CompletionRequest.parse(body).prompt == ["é"]
 
 
 def test_seeds(model):
@@ -77,7 +77,10 @@ def test_seeds(model):
     ("fields", "param"),
     [
         *(({"prompt": empty}, "prompt") for empty in ("", [], [""], [[]], None)),
-        *(({"prompt": bad}, "prompt") for bad in ([300], [-1], [2**70], [1.5], [True], ["a", "b"], {}, "a" * 99)),
+        *(
+            ({"prompt": bad}, "prompt")
+            for bad in ([300], [-1], [2**70], [1.5], [True], ["a", ""], ["a"] * 257, {}, "a" * 99)
+        ),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user"}]}, "messages"),
         ({"messages": [{"role": "wizard", "content": "a"}]}, "messages"),
@@ -98,7 +101,19 @@ def test_seeds(model):
                 ("logprobs", 21),
                 ("stop", ["a"] * 33),
                 ("stop", "a" * 257),
-                ("presence_penalty", 0.5),
+                ("presence_penalty", 2.5),
+                ("repetition_penalty", 0),
+                ("top_k", -2),
+                ("min_p", 2),
+                ("logit_bias", {"300": 1}),
+                ("logit_bias", {"1": 101}),
+                ("logit_bias", {"a": 1}),
+                ("stop_token_ids", [300]),
+                ("best_of", 2),
+                ("suffix", "a"),
+                ("response_format", {"type": "json_schema"}),
+                ("response_format", {"type": "json_object", "schema": "{"}),
+                ("debug_config", {"disagg_config": {}}),
                 ("max_token", 5),
             ]
         ),

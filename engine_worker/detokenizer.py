@@ -5,14 +5,17 @@ from collections.abc import Sequence
 from engine_worker.tokenizer import Tokenizer
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+CONTEXT_TOKENS = 4
 
 
 class Detokenizer:
     """Holds back half a character, and anything that may turn out to begin a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int], stops: Sequence[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, before: Sequence[int], stops: Sequence[str]) -> None:
+        """`before` is what the text continues. Some tokenizers drop the space before a text's first word."""
+        context = before[-CONTEXT_TOKENS:]
         self._decode, self._stops = tokenizer.decode, [stop for stop in stops if stop]
-        self._silent = tokenizer.special_tokens
+        self._silent = tokenizer.silent_tokens
         # A token's text can depend on its neighbour, so new tokens are decoded after the latest that gave text.
         self._context = [] if self._decode(context).endswith(INCOMPLETE) else list(context)
         self._undecoded: list[int] = []
@@ -32,7 +35,7 @@ class Detokenizer:
 
     def finish(self) -> str:
         """What was held back. An unfinished character becomes U+FFFD."""
-        return self._release(self._new_text()) + self._held
+        return "" if self.stopped else self._release(self._new_text()) + self._held
 
     def _new_text(self) -> str:
         return self._decode(self._context + self._undecoded)[len(self._decode(self._context)) :]

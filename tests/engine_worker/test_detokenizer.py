@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deployments.openai.detokenizer import Detokenizer
+from engine_worker.detokenizer import Detokenizer
 from engine_worker.tokenizer import Tokenizer
 
 

@@ -1,0 +1,53 @@
+"""How the JSON objects of a request are read."""
+
+from typing import Any, ClassVar, Self
+
+import pydantic_core
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from engine_worker.errors import RequestError, describe
+
+Json = dict[str, Any]
+
+
+def read_json(body: bytes) -> Any:
+    try:
+        return pydantic_core.from_json(body.decode("utf-8-sig"), allow_inf_nan=False)
+    except ValueError as error:
+        raise RequestError(f"The request body is not valid JSON in UTF-8: {error}") from None
+
+
+class Body(BaseModel):
+    """`null` means unset, and a field that is neither known nor listed below is refused."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    # Clients send these as a matter of course, and they do not affect the answer.
+    ignored: ClassVar[set[str]] = set()
+    # Features that are not supported, with the values that leave them off.
+    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        return cls.from_fields(read_json(body))
+
+    @classmethod
+    def from_fields(cls, fields: Any) -> Self:
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            location = error.errors()[0]["loc"]
+            raise RequestError(describe(error), str(location[0])[:100] if location else None) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_what_changes_nothing(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            raise ValueError("expected a JSON object")
+        kept, most = {}, len(cls.model_fields)
+        for name, value in given.items():
+            if value is not None and name not in cls.ignored and value not in cls.neutral.get(name, ()):
+                kept[name] = value
+            if len(kept) > most:
+                break  # one is unknown, and that is enough to report
+        return kept

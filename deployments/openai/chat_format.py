@@ -1,0 +1,120 @@
+"""How a model's chats are written: its template, and its way with tools and thinking."""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Literal
+
+from deployments.openai.body import Json
+from deployments.openai.chat_template import ChatTemplate
+from deployments.openai.messages import Function
+from deployments.openai.mlc_template import MlcTemplate
+from deployments.openai.requests import ChatRequest, Conversation
+from engine_worker.checkpoints.generation_defaults import MLC_CONFIG
+from engine_worker.errors import RequestError, loading
+
+# tagged: <tool_call>{"name": ..., "arguments": ...}</tool_call>, or a list of those objects between the tags
+# bare, as in Llama 3: a whole answer of {"name": ..., "parameters": ...}, or several with semicolons between
+Convention = Literal["tagged", "bare"]
+
+INSTRUCTIONS = """You can call these tools:
+<tools>{tools}</tools>
+
+To call one or more of them, answer in this form and no other:
+<tool_call>[{{"name": "tool name", "arguments": {{"argument name": "value"}}}}]</tool_call>
+Results come back between <tool_response> tags. Once you have them, or if no tool is needed, answer in plain words."""
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What an answer may hold."""
+
+    schema: Json | None = None  # of its text
+    functions: tuple[Function, ...] = ()
+    must_call: bool = False
+    several_calls: bool = True
+    convention: Convention = "tagged"
+    thinking: Literal["no", "may begin", "has begun"] = "no"
+
+    @property
+    def allows_prose(self) -> bool:
+        return self.schema is None and not self.must_call
+
+
+class ChatFormat:
+    def __init__(self, folder: Path, replacement_template: str | None) -> None:
+        with loading("tokenizer"):
+            is_mlc = replacement_template is None and (folder / MLC_CONFIG).exists()
+            self._template = MlcTemplate(folder / MLC_CONFIG) if is_mlc else ChatTemplate(folder, replacement_template)
+        self.prefix_tokens = self._template.prefix_tokens
+        self._own_convention = None if is_mlc else self._find_convention()
+
+    def render(self, chat: Conversation) -> str:
+        messages = [message.for_template() for message in chat.messages]
+        tools = [] if chat.tool_choice == "none" else [tool.for_template() for tool in chat.tools]
+        if self._own_convention == "bare":
+            messages = [each for message in messages for each in _one_call_each(message)]
+        elif self._own_convention is None:
+            messages = _spell_out_tools(messages, tools)
+            tools = tools if isinstance(self._template, MlcTemplate) else []
+        return self._template.render(messages, tools, chat.template_variables)
+
+    def expect(self, chat: ChatRequest, prompt: str) -> Expected:
+        ending = prompt[-100:].rstrip()
+        may_think = self._template.knows_thinking and not ending.endswith("</think>")
+        return Expected(
+            schema=chat.response_format.wanted_schema,
+            functions=tuple(chat.callable_functions),
+            must_call=chat.must_call,
+            several_calls=chat.parallel_tool_calls and isinstance(chat.tool_choice, str),
+            convention=self._own_convention or "tagged",
+            thinking="has begun" if ending.endswith("<think>") else "may begin" if may_think else "no",
+        )
+
+    def _find_convention(self) -> Convention | None:
+        """Has the template write a call. None if it cannot, or does so in some other way."""
+        function = {"name": "probe", "description": "", "parameters": {"type": "object", "properties": {}}}
+        call = {"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": {}}}
+        messages: list[Json] = [
+            {"role": "user", "content": "?"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "content": "!", "tool_call_id": call["id"]},
+        ]
+        with suppress(RequestError):
+            text = self._template.render(messages, [{"type": "function", "function": function}], {})
+            if re.search(r'<tool_call>\s*\{\s*"name":\s*"probe"', text):
+                return "tagged"
+            if re.search(r'\{"name": "probe", "parameters": \{\}\}', text):
+                return "bare"
+        return None
+
+
+def _one_call_each(message: Json) -> list[Json]:
+    """Llama 3's template refuses a message with several."""
+    return [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())] or [message]
+
+
+def _spell_out_tools(messages: list[Json], tools: list[Json]) -> list[Json]:
+    """Puts tools, calls and results into the text of the messages, for a template that would leave them out."""
+    spelled: list[Json] = []
+    for is_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        if is_results:
+            results = (f"<tool_response>{message['content']}</tool_response>" for message in run)
+            spelled.append({"role": "user", "content": "\n".join(results)})
+        else:
+            spelled += map(_spell_out_calls, run)
+    if not tools:
+        return spelled
+    instructions = INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False))
+    if spelled[0]["role"] == "system":
+        instructions = f"{spelled.pop(0)['content']}\n\n{instructions}"
+    return [{"role": "system", "content": instructions}, *spelled]
+
+
+def _spell_out_calls(message: Json) -> Json:
+    if calls := [call["function"] for call in message.pop("tool_calls", ())]:
+        message["content"] += f"<tool_call>{json.dumps(calls, ensure_ascii=False)}</tool_call>"
+    return message

@@ -1,0 +1,55 @@
+"""The parts in which an answer arrives."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class ScoredToken:
+    content: bytes
+    logprob: float | None  # the first token of a prompt has none
+    alternatives: list[tuple[bytes, float]]
+    offset: int  # of its first character in the choice's text
+
+
+@dataclass
+class CallPiece:
+    """Only a call's first piece has its id and name."""
+
+    index: int
+    arguments: str = ""
+    id: str | None = None
+    name: str | None = None
+
+
+@dataclass
+class Piece:
+    """Some or all of one choice, whose reasoning comes before its text, and its text before its calls."""
+
+    index: int
+    reasoning: str = ""
+    text: str = ""
+    calls: list[CallPiece] = field(default_factory=list)
+    tokens: list[ScoredToken] = field(default_factory=list)  # only if logprobs were asked for
+    finish_reason: str | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.text or self.reasoning or self.calls or self.tokens or self.finish_reason)
+
+    def add_call(self, call: CallPiece) -> None:
+        if self.calls and self.calls[-1].index == call.index:
+            self.calls[-1].arguments += call.arguments
+        else:
+            self.calls.append(call)
+
+    def extend(self, later: "Piece") -> None:
+        self.reasoning += later.reasoning
+        self.text += later.text
+        self.tokens += later.tokens
+        self.finish_reason = later.finish_reason
+        for call in later.calls:
+            self.add_call(call)
+
+
+def token_text(content: bytes) -> str:
+    """Parts of characters are written as `\\xe2`, which keeps different tokens different."""
+    return content.decode(errors="backslashreplace")

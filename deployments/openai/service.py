@@ -1,0 +1,89 @@
+"""Answers request bodies, for the HTTP routes and for Python callers alike."""
+
+import asyncio
+import json
+import uuid
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from typing import Any, TypeVar
+
+from deployments.openai.body import Json, read_json
+from deployments.openai.grammars import check_grammar
+from deployments.openai.relay import EngineInfo, EngineLink, Job, Relay
+from deployments.openai.replies import ChatReply, CompletionReply, Reply
+from deployments.openai.requests import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeChat, TokenizeText
+from deployments.openai.responses_reply import ResponsesReply
+from deployments.openai.responses_request import ResponsesRequest
+from deployments.openai.served_model import ServedModel
+from engine_worker.trace import EventTraceRecorder, mark, span
+
+Result = TypeVar("Result")
+RequestKind = type[ChatRequest | CompletionRequest | ResponsesRequest]
+
+ID_PREFIXES = {ChatRequest: "chatcmpl-", CompletionRequest: "cmpl-", ResponsesRequest: "resp_"}
+
+
+class Service:
+    """For use on one event loop."""
+
+    def __init__(
+        self,
+        model: ServedModel,
+        name: str,
+        engine: EngineLink,
+        recorder: EventTraceRecorder | None,
+        shows_timings: bool,
+    ) -> None:
+        self.name, self.relay = name, Relay(engine, recorder)
+        self._model, self._engine, self._recorder, self._shows_timings = model, engine, recorder, shows_timings
+        # Large bodies must not hold up the streams, nor slow schemas the requests that have none.
+        self._text_workers, self._grammar_workers = ThreadPoolExecutor(4, "text"), ThreadPoolExecutor(2, "schemas")
+
+    async def accept(self, kind: RequestKind, content: bytes) -> Job:
+        """Raises `RequestError`. Nothing runs until the job is given to `whole` or `stream`."""
+        request_id = ID_PREFIXES[kind] + uuid.uuid4().hex
+        mark(self._recorder, request_id, "receive request")
+        reply = await self.off_loop(self._prepare, request_id, kind, content, await self._engine.describe())
+        if not reply.answers:
+            reply.engine_metrics = json.loads(await self._engine.json_metrics())
+        elif lark := reply.answers[0].request.generation_config.grammar:
+            await asyncio.wrap_future(self._grammar_workers.submit(check_grammar, lark, reply.answers[0].expected))
+        return Job(reply)
+
+    async def whole(self, job: Job) -> Json:
+        pieces = [piece async for step in self.relay.run(job) for piece in step]
+        return await self.off_loop(job.reply.whole, pieces)
+
+    async def stream(self, job: Job) -> AsyncGenerator[list[Json]]:
+        """Yields each step's events. Closing the generator early aborts the job."""
+        yield job.reply.opening()
+        async with aclosing(self.relay.run(job)) as steps:
+            async for pieces in steps:
+                yield [chunk for piece in pieces for chunk in job.reply.chunks(piece)]
+        yield job.reply.closing()
+
+    async def tokenize(self, content: bytes) -> Json:
+        def work(context: int) -> Json:
+            fields = read_json(content)
+            kind = TokenizeChat if isinstance(fields, dict) and fields.get("messages") is not None else TokenizeText
+            return self._model.tokenize(kind.from_fields(fields), context)
+
+        return await self.off_loop(work, (await self._engine.describe()).context)
+
+    async def detokenize(self, content: bytes) -> Json:
+        return await self.off_loop(lambda: self._model.detokenize(DetokenizeRequest.parse(content)))
+
+    async def off_loop(self, function: Callable[..., Result], *args: Any) -> Result:
+        return await asyncio.wrap_future(self._text_workers.submit(function, *args))
+
+    def _prepare(self, request_id: str, kind: RequestKind, content: bytes, engine: EngineInfo) -> Reply:
+        with span(self._recorder, request_id, "tokenization"):
+            given = kind.parse(content)
+            body = given.as_chat() if isinstance(given, ResponsesRequest) else given
+            answers = [] if body.debug_config.special_request else self._model.prepare(request_id, body, engine.context)
+        common = request_id, self.name, engine.fingerprint, answers, body.stream
+        if isinstance(given, ResponsesRequest):
+            return ResponsesReply(*common, request=given)
+        reply_kind = ChatReply if isinstance(body, ChatRequest) else CompletionReply
+        return reply_kind(*common, streams_usage=body.stream_options.include_usage, shows_timings=self._shows_timings)

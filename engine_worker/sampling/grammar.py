@@ -1,0 +1,95 @@
+"""Holds a choice to a grammar, through llguidance. Its slow calls let other threads run."""
+
+import copy
+from collections.abc import Collection
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import tvm_ffi
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+import engine_worker.native  # noqa: F401
+from engine_worker.errors import RequestError
+from engine_worker.tokenizer import Tokenizer
+
+# Forcing would tokenize a grammar's literals by themselves, and some tokenizers then put a space in front.
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
+_LIMITS = LLParserLimits(verbose_errors=False)
+
+_keep_allowed = tvm_ffi.get_global_func("shardserve.keep_allowed")
+
+
+def grammar_fault(lark: str) -> str | None:
+    """Why no model could be held to this grammar, if that can be told without a vocabulary."""
+    failed, messages = LLMatcher.validate_grammar_with_warnings(_OPTIONS + lark, limits=_LIMITS)
+    return messages[0] if failed else None
+
+
+class Grammar:
+    """Where one choice stands. It may end with a stop token wherever its text so far is whole."""
+
+    def __init__(self, matcher: LLMatcher, stop_tokens: Collection[int], made_up_end: int) -> None:
+        self._matcher, self._stop_tokens, self._made_up_end = matcher, stop_tokens, made_up_end
+        self._look_ahead()
+
+    @property
+    def fault(self) -> str | None:
+        return self._matcher.get_error() or None
+
+    @property
+    def may_end(self) -> bool:
+        return self._matcher.is_accepting()
+
+    def fork(self) -> Self:
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
+
+    def follow(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._look_ahead()
+
+    def keep_allowed(self, logits: np.ndarray) -> None:
+        _keep_allowed(logits, self._allowed)
+
+    def _look_ahead(self) -> None:
+        self._allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8).copy()
+        self._allowed[self._made_up_end // 8] &= 0xFF ^ 1 << self._made_up_end % 8
+        self.has_ended = not self._allowed.any()
+        if self.may_end:
+            for token in self._stop_tokens:
+                self._allowed[token // 8] |= 1 << token % 8
+
+
+class GrammarCompiler:
+    """Thread-safe."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+
+    @cached_property
+    def vocabulary(self) -> LLTokenizer:
+        """Building it takes a fraction of a second, during which no other thread runs."""
+        return LLTokenizer(TokenizerWrapper(_Vocabulary(self._tokenizer, self._vocab_size)))
+
+    def compile(self, lark: str, stop_tokens: Collection[int]) -> Grammar:
+        matcher = LLMatcher(self.vocabulary, _OPTIONS + lark, log_level=0, limits=_LIMITS)
+        grammar = Grammar(matcher, [token for token in stop_tokens if 0 <= token < self._vocab_size], self._vocab_size)
+        if grammar.fault or grammar.has_ended:
+            raise RequestError(f"The grammar cannot be enforced: {grammar.fault or 'it allows no text'}")
+        return grammar
+
+
+class _Vocabulary:
+    """A tokenizer as llguidance reads one. Its end token is made up, because each request has its own."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
+        self._tokenizer, self.eos_token_id = tokenizer, size
+        self.tokens = [*map(tokenizer.token_bytes, range(size)), b"<end>"]
+        self.special_token_ids = [*(token for token in tokenizer.silent_tokens if token < size), size]
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._tokenizer.encode(text.decode(), add_special_tokens=False)
