@@ -1,0 +1,15 @@
+"""The names of MLC-LLM's Python API. They load on first use, so that importing this package imports nothing else."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from deployments.embedded.mlc_engine import AsyncMLCEngine, EngineConfig, MLCEngine
+
+__all__ = ["AsyncMLCEngine", "EngineConfig", "MLCEngine"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("deployments.embedded.mlc_engine"), name)

@@ -1,0 +1,61 @@
+"""Answers the calls of a `RayLink` with a group of shards."""
+
+import asyncio
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+import ray
+from ray.exceptions import RayTaskError
+
+from deployments.cluster.group import ShardGroup
+from deployments.deltas import DeltaReceiver
+
+
+class GroupHost:
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe, self._group = pipe, ShardGroup()
+        self._receiver = DeltaReceiver(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address())
+        self._calls: dict[int, asyncio.Task[None]] = {}
+        self._started, self._ended = asyncio.Event(), asyncio.Event()
+
+    async def run(self) -> None:
+        """Returns when told to, or when the caller or a shard is gone."""
+        asyncio.get_running_loop().add_reader(self._pipe.fileno(), self._take_call)
+        jobs = [asyncio.create_task(job) for job in (self._ended.wait(), self._pass_on_outputs(), self._watch())]
+        await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED)
+        self._pipe.close()
+
+    def _take_call(self) -> None:
+        try:
+            number, method, arguments = self._pipe.recv()
+        except (EOFError, OSError):
+            method = "stop"
+        if method == "stop":
+            self._ended.set()
+        elif method != "cancel":
+            self._calls[number] = asyncio.create_task(self._answer(number, method, *arguments))
+            self._calls[number].add_done_callback(lambda _: self._calls.pop(number))
+        elif number in self._calls:
+            self._calls[number].cancel()
+
+    async def _answer(self, number: int, method: str, *arguments: Any) -> None:
+        reply_to = [self._receiver.address] if method == "generate" else []
+        try:
+            result = await getattr(self._group, method)(*arguments, *reply_to)
+            self._started.set()
+        except Exception as error:
+            result = error.cause if isinstance(error, RayTaskError) else error
+        self._send(number, result)
+
+    async def _pass_on_outputs(self) -> None:
+        while True:
+            self._send(None, await self._receiver.receive())
+
+    async def _watch(self) -> None:
+        await self._started.wait()
+        await self._group.wait_for_loss()
+
+    def _send(self, number: int | None, result: Any) -> None:
+        with suppress(OSError):  # `_take_call` will notice
+            self._pipe.send((number, result))

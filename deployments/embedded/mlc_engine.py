@@ -1,0 +1,164 @@
+"""`MLCEngine` and `AsyncMLCEngine`: the OpenAI API as Python calls, in the form that MLC-LLM gives it."""
+
+import asyncio
+import atexit
+import gc
+import queue
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Coroutine, Iterator
+from dataclasses import dataclass
+from functools import partial
+from os import PathLike, fspath
+from types import SimpleNamespace
+from typing import Any, Self, TypeVar
+
+from pydantic import BaseModel
+
+from deployments.embedded.runtime import Runtime
+from deployments.logs import show_logs
+from deployments.openai.body import Json
+from deployments.openai.relay import Job
+from deployments.openai.reply_types import ChatCompletion, ChatCompletionChunk, Completion
+from deployments.openai.requests import ChatRequest, CompletionRequest
+from deployments.openai.service import RequestKind
+from deployments.prometheus import Metrics
+from engine_worker.config import EngineConfig
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class _Route:
+    request: RequestKind
+    whole: type[BaseModel]
+    chunk: type[BaseModel]
+
+
+_CHAT = _Route(ChatRequest, ChatCompletion, ChatCompletionChunk)
+_COMPLETIONS = _Route(CompletionRequest, Completion, Completion)
+
+
+class _Engine(ABC):
+    def __init__(
+        self,
+        model: str | PathLike[str],
+        device: Any = "auto",
+        *,
+        model_lib: str | None = None,
+        mode: str | None = None,
+        engine_config: EngineConfig | None = None,
+        enable_tracing: bool = False,
+    ) -> None:
+        """`device` is a string or a TVM device. Unset here and in `engine_config`, `mode` is `local`."""
+        settings = engine_config.model_dump(exclude_unset=True) if engine_config else {}
+        for name, value in (("model", fspath(model)), ("model_lib", model_lib), ("mode", mode)):
+            if value is not None and settings.setdefault(name, value) != value:
+                raise ValueError(f"{name} is given twice, as {value!r} and in engine_config as {settings[name]!r}")
+        config = EngineConfig.model_validate({"mode": "local"} | settings)
+        if config.verbose:
+            show_logs()
+        self._open_runtime: Runtime | None = Runtime(config, device, enable_tracing)
+        atexit.register(self.terminate)
+        self.engine_config = self._runtime.link.info.config
+        self.chat = SimpleNamespace(completions=SimpleNamespace(create=partial(self._create, _CHAT)))
+        self.completions = SimpleNamespace(create=partial(self._create, _COMPLETIONS))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.terminate()
+
+    def reset(self) -> None:
+        """Aborts every request, and clears the prefix cache and the metrics."""
+        self._wait(self._runtime.link.reset())
+
+    def dump_event_trace(self) -> str:
+        return self._wait(self._runtime.dump_event_trace())
+
+    def terminate(self) -> None:
+        """Stops the engine and frees the model."""
+        atexit.unregister(self.terminate)
+        if self._open_runtime is not None:
+            self._open_runtime.close()
+            self._open_runtime = None
+            gc.collect()  # the engine's parts refer to each other
+
+    @property
+    def _runtime(self) -> Runtime:
+        if self._open_runtime is None:
+            raise RuntimeError("The engine has been terminated.")
+        return self._open_runtime
+
+    @abstractmethod
+    def _create(self, route: _Route, /, **fields: Any) -> Any: ...
+
+    def _accept(self, route: _Route, fields: Json) -> Coroutine[Any, Any, Job]:
+        request_id, fields = fields.pop("request_id", None), (fields.pop("extra_body", None) or {}) | fields
+        if fields.get("max_tokens") in (None, -1):  # no limit, on either route
+            fields["max_tokens"] = sys.maxsize
+        return self._runtime.accept(route.request, fields, request_id)
+
+    def _wait(self, work: Coroutine[Any, Any, Result]) -> Result:
+        future = self._runtime.submit(work)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # on Ctrl-C
+
+
+class MLCEngine(_Engine):
+    def abort(self, request_id: str) -> None:
+        self._wait(self._runtime.abort(request_id))
+
+    def metrics(self) -> Metrics:
+        return self._wait(self._runtime.metrics())
+
+    def _create(self, route: _Route, /, **fields: Any) -> Any:
+        job = self._wait(self._accept(route, fields))
+        if job.reply.is_streamed:
+            return self._stream(route, job)
+        return route.whole.model_validate(self._wait(self._runtime.whole(job)))
+
+    def _stream(self, route: _Route, job: Job) -> Iterator[BaseModel]:
+        chunks: queue.SimpleQueue[Json | None] = queue.SimpleQueue()
+        running = self._runtime.submit(self._runtime.stream(job, chunks.put))
+        running.add_done_callback(lambda _: chunks.put(None))
+        try:
+            while chunk := chunks.get():
+                yield route.chunk.model_validate(chunk)
+            running.result()
+        finally:
+            running.cancel()
+
+
+class AsyncMLCEngine(_Engine):
+    async def abort(self, request_id: str) -> None:
+        await self._run(self._runtime.abort(request_id))
+
+    async def metrics(self) -> Metrics:
+        return await self._run(self._runtime.metrics())
+
+    async def _create(self, route: _Route, /, **fields: Any) -> Any:
+        job = await self._run(self._accept(route, fields))
+        if job.reply.is_streamed:
+            return self._stream(route, job)
+        return route.whole.model_validate(await self._run(self._runtime.whole(job)))
+
+    async def _stream(self, route: _Route, job: Job) -> AsyncIterator[BaseModel]:
+        chunks: asyncio.Queue[Json | None] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+        running = self._run(
+            self._runtime.stream(job, lambda chunk: loop.call_soon_threadsafe(chunks.put_nowait, chunk))
+        )
+        running.add_done_callback(lambda _: chunks.put_nowait(None))
+        try:
+            while chunk := await chunks.get():
+                yield route.chunk.model_validate(chunk)
+            running.result()
+        finally:
+            running.cancel()
+
+    def _run(self, work: Coroutine[Any, Any, Result]) -> asyncio.Future[Result]:
+        return asyncio.wrap_future(self._runtime.submit(work))

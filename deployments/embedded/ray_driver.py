@@ -1,0 +1,30 @@
+"""The child process of a `RayLink`. It keeps a group of shards for as long as its parent wants them."""
+
+import asyncio
+import os
+import sys
+from contextlib import AbstractContextManager
+from multiprocessing.connection import Connection
+
+from deployments.logs import show_logs
+from deployments.private_ray import private_cluster, running_cluster
+
+
+def _joined_cluster(address: str) -> AbstractContextManager[object]:
+    import ray
+
+    return ray.init(address=address)
+
+
+def main(descriptor: int) -> None:
+    show_logs()
+    os.set_inheritable(descriptor, False)
+    address = running_cluster()
+    with _joined_cluster(address) if address else private_cluster():
+        from deployments.embedded.group_host import GroupHost  # only now, because it imports Ray
+
+        asyncio.run(GroupHost(Connection(descriptor)).run())
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,114 @@
+"""A `Service` and its engine, on an event loop of their own, for callers on any thread or loop."""
+
+import asyncio
+import json
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import aclosing
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+import pydantic_core
+
+from deployments.embedded.local_link import LocalLink
+from deployments.embedded.ray_link import RayLink
+from deployments.ingress.trace_merge import merge_traces
+from deployments.openai.body import Json
+from deployments.openai.relay import Job
+from deployments.openai.served_model import ServedModel
+from deployments.openai.service import RequestKind, Service
+from deployments.prometheus import Metrics
+from deployments.settings import ServeSettings
+from engine_worker.checkpoints.source import find_checkpoint
+from engine_worker.config import EngineConfig
+from engine_worker.data import RequestStreamOutput
+from engine_worker.errors import RequestError
+from engine_worker.trace import EventTraceRecorder
+
+Result = TypeVar("Result")
+
+
+class Runtime:
+    """Its coroutines are to be run through `submit`."""
+
+    def __init__(self, config: EngineConfig, device: Any, enable_tracing: bool) -> None:
+        self._recorder = EventTraceRecorder() if enable_tracing else None
+        model = ServedModel(find_checkpoint(config))
+        self.link = self._open_link(config, device)
+        self.service = Service(model, config.model, self.link, self._recorder, shows_timings=True)
+        self._jobs: WeakValueDictionary[str, Job] = WeakValueDictionary()
+        self._loop, self._closing = asyncio.new_event_loop(), asyncio.Event()
+        self._thread = threading.Thread(target=self._run_loop, name="requests", daemon=True)
+        self._thread.start()
+
+    def submit(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    async def accept(self, kind: RequestKind, fields: Json, request_id: str | None) -> Job:
+        try:
+            content = pydantic_core.to_json(fields)
+        except ValueError as error:
+            raise RequestError(f"The request cannot be written as JSON: {error}") from None
+        job = await self.service.accept(kind, content)
+        job.reply.id = request_id or job.reply.id
+        if self._jobs.setdefault(job.reply.id, job) is not job:
+            raise RequestError(f"A request with the id {request_id!r} is still running.", "request_id")
+        return job
+
+    async def whole(self, job: Job) -> Json:
+        try:
+            return await self.service.whole(job)
+        finally:
+            self._forget(job)
+
+    async def stream(self, job: Job, emit: Callable[[Json], object]) -> None:
+        try:
+            async with aclosing(self.service.stream(job)) as steps:
+                async for chunks in steps:
+                    for chunk in chunks:
+                        emit(chunk)
+        finally:
+            self._forget(job)
+
+    async def abort(self, request_id: str) -> None:
+        if job := self._jobs.pop(request_id, None):
+            job.abort()
+
+    async def metrics(self) -> Metrics:
+        return Metrics(json.loads(await self.link.json_metrics()))
+
+    async def dump_event_trace(self) -> str:
+        if self._recorder is None:
+            raise RequestError("Tracing is off. Make the engine with enable_tracing=True.")
+        return merge_traces({"engine": self._recorder.dump_json(), **await self.link.shard_traces()}).decode()
+
+    def close(self) -> None:
+        """Running requests end with the finish reason `abort`."""
+        self.submit(self._abort_all()).result()
+        self.link.close()
+        self._loop.call_soon_threadsafe(self._closing.set)
+        self._thread.join()
+
+    def _open_link(self, config: EngineConfig, device: Any) -> LocalLink | RayLink:
+        if config.shards == 1:
+            return LocalLink(config, device, self._deliver, self._recorder)
+        tracing, name = self._recorder is not None, str(device).removesuffix(":0")
+        return RayLink(
+            ServeSettings(**config.model_dump(), device=name, enable_tracing=tracing).pinned(), self._deliver
+        )
+
+    def _deliver(self, outputs: list[RequestStreamOutput]) -> None:
+        self._loop.call_soon_threadsafe(self.service.relay.deliver, outputs)
+
+    def _run_loop(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._closing.wait())
+
+    async def _abort_all(self) -> None:
+        for request_id in list(self._jobs):
+            await self.abort(request_id)
+
+    def _forget(self, job: Job) -> None:
+        if self._jobs.get(job.reply.id) is job:
+            del self._jobs[job.reply.id]

@@ -1,0 +1,77 @@
+"""The OpenAI routes over an engine in this process, with a way to put words in a byte-level model's mouth."""
+
+import json
+import socket
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest.mock import patch
+
+import openai
+import requests
+import uvicorn
+
+from deployments.api_settings import ApiSettings
+from deployments.embedded.runtime import Runtime
+from deployments.ingress.openai_routes import openai_app
+from engine_worker.config import EngineConfig
+from engine_worker.generation import Generation
+from tests.support import tiny
+
+HI = [{"role": "user", "content": "Hi"}]
+
+
+class LocalApi:
+    def __init__(self, url):
+        self.url, self.client = url, openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+
+    def post(self, path, body=None, **options):
+        return requests.post(self.url + path, json=body, timeout=60, **options)
+
+    def chat(self, **options):
+        return self.client.chat.completions.create(**{"model": "any", "messages": HI, "temperature": 0} | options)
+
+    def complete(self, **options):
+        return self.client.completions.create(**{"model": "any", "prompt": "Hi", "temperature": 0} | options)
+
+    def metrics(self):
+        return self.post("/debug/dump_engine_metrics").json()["metrics"]
+
+    def prompt(self, **fields):
+        """The text that a chat's model is given."""
+        tokens = self.post("/tokenize", fields).json()["tokens"]
+        return self.post("/detokenize", {"tokens": tokens}).json()["prompt"]
+
+
+@contextmanager
+def serving(model, api_settings=None, **settings):
+    runtime = Runtime(EngineConfig(model=str(model), **settings), "cpu", enable_tracing=False)
+    app = openai_app(runtime.service, runtime.link, api_settings or ApiSettings())
+    server, listener = uvicorn.Server(uvicorn.Config(app, log_level="error")), socket.create_server(("127.0.0.1", 0))
+    running = runtime.submit(server.serve([listener]))
+    try:
+        yield LocalApi(f"http://127.0.0.1:{listener.getsockname()[1]}")
+    finally:
+        server.should_exit = True
+        running.result()
+        runtime.close()
+
+
+def saying(text):
+    """The model tries to write this and then to stop. Where a grammar forbids that, it writes something else."""
+    tokens, real_draw = [*text.encode(), tiny.CONFIG["eos_token_id"]], Generation.draw
+
+    def draw(generation, sequence, row, position):
+        real = real_draw(generation, sequence, row, position)
+
+        def steer(logits):
+            if real.steer:
+                real.steer(logits)
+            logits[tokens[min(max(position + 1 - sequence.prompt_length, 0), len(tokens) - 1)]] += 1e4
+
+        return replace(real, steer=steer)
+
+    return patch.object(Generation, "draw", draw)
+
+
+def call_text(name, key="arguments", /, **arguments):
+    return json.dumps({"name": name, key: arguments}, ensure_ascii=False)
