@@ -53,7 +53,7 @@ def validate(settings: ServeSettings) -> Report:
 
 def _answer(settings: ServeSettings, executor: Executor) -> None:
     with loading("tokenizer"):
-        ServedModel(executor.runner.checkpoint)
+        ServedModel(executor.runner.checkpoint, settings.chat_template)
     told: list[RequestStreamOutput] = []
     config_json = settings.engine_config().model_dump_json()
     engine = Engine.create(config_json, settings.device, told.extend, executor=executor).engine

@@ -13,7 +13,7 @@ from deployments.openai.chat_template import ChatTemplate
 from deployments.openai.messages import Function
 from deployments.openai.mlc_template import MlcTemplate
 from deployments.openai.requests import ChatRequest, Conversation
-from engine_worker.checkpoints.generation_defaults import MLC_CONFIG
+from engine_worker.checkpoints.mlc_config import MLC_CONFIG
 from engine_worker.errors import RequestError, loading
 
 # tagged: <tool_call>{"name": ..., "arguments": ...}</tool_call>, or a list of those objects between the tags

@@ -6,9 +6,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from engine_worker.checkpoints.json_files import read_settings
+from engine_worker.checkpoints.mlc_config import MLC_CONFIG
 from engine_worker.generation_config import GenerationConfig, Penalty, Probability, RepetitionPenalty, Temperature, TopK
-
-MLC_CONFIG = "mlc-chat-config.json"
 
 
 class _Sampling(BaseModel):
