@@ -1,5 +1,7 @@
 """Finds the shared library for a shard's slice of the model, or compiles it."""
 
+import ctypes
+import gc
 import logging
 import platform
 import shutil
@@ -107,6 +109,9 @@ def _compile(recipe: Recipe, path: Path) -> None:
     began = time.monotonic()
     with cuda_as_cubins():
         compile_module(recipe.export(), recipe.kernels.target).export_library(str(path), cc=linker)
+    # Otherwise the compiler's freed memory stays with this process, and the weights come on top of it.
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
     logger.info("Compiled %s in %.1f s", recipe.purpose, time.monotonic() - began)
 
 
