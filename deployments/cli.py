@@ -21,6 +21,7 @@ from deployments.flags import takes_settings
 from deployments.logs import show_logs
 from deployments.server import StartupError, serve_until_signalled
 from deployments.settings import ServeSettings
+from engine_worker.config import EngineConfig
 from engine_worker.errors import LoadError, describe
 
 # Plain help, because the boxed kind cuts long flags short.
@@ -50,6 +51,22 @@ def serve(
     show_logs()
     with _plain_errors(), suppress(KeyboardInterrupt):
         serve_until_signalled(ServeSettings(**settings).pinned(), host, port)
+
+
+@app.command()
+@takes_settings(*EngineConfig.model_fields, "device", "overrides")
+def chat(**settings: Any) -> None:
+    """Chat with MODEL in the terminal. The mode is interactive unless it is set."""
+    from deployments.chat import chat
+    from deployments.embedded.mlc_engine import MLCEngine
+
+    with _plain_errors():
+        pinned = ServeSettings(**settings).pinned()
+        config = pinned.engine_config()
+        if "mode" not in pinned.model_fields_set:
+            config = config.model_copy(update={"mode": "interactive"})
+        with MLCEngine(pinned.model, pinned.device, engine_config=config) as engine:
+            chat(engine)
 
 
 @app.command(name="compile")

@@ -70,5 +70,4 @@ def write_folder(folder, quantization, weights=None, model_type="llama", dimensi
     config |= {"sliding_window_size": -1, "attention_sink_size": -1}
     tiny.write_json(folder / "mlc-chat-config.json", config | limits | top_level)
     tiny.write_json(folder / "tokenizer.json", tiny.byte_tokenizer())
-    tiny.write_json(folder / "generation_config.json", {})
     return folder

@@ -73,3 +73,10 @@ def test_a_model_too_large_fails_before_anything_is_compiled(tmp_path):
 def test_compile_refuses_an_unclear_target(tiny_model, tmp_path, options, message):
     result = shardserve("compile", tiny_model, "-o", tmp_path / "out", *options)
     assert result.exit_code == 1 and message in result.stderr and not any(tmp_path.iterdir())
+
+
+def test_chat_runs_on_the_settings_that_it_is_given(tiny_model):
+    arguments = ["chat", str(tiny_model), "--overrides", "context_window_size=32"]
+    result = CliRunner().invoke(cli.app, arguments, input=f"Hi\n/stats\n{'long ' * 9}\n", catch_exceptions=False)
+    assert result.exit_code == 0 and "tokens/s" in result.stdout
+    assert "maximum context length is 32" in result.stderr
