@@ -9,7 +9,7 @@ import statistics
 import sys
 import time
 
-from deployments.bench import WORKLOADS, Workload
+from deployments.bench import WARM_UP, WORKLOADS_BY_NAME, Workload
 from engine_worker.data import Request, TokenData
 from engine_worker.engine import Engine
 from engine_worker.generation_config import GenerationConfig
@@ -46,7 +46,8 @@ def main(model: str, device: str = "auto", quantization: str | None = None) -> N
     engine = Engine.create(json.dumps({"model": model, "quantization": quantization}), device, lambda _: None).engine
     for line in sys.stdin:
         for name in line.split():
-            print(json.dumps(run(engine, WORKLOADS[name])), flush=True)
+            run(engine, WARM_UP)
+            print(json.dumps(run(engine, WORKLOADS_BY_NAME[name])), flush=True)
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ class Contender:
         deadline = time.monotonic() + START_TIMEOUT_S
         while self.process.poll() is None and time.monotonic() < deadline:
             with suppress(BenchError):
-                self.run("solo")
+                self.run("blip")
                 return
             time.sleep(1)
         raise RuntimeError(f"{self.process.args} did not start")
@@ -59,12 +59,16 @@ class Contender:
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
 
-    def take_turn(self, workload: str) -> dict[str, float]:
+    @contextmanager
+    def turn(self) -> Iterator[None]:
         self.signal_all(signal.SIGCONT)
         time.sleep(CATCH_UP_S)
-        result = self.run(workload)
+        yield
         self.signal_all(signal.SIGSTOP)
-        return result
+
+    def take_turn(self, workload: str) -> dict[str, float]:
+        with self.turn():
+            return self.run(workload)
 
 
 @contextmanager

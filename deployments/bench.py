@@ -25,6 +25,8 @@ WORKLOADS = {
     "crowd": Workload(16, 0, 128, 64),
     "agents": Workload(16, 1024, 32, 32),
 }
+# For benchmarks, there is one more. Its time to the first token is nearly all overhead.
+WORKLOADS_BY_NAME = WORKLOADS | {"blip": Workload(1, 0, 1, 1)}
 WARM_UP = Workload(2, 0, 32, 8)
 
 
@@ -110,7 +112,7 @@ async def measure(
             await bench.run(WARM_UP)
             results = {}
             for name in workloads:
-                runs = [await bench.run(WORKLOADS[name]) for _ in range(repeats)]
+                runs = [await bench.run(WORKLOADS_BY_NAME[name]) for _ in range(repeats)]
                 results[name] = sorted(runs, key=lambda run: run.tokens_per_s)[(repeats - 1) // 2]
             return results
     except aiohttp.ClientError as error:

@@ -7,6 +7,7 @@ from pydantic import ValidationError
 from engine_worker.checkpoints.json_files import read_object
 from engine_worker.checkpoints.mlc_config import MLC_CONFIG, read_mlc_config
 from engine_worker.errors import Fixable, describe
+from engine_worker.models.architectures import ARCHITECTURES
 from engine_worker.models.config import ModelConfig
 
 HF_CONFIG = "config.json"
@@ -22,12 +23,10 @@ def read_model_config(folder: Path) -> ModelConfig:
     if isinstance(scheme := fields.get("quantization_config"), dict):
         cause = f"the checkpoint is already quantized, with {scheme.get('quant_method', 'a method')!r}"
         raise Fixable(f"{cause}, which is not supported", "use the original model, and set quantization to q8 or q4")
+    if not isinstance(kind := fields.get("model_type"), str) or kind not in ARCHITECTURES:
+        cause = f"the architecture is not supported: model_type is {kind!r}"
+        raise Fixable(cause, f"use a model of one of the types {', '.join(ARCHITECTURES)}")
     try:
-        return ModelConfig.model_validate(fields)
+        return ARCHITECTURES[kind].model_validate(fields)
     except ValidationError as error:
-        # What else is wrong with another architecture's config is beside the point.
-        for finding in error.errors():
-            if (finding["loc"], finding["type"]) == (("model_type",), "literal_error"):
-                cause = f"the architecture is not supported: model_type is {finding['input']!r}"
-                raise Fixable(cause, f"use a model of the type {finding['ctx']['expected']}") from error
         raise ValueError(f"{path}: {describe(error)}") from error

@@ -62,7 +62,7 @@ def key_digest(key: object) -> str:
 def source_digest() -> str:
     """Covers the code that decides what a library or a weights file holds."""
     package = Path(__file__).parent.parent
-    patterns = "checkpoints/*.py devices/self_check.py kernels/**/*.py models/*.py sampling/*.py scheduling/step.py"
+    patterns = "checkpoints/*.py devices/self_check.py kernels/**/*.py models/**/*.py sampling/*.py scheduling/step.py"
     files = sorted(path for pattern in patterns.split() for path in package.glob(pattern))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 

@@ -24,8 +24,8 @@ from engine_worker.checkpoints.weights import read_in_pieces, weight_bytes, weig
 from engine_worker.config import EngineConfig
 from engine_worker.devices.device import Target
 from engine_worker.errors import Fixable, loading
+from engine_worker.models.decoder import Decoder
 from engine_worker.models.layout import split_model
-from engine_worker.models.llama import Llama
 from engine_worker.models.parameters import Cut, VectorSource
 from engine_worker.tokenizer import Tokenizer
 
@@ -45,11 +45,11 @@ def write_compiled_folder(config: EngineConfig, targets: list[Target], output: P
             store, libraries = Libraries(config.cache_root, checkpoint.compiled), {}
             for target in targets:
                 slices = split_model(model, config.pipeline_parallel_stages, config.tensor_parallel_shards)
-                recipes = [Recipe.of_model(Llama(model, part, target.kernels(quantization))) for part in slices]
+                recipes = [Recipe.of_model(Decoder(model, part, target.kernels(quantization))) for part in slices]
                 for recipe in recipes + target.self_checks(quantization):
                     libraries[recipe.file] = _write(folder / recipe.file, store.find(recipe).read_bytes())
         with loading("weights"):
-            whole, weights = Llama(model, split_model(model, 1, 1)[0], targets[0].kernels(quantization)), {}
+            whole, weights = Decoder(model, split_model(model, 1, 1)[0], targets[0].kernels(quantization)), {}
             for number, tensors in enumerate(_files_of_weights(whole, checkpoint.reader()), 1):
                 name = f"weights/{number:05}.safetensors"
                 weights[name] = _write(folder / name, save(tensors))
@@ -101,7 +101,7 @@ def _write(path: Path, content: bytes) -> str:
     return file_checksum(path)
 
 
-def _files_of_weights(model: Llama, reader: Reader) -> Iterator[dict[str, np.ndarray]]:
+def _files_of_weights(model: Decoder, reader: Reader) -> Iterator[dict[str, np.ndarray]]:
     activity = f"Writing the weights in {model.kernels.quantization}"
     logger.info("%s", activity)
     progress, total, done = Progress(activity), weight_bytes(model), 0
@@ -115,14 +115,15 @@ def _files_of_weights(model: Llama, reader: Reader) -> Iterator[dict[str, np.nda
     yield tensors
 
 
-def _stored_tensors(model: Llama, reader: Reader) -> Iterator[tuple[str, np.ndarray]]:
+def _stored_tensors(model: Decoder, reader: Reader) -> Iterator[tuple[str, np.ndarray]]:
     """Every tensor that the model reads, whole."""
-    matrices = {}
+    vectors, matrices = {}, {}
     for parameter in model.parameters():
         if isinstance(source := model.declared.source(parameter), VectorSource):
-            yield source.name, reader.read_vector(source.name, source.size)
+            vectors.update({span.name: span.size for span in source.spans})
         else:
             matrices.update({cut.name: (cut.shape, weight_type(model, parameter)) for cut in source.cuts})
+    yield from ((name, reader.read_vector(name, size)) for name, size in vectors.items())
     for name, (shape, kind) in matrices.items():
         pieces = defaultdict(list)
         for values in read_in_pieces(reader, Cut.of_rows(name, shape, range(shape[0])), kind):

@@ -19,7 +19,7 @@ from engine_worker.checkpoints.cubins import cuda_as_cubins
 from engine_worker.checkpoints.manifest import CompiledFolder
 from engine_worker.errors import Fixable, NoCompiler
 from engine_worker.kernels.operations import Kernels
-from engine_worker.models.llama import Llama
+from engine_worker.models.decoder import Decoder
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Recipe:
     export: Callable[[], tvm.IRModule]
 
     @classmethod
-    def of_model(cls, model: Llama) -> Self:
+    def of_model(cls, model: Decoder) -> Self:
         return cls(str(model.part.place), model.kernels, (model.config, model.part), model.export)
 
     @property

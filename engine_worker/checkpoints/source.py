@@ -107,6 +107,6 @@ def _open_model_lib(model_lib: str, model: ModelConfig) -> CompiledFolder:
     if not (path / MANIFEST).exists():
         raise Fixable(f"model_lib {path} is not a compiled folder, and MLC-LLM's libraries cannot be used", remedy)
     compiled, theirs = CompiledFolder.open(path), dict(read_model_config(path))
-    if differences := [f"{name} {theirs[name]}, not {value}" for name, value in model if theirs[name] != value]:
+    if differences := [f"{name} {theirs.get(name)}, not {value}" for name, value in model if theirs.get(name) != value]:
         raise Fixable(f"model_lib {path} was compiled for another model, with {'; '.join(differences[:3])}", remedy)
     return compiled

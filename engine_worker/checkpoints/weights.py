@@ -16,8 +16,8 @@ from engine_worker.checkpoints.progress import Progress
 from engine_worker.checkpoints.reader import Reader
 from engine_worker.kernels.operations import WEIGHT_TYPES
 from engine_worker.kernels.quantize import Weights, as_floats
+from engine_worker.models.decoder import Decoder
 from engine_worker.models.layout import GROUP
-from engine_worker.models.llama import Llama
 from engine_worker.models.parameters import Cut, VectorSource
 
 logger = logging.getLogger(__name__)
@@ -26,13 +26,13 @@ ALIGNMENT = 64
 WEIGHTS_AT_ONCE = 2**19  # bounds the memory that converting takes
 
 
-def converted_weights(model: Llama, reader: Reader, cache_root: Path) -> Entry:
+def converted_weights(model: Decoder, reader: Reader, cache_root: Path) -> Entry:
     identities = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in reader.files]
     key = (identities, model.config, model.part, model.kernels.name)
     return cached_file(cache_root, "weights.bin", key, lambda path: _convert(model, reader, path))
 
 
-def split_parameters(model: Llama, content: np.ndarray) -> list[np.ndarray]:
+def split_parameters(model: Decoder, content: np.ndarray) -> list[np.ndarray]:
     """Views of a weights file's bytes, one for each parameter."""
     views, offset = [], 0
     for parameter in model.parameters():
@@ -42,11 +42,11 @@ def split_parameters(model: Llama, content: np.ndarray) -> list[np.ndarray]:
     return views
 
 
-def weight_bytes(model: Llama) -> int:
+def weight_bytes(model: Decoder) -> int:
     return sum(map(_size, model.parameters()))
 
 
-def weight_type(model: Llama, matrix: nn.Parameter) -> str | int:
+def weight_type(model: Decoder, matrix: nn.Parameter) -> str | int:
     usual, sensitive = WEIGHT_TYPES[model.kernels.quantization]
     return usual if matrix.shape[2] == model.kernels.matrix(GROUP, GROUP).shape[2] else sensitive
 
@@ -64,7 +64,7 @@ def _size(parameter: nn.Parameter) -> int:
     return int(math.prod(parameter.shape)) * np.dtype(str(parameter.dtype)).itemsize
 
 
-def _convert(model: Llama, reader: Reader, path: Path) -> None:
+def _convert(model: Decoder, reader: Reader, path: Path) -> None:
     activity = f"Converting the weights of {model.part.place} to {model.kernels.name}"
     logger.info("%s", activity)
     progress, total = Progress(activity), weight_bytes(model)
@@ -76,14 +76,15 @@ def _convert(model: Llama, reader: Reader, path: Path) -> None:
             file.write(bytes(-file.tell() % ALIGNMENT))
 
 
-def _pieces(model: Llama, parameter: nn.Parameter, reader: Reader) -> Iterator[np.ndarray]:
+def _pieces(model: Decoder, parameter: nn.Parameter, reader: Reader) -> Iterator[np.ndarray]:
     def packed(cut: Cut) -> Iterator[np.ndarray]:
         for values in read_in_pieces(reader, cut, weight_type(model, parameter)):
             yield model.kernels.pack(parameter, values)
 
     source = model.declared.source(parameter)
     if isinstance(source, VectorSource):
-        yield reader.read_vector(source.name, source.size)
+        for span in source.spans:
+            yield reader.read_vector(span.name, span.size)[span.items] + np.float32(source.offset)
     elif source.interleaved:
         for pieces in zip(*map(packed, source.cuts), strict=True):
             yield np.stack(pieces, axis=1)

@@ -17,8 +17,8 @@ from engine_worker.kernels.cpu import CPU
 from engine_worker.kernels.cpu.processors import Processor, usable_processors
 from engine_worker.kernels.operations import Kernels
 from engine_worker.models.config import ModelConfig
+from engine_worker.models.decoder import Decoder
 from engine_worker.models.layout import Place
-from engine_worker.models.llama import Llama
 from engine_worker.sampling.host import sample_on_host
 from engine_worker.sampling.sampler import Draw, Sample
 from engine_worker.scheduling.limits import CacheRoom
@@ -54,12 +54,12 @@ class CpuDevice(Device):
         most = host.free_memory() // group_bytes_per_token
         return CacheRoom(most, int(most * SHARE_OF_FREE_MEMORY))
 
-    def load_library(self, model: Llama, libraries: Libraries) -> Library:
+    def load_library(self, model: Decoder, libraries: Libraries) -> Library:
         library = super().load_library(model, libraries)
         tvm_ffi.get_global_func("shardserve.attach_thread_pool")(str(library.path), self.threads)
         return library
 
-    def load_weights(self, model: Llama, path: Path) -> list[Tensor]:
+    def load_weights(self, model: Decoder, path: Path) -> list[Tensor]:
         content = host.allocate((path.stat().st_size,), "uint8", huge_pages=True)
         with path.open("rb") as file:
             file.readinto(content.data)

@@ -13,8 +13,8 @@ from engine_worker.checkpoints.library import Libraries, Library, Recipe
 from engine_worker.config import Quantization
 from engine_worker.kernels.operations import Kernels
 from engine_worker.models.config import ModelConfig
+from engine_worker.models.decoder import Decoder
 from engine_worker.models.layout import Place
-from engine_worker.models.llama import Llama
 from engine_worker.sampling.sampler import Draw, Sample
 from engine_worker.scheduling.limits import CacheRoom
 from engine_worker.scheduling.step import MAX_STEP_TOKENS
@@ -57,11 +57,11 @@ class Device(ABC):
     @abstractmethod
     def cache_room(self, own_bytes_per_token: int, group_bytes_per_token: int) -> CacheRoom: ...
 
-    def load_library(self, model: Llama, libraries: Libraries) -> Library:
+    def load_library(self, model: Decoder, libraries: Libraries) -> Library:
         return libraries.load(Recipe.of_model(model))
 
     @abstractmethod
-    def load_weights(self, model: Llama, path: Path) -> list[Tensor]: ...
+    def load_weights(self, model: Decoder, path: Path) -> list[Tensor]: ...
 
     def allocate(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         """Its content is undefined."""

@@ -20,7 +20,7 @@ from engine_worker.kernels.gpu import GPU
 from engine_worker.kernels.gpu.hardware import Gpu
 from engine_worker.kernels.operations import Kernels
 from engine_worker.models.config import ModelConfig
-from engine_worker.models.llama import Llama
+from engine_worker.models.decoder import Decoder
 from engine_worker.sampling.sampler import Draw, Sample
 from engine_worker.scheduling.limits import CacheRoom
 
@@ -70,14 +70,14 @@ class GpuDevice(Device):
         allowed = max(0, int(free - total * (1 - self._config.gpu_memory_utilization)))
         return CacheRoom(allowed // own_bytes_per_token, allowed // own_bytes_per_token)
 
-    def load_library(self, model: Llama, libraries: Libraries) -> Library:
+    def load_library(self, model: Decoder, libraries: Libraries) -> Library:
         if self._gpu.mma is not None:
             quantization = model.kernels.quantization
             library = libraries.load(self_check_recipe(self._gpu, quantization))
             check_tensor_cores(self._gpu, quantization, library.module, self.tvm_device)
         return super().load_library(model, libraries)
 
-    def load_weights(self, model: Llama, path: Path) -> list[Tensor]:
+    def load_weights(self, model: Decoder, path: Path) -> list[Tensor]:
         views = split_parameters(model, np.memmap(path, mode="r"))
         return [tvm.runtime.tensor(view, self.tvm_device) for view in views]
 

@@ -3,6 +3,7 @@
 Every operation gives a row the same bits whatever other rows are in the step.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -15,6 +16,7 @@ from tvm.target import Target
 from engine_worker.kernels import ir
 from engine_worker.kernels.layouts import TILE, WeightFormat
 from engine_worker.kernels.quantize import Weights
+from engine_worker.models.config import Activation
 from engine_worker.models.layout import GROUP
 
 # For each quantization, the usual weights and the sensitive ones: a float type, or the bits of a code.
@@ -25,14 +27,19 @@ WEIGHT_TYPES: dict[str, tuple[str | int, str | int]] = {
     "q8": (8, 8),
     "q4": (4, 8),
 }
+GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
 @dataclass(frozen=True)
 class Heads:
-    """The attention heads of one shard."""
+    """The attention heads of one layer on one shard."""
 
     size: int
     queries_per_kv: tuple[int, ...]  # uneven where a KV head is shared with another shard
+    rotated: int  # the first dimensions of a head, which RoPE turns
+    rotations_at: int  # their first column in the table of rotations
+    score_scale: float
+    window: int | None  # keys that a query sees, its own included, if not all
 
     @property
     def queries(self) -> int:
@@ -43,12 +50,24 @@ class Heads:
         return len(self.queries_per_kv)
 
 
-@dataclass(frozen=True)
-class Norm:
-    """An RMS norm."""
+class Norm(Protocol):
+    """An RMS norm of each `width` columns, as far as the weights go."""
 
     weight: nn.Tensor
+    width: int
     epsilon: float
+
+
+@dataclass(frozen=True)
+class Gate:
+    """Makes a matmul's groups of outputs alternate a and b, and give `activation(a) * b`."""
+
+    activation: Activation
+    prepares_for: WeightFormat | None  # the result is stored as this format's inputs, rather than as floats
+
+    def sigmoid_argument(self, x: ir.Expr) -> ir.Expr:
+        """Both activations are x times a sigmoid."""
+        return x if self.activation == "silu" else x * (x * x * (0.044715 * GELU_SLOPE) + GELU_SLOPE)
 
 
 @dataclass(frozen=True)
@@ -67,7 +86,9 @@ class Backend:
     embed: ir.Kernel
     prepare: ir.Kernel
     prepare_normed: ir.Kernel
+    normalize: ir.Kernel
     matmul: ir.Kernel
+    gate_prepares: bool  # whether its matmul can store a gate's result as the next one's inputs
     store_kv: ir.Kernel
     attend: ir.Kernel
     take_rows: ir.Kernel
@@ -106,31 +127,30 @@ class Kernels:
         """Quantizes and lays out values for the matrix, or for any run of its groups of outputs."""
         return self._format_of(matrix).pack(values)
 
-    def embed(self, tokens: nn.Tensor, matrix: nn.Tensor, first_token: int) -> nn.Tensor:
-        """Row `token - first_token` of the matrix for each token, or zeros if it has no such row."""
+    def embed(self, tokens: nn.Tensor, matrix: nn.Tensor, first_token: int, scale: float) -> nn.Tensor:
+        """`scale` times row `token - first_token` of the matrix for each token, or zeros if it has no such row."""
         shape = (tokens.shape[0], matrix.shape[1] * GROUP)
-        return ir.call(self._backend.embed, (self._format_of(matrix), first_token), [tokens, matrix], shape)
+        return ir.call(self._backend.embed, (self._format_of(matrix), first_token, scale), [tokens, matrix], shape)
 
     def linear(
-        self,
-        x: nn.Tensor,
-        matrix: nn.Tensor,
-        *,
-        norm: Norm | None = None,
-        gated: bool = False,
-        residual: nn.Tensor | None = None,
+        self, x: nn.Tensor, matrix: nn.Tensor, *, norm: Norm | None = None, plus: nn.Tensor | None = None
     ) -> nn.Tensor:
-        """`residual + norm(x) @ matrix.T`. Gated, groups of outputs alternate a and b, and give `silu(a) * b`."""
-        backend, format = self._backend, self._format_of(matrix)
-        size, dtype = format.input_block
-        shape = (x.shape[0], matrix.shape[1], size)
-        if norm is None:
-            inputs = ir.call(backend.prepare, (format,), [x], shape, dtype)
-        else:
-            inputs = ir.call(backend.prepare_normed, (format, norm.epsilon), [x, norm.weight], shape, dtype)
-        operands = [inputs, matrix] if residual is None else [inputs, matrix, residual]
-        outputs = matrix.shape[0] * TILE // (2 if gated else 1)
-        return ir.call(backend.matmul, (self._hardware, format, gated), operands, (x.shape[0], outputs))
+        """`plus + norm(x) @ matrix.T`, where `plus` is a residual or a bias."""
+        operands = [self._prepared(x, matrix, norm), matrix, *([] if plus is None else [plus])]
+        options = (self._hardware, self._format_of(matrix), None)
+        return ir.call(self._backend.matmul, options, operands, (x.shape[0], matrix.shape[0] * TILE))
+
+    def gated(self, x: nn.Tensor, matrix: nn.Tensor, norm: Norm, activation: Activation, then: nn.Tensor) -> nn.Tensor:
+        """`norm(x) @ matrix.T` through a `Gate`. The result is only good for a `linear` with the matrix `then`."""
+        gate = Gate(activation, self._format_of(then) if self._backend.gate_prepares else None)
+        options, operands = (self._hardware, self._format_of(matrix), gate), [self._prepared(x, matrix, norm), matrix]
+        result = self._inputs_type(x, then) if gate.prepares_for else ((x.shape[0], then.shape[1] * GROUP), "float32")
+        return ir.call(self._backend.matmul, options, operands, *result)
+
+    def normalize(self, x: nn.Tensor, norm: Norm, plus: nn.Tensor | None = None) -> nn.Tensor:
+        """`plus + norm(x)`. Columns past the norm's weights stay as they are."""
+        operands = [x, norm.weight, *([] if plus is None else [plus])]
+        return ir.call(self._backend.normalize, (norm.width, norm.epsilon), operands, x.shape)
 
     def attend(self, qkv: nn.Tensor, cache: nn.Tensor, rotations: nn.Tensor, paging: Paging, heads: Heads) -> nn.Tensor:
         """Applies RoPE, writes keys and values into the cache, and attends causally over what the cache holds."""
@@ -150,6 +170,19 @@ class Kernels:
         room = nn.Tensor.placeholder((ranks, *part.shape), "float32")._expr.ty
         parts = relax.call_dps_packed(self._backend.all_gather, [communicator._expr, part._expr], room)
         return ir.call(self._backend.sum_parts, (), [nn.op.wrap_nested(parts, "parts")], part.shape)
+
+    def _prepared(self, x: nn.Tensor, matrix: nn.Tensor, norm: Norm | None) -> nn.Tensor:
+        """Activations in the form that a matmul with this matrix reads."""
+        if x.ndim == 3:
+            return x  # a gate has done it
+        format, result = self._format_of(matrix), self._inputs_type(x, matrix)
+        if norm is None:
+            return ir.call(self._backend.prepare, (format,), [x], *result)
+        return ir.call(self._backend.prepare_normed, (format, norm.epsilon), [x, norm.weight], *result)
+
+    def _inputs_type(self, x: nn.Tensor, matrix: nn.Tensor) -> tuple[ir.Shape, str]:
+        size, dtype = self._format_of(matrix).input_block
+        return (x.shape[0], matrix.shape[1], size), dtype
 
     def _format_of(self, matrix: nn.Tensor) -> WeightFormat:
         return self._usual_format if matrix.shape[2] == self._usual_format.block[0] else self._sensitive_format

@@ -35,9 +35,24 @@ class MatrixSource:
 
 
 @dataclass(frozen=True)
-class VectorSource:
+class Span:
+    """Part of a checkpoint's vector."""
+
     name: str
-    size: int
+    size: int  # of the whole vector
+    items: range
+
+    @classmethod
+    def whole(cls, name: str, size: int) -> "Span":
+        return cls(name, size, range(size))
+
+
+@dataclass(frozen=True)
+class VectorSource:
+    """Spans one after another, with `offset` added."""
+
+    spans: tuple[Span, ...]
+    offset: float
 
 
 class Parameters:
@@ -53,8 +68,9 @@ class Parameters:
         parameter = self._kernels.matrix(outputs, inputs, is_sensitive=is_sensitive)
         return self._declare(parameter, MatrixSource(cuts, interleaved))
 
-    def vector(self, name: str, size: int) -> nn.Parameter:
-        return self._declare(nn.Parameter((size,), "float32"), VectorSource(name, size))
+    def vector(self, *spans: Span, offset: float = 0) -> nn.Parameter:
+        parameter = nn.Parameter((sum(len(span.items) for span in spans),), "float32")
+        return self._declare(parameter, VectorSource(spans, offset))
 
     def source(self, parameter: nn.Parameter) -> MatrixSource | VectorSource:
         return self._sources[id(parameter)]

@@ -1,19 +1,54 @@
 """The table of rotary position embeddings."""
 
+import math
+
 import numpy as np
 
-from engine_worker.models.config import RopeConfig
+from engine_worker.models.config import ModelConfig, RopeConfig
 
 
-def rotation_table(rope: RopeConfig, head_size: int, positions: int) -> np.ndarray:
-    """[position, cosines then sines]. Angles are rounded to float32, as they were in training."""
-    frequencies = rope.rope_theta ** -(np.arange(0, head_size, 2) / head_size)
+class Rotations:
+    """A row for each position. Each RoPE that the layers use has its cosines there, and then its sines."""
+
+    def __init__(self, model: ModelConfig) -> None:
+        self._model, self.width = model, 0
+        self.first_column: dict[RopeConfig, int] = {}
+        for rope in dict.fromkeys(map(model.rope, range(model.num_hidden_layers))):
+            self.first_column[rope] = self.width
+            self.width += rope.dimensions(model.head_dim)
+
+    def table(self, context: int) -> np.ndarray:
+        table = np.empty((context, self.width), np.float32)
+        for rope, first in self.first_column.items():
+            frequencies = _frequencies(rope, rope.dimensions(self._model.head_dim), context)
+            cosines, sines = np.split(table[:, first : first + 2 * len(frequencies)], 2, axis=1)
+            # Angles are rounded to float32, as they were in training.
+            np.outer(np.arange(context, dtype=np.float32), frequencies.astype(np.float32), out=sines)
+            for function, out in ((np.cos, cosines), (np.sin, sines)):
+                function(sines, out=out, dtype=np.float64)
+                out *= _amplitude(rope, self._model.max_position_embeddings)
+        return table
+
+
+def _frequencies(rope: RopeConfig, dimensions: int, context: int) -> np.ndarray:
+    frequencies, factor = rope.rope_theta ** -(np.arange(0, dimensions, 2) / dimensions), rope.factor or 1
     if rope.rope_type == "linear":
-        frequencies /= rope.factor
-    elif rope.rope_type == "llama3":
+        return frequencies / factor
+    if rope.rope_type == "llama3":
         # Slow waves are stretched, fast ones kept, and those between are blended.
         turns = rope.original_max_position_embeddings * frequencies / (2 * np.pi)
         kept = np.clip((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor), 0, 1)
-        frequencies *= kept + (1 - kept) / rope.factor
-    angles = np.outer(np.arange(positions, dtype=np.float32), frequencies.astype(np.float32))
-    return np.concatenate([np.cos(angles, dtype=np.float64), np.sin(angles, dtype=np.float64)], 1, dtype=np.float32)
+        return frequencies * (kept + (1 - kept) / factor)
+    if rope.rope_type == "longrope":
+        # Chosen by the engine's context. A choice by each sequence's length would make its cached keys stale.
+        is_long = context > rope.original_max_position_embeddings
+        return frequencies / np.array(rope.long_factor if is_long else rope.short_factor)
+    return frequencies
+
+
+def _amplitude(rope: RopeConfig, longest: int) -> float:
+    if rope.rope_type != "longrope":
+        return 1.0
+    trained = rope.original_max_position_embeddings
+    stretch = max(1, rope.factor or longest / trained)
+    return rope.attention_factor or math.sqrt(1 + math.log(stretch) / math.log(trained))

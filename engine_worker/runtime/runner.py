@@ -17,9 +17,8 @@ from engine_worker.config import EngineConfig
 from engine_worker.devices.device import Communicator, Device
 from engine_worker.errors import loading
 from engine_worker.kernels.operations import Kernels
+from engine_worker.models.decoder import Decoder
 from engine_worker.models.layout import Place, Slice, split_model
-from engine_worker.models.llama import Llama
-from engine_worker.models.rope import rotation_table
 from engine_worker.runtime.step_tables import StepTables, Tables
 from engine_worker.sampling.sampler import Draw, Sample
 from engine_worker.scheduling.limits import CacheRoom
@@ -45,7 +44,7 @@ class ShardRunner:
             default = checkpoint.quantization or device.targets[0].default_quantization(checkpoint.model)
             self.quantization = config.quantization or default
             kernels = self._choose_kernels()
-            models = [Llama(checkpoint.model, part, kernels) for part in self._slices]
+            models = [Decoder(checkpoint.model, part, kernels) for part in self._slices]
         self.model = models[place.index]
         with loading("weights"), device.in_use():
             device.check_weights_fit(weight_bytes(self.model), sum(map(weight_bytes, models)))
@@ -75,7 +74,7 @@ class ShardRunner:
     def cache_room(self) -> CacheRoom:
         """To be asked once every shard has loaded."""
         itemsize = np.dtype(self.model.kernels.cache_dtype).itemsize
-        sizes = [2 * len(p.layers) * len(p.kv_heads) * self.model.heads.size * itemsize for p in self._slices]
+        sizes = [2 * len(p.layers) * len(p.kv_heads) * self.model.config.head_dim * itemsize for p in self._slices]
         with self.device.in_use():
             return self.device.cache_room(sizes[self.place.index], sum(sizes))
 
@@ -84,8 +83,7 @@ class ShardRunner:
         with loading("KV cache"), device.in_use():
             shape, dtype = (pages, *model.page_shape), model.kernels.cache_dtype
             self._caches = tvm_ffi.Array([device.allocate(shape, dtype) for _ in model.layers])
-            rotations = rotation_table(model.config.rope_parameters, model.heads.size, context)
-            self._rotations = tvm.runtime.tensor(rotations, device.tvm_device)
+            self._rotations = tvm.runtime.tensor(model.rotations.table(context), device.tvm_device)
             self._tables = StepTables(device, context)
             self._results = {
                 part.place.index: device.allocate(self._largest_result(part), "float32")
@@ -138,7 +136,7 @@ class ShardRunner:
         """The fastest that a compiled folder has a library for, or else the fastest."""
         usable = [target.kernels(self.quantization) for target in self.device.targets]
         for kernels in usable if self.checkpoint.compiled else []:
-            model = Llama(self.checkpoint.model, self._slices[self.place.index], kernels)
+            model = Decoder(self.checkpoint.model, self._slices[self.place.index], kernels)
             if self._libraries.is_precompiled(Recipe.of_model(model)):
                 return kernels
         return usable[0]

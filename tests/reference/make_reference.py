@@ -68,10 +68,14 @@ def real_cases():
 
 
 def tiny_cases():
-    for variant, overrides in tiny.VARIANTS.items():
+    """Each prompt is stored as its length."""
+    for variant, overrides in (tiny.VARIANTS | tiny.ARCHITECTURES).items():
         with tempfile.TemporaryDirectory() as folder:
             model = load(tiny.write_checkpoint(Path(folder), **overrides))
-            yield {"variant": variant} | continue_greedily(model, tiny.random_tokens(333), 8)
+            length = 2000 if variant in ("linear-rope", "llama3") else 333
+            yield {"variant": variant} | continue_greedily(model, tiny.random_tokens(length), 8) | {"prompt": length}
+            if variant == "phi3":  # within the length that it was trained for
+                yield {"variant": "phi3-short"} | continue_greedily(model, tiny.random_tokens(99), 8) | {"prompt": 99}
 
 
 def write(name, header, cases):

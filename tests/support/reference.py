@@ -5,6 +5,7 @@ from pathlib import Path
 
 from engine_worker.checkpoints.source import find_checkpoint
 from engine_worker.config import EngineConfig
+from tests.support import tiny
 
 
 def _read(name):
@@ -13,7 +14,9 @@ def _read(name):
 
 _HEADER, *CASES = _read("smollm2.jsonl")
 MODEL, REVISION = _HEADER["model"], _HEADER["revision"]
-TINY_CASES = {case["variant"]: case for case in _read("tiny.jsonl")[1:]}
+TINY_CASES = {
+    case["variant"]: case | {"prompt": tiny.random_tokens(case["prompt"])} for case in _read("tiny.jsonl")[1:]
+}
 
 if __name__ == "__main__":
     find_checkpoint(EngineConfig(model=MODEL, revision=REVISION)).weight_files()

@@ -1,6 +1,7 @@
-"""Tiny Llama checkpoints with seeded random weights. The reference script uses them too, so no product imports."""
+"""Tiny checkpoints with seeded random weights. The reference script uses them too, so no product imports."""
 
 import json
+import re
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -27,7 +28,6 @@ LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "
 VARIANTS = {
     "plain": {},
     "linear-rope": {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
-    "llama3-rope": {"rope_scaling": {"rope_type": "llama3", **LLAMA3_ROPE}},
     "wide-heads": {
         "head_dim": 128,
         "hidden_size": 224,
@@ -36,6 +36,39 @@ VARIANTS = {
         "tie_word_embeddings": True,
     },
     "no-grouping": {"head_dim": 96, "num_attention_heads": 2, "num_key_value_heads": 2},
+}
+
+
+def _architecture(model_type, **fields):
+    return {"model_type": model_type, "architectures": None, "pad_token_id": 0, **fields}
+
+
+_GEMMA = {
+    "hidden_activation": "gelu_pytorch_tanh",
+    "sliding_window": 40,
+    "sliding_window_pattern": 2,
+    "query_pre_attn_scalar": 48,
+    "rope_theta": 1e6,
+    "rope_local_base_freq": 1000.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    "tie_word_embeddings": True,
+}
+_LONG_ROPE = {"type": "longrope", "short_factor": [1 + n / 16 for n in range(16)], "long_factor": [*range(1, 17)]}
+# Windows end inside a page, and are shorter and longer than a block of keys.
+ARCHITECTURES = {
+    "llama3": {"rope_scaling": {"rope_type": "llama3", **LLAMA3_ROPE}},
+    "mistral": _architecture("mistral", sliding_window=150),
+    "qwen2": _architecture("qwen2", use_sliding_window=False, sliding_window=20, max_window_layers=1),
+    "qwen3": _architecture("qwen3", use_sliding_window=True, sliding_window=20, max_window_layers=2),
+    "phi3": _architecture(
+        "phi3",
+        hidden_size=384,
+        head_dim=64,
+        partial_rotary_factor=0.5,
+        rope_scaling=_LONG_ROPE,
+        original_max_position_embeddings=256,
+    ),
+    "gemma3": _architecture("gemma3_text", **_GEMMA),
 }
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
@@ -63,12 +96,24 @@ def random_weights(config):
             "mlp.up_proj": (width, hidden),
             "mlp.down_proj": (hidden, width),
         }
+        if config["model_type"] in ("qwen3", "gemma3_text"):
+            layer |= {"self_attn.q_norm": (size,), "self_attn.k_norm": (size,)}
+        if config["model_type"] == "gemma3_text":
+            layer |= {"pre_feedforward_layernorm": (hidden,), "post_feedforward_layernorm": (hidden,)}
+        if config["model_type"] == "phi3":
+            layer = {name: shape for name, shape in layer.items() if not re.search(r"\.([qkv]|gate|up)_proj", name)}
+            layer |= {"self_attn.qkv_proj": (queries + 2 * kv, hidden), "mlp.gate_up_proj": (2 * width, hidden)}
         shapes |= {f"model.layers.{number}.{name}": shape for name, shape in layer.items()}
 
     def draw(shape):
         return random.uniform(0.5, 1.5, shape) if len(shape) == 1 else random.normal(0, 1.5 / shape[1] ** 0.5, shape)
 
-    return {f"{name}.weight": draw(shape).astype(np.float32) for name, shape in shapes.items()}
+    weights = {f"{name}.weight": draw(shape) for name, shape in shapes.items()}
+    if config["model_type"] == "qwen2":
+        weights |= {
+            f"{name}.bias": random.normal(0, 1, shapes[name][0]) for name in shapes if re.search("[qkv]_proj", name)
+        }
+    return {name: values.astype(np.float32) for name, values in weights.items()}
 
 
 def byte_tokenizer():

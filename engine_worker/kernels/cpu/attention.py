@@ -6,7 +6,7 @@ fixed positions, always read from the cache, so a row's arithmetic does not depe
 Runs of one row may be bundled. One task then takes all their queries through the blocks that they share.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -34,18 +34,21 @@ from engine_worker.kernels.operations import Heads
 from engine_worker.kernels.runs import Run
 from engine_worker.scheduling.step import BLOCK_PAGES, PAGE
 
-TALLEST_TILE = 6
 UNSEEN = -1e30
 
 
-def _rotated(qkv: Buffer, rotations: Buffer, run: Run, row: Expr, head: Expr, size: int) -> list[tuple[int, Expr]]:
+def _rotated(qkv: Buffer, rotations: Buffer, run: Run, row: Expr, head: Expr, heads: Heads) -> list[tuple[int, Expr]]:
     """A head after RoPE, as vectors with the dimension at which each begins."""
-    half, vectors = size // 2, []
+
+    def plain(start: int) -> Expr:
+        return let(qkv[run.first_row + row, lanes(head * heads.size + start, PAGE)])
+
+    half, vectors = heads.rotated // 2, []
     for start in range(0, half, PAGE):
-        a, b = (let(qkv[run.first_row + row, lanes(head * size + at, PAGE)]) for at in (start, half + start))
-        cos, sin = (let(rotations[run.position + row, lanes(at, PAGE)]) for at in (start, half + start))
+        a, b, column = plain(start), plain(half + start), heads.rotations_at + start
+        cos, sin = (let(rotations[run.position + row, lanes(at, PAGE)]) for at in (column, half + column))
         vectors += [(start, fma(a, cos, -(b * sin))), (half + start, fma(b, cos, a * sin))]
-    return vectors
+    return vectors + [(start, plain(start)) for start in range(heads.rotated, heads.size, PAGE)]
 
 
 def store_kv(heads: Heads, qkv: Buffer, rotations: Buffer, runs: Buffer, page_table: Buffer, cache: Buffer) -> None:
@@ -56,7 +59,7 @@ def store_kv(heads: Heads, qkv: Buffer, rotations: Buffer, runs: Buffer, page_ta
         page = run.page(run.last_page)
         with loop(run.rows) as row:
             token = let(run.position % PAGE + row)
-            for start, key in _rotated(qkv, rotations, run, row, heads.queries + run.head, heads.size):
+            for start, key in _rotated(qkv, rotations, run, row, heads.queries + run.head, heads):
                 transposed = T.ramp(start * PAGE + token, index(PAGE), PAGE)
                 store(cache, [page, run.head, KEYS, transposed], convert(key, dtype))
             value = qkv[run.first_row + row, lanes((heads.queries + heads.kv + run.head) * heads.size, heads.size)]
@@ -76,7 +79,8 @@ def attend(
     out: Buffer,
 ) -> None:
     # A decoding row's queries make one tile.
-    tiles = sorted({TALLEST_TILE, 1, *(n % TALLEST_TILE for n in heads.queries_per_kv)} - {0}, reverse=True)
+    tallest = processor.attention_height
+    tiles = sorted({tallest, 1, *(n % tallest for n in heads.queries_per_kv)} - {0}, reverse=True)
     with parallel(heads.kv * runs.shape[0]) as task:
         member = partial(Run, runs, page_table, head=task // runs.shape[0])
         leader = member(number := let(task % runs.shape[0]))
@@ -91,13 +95,17 @@ def attend(
                     yield (m + row) * sharing + head, run, row, first_head + head
 
         with each_query() as (query, run, row, head):
-            state.begin(query, _rotated(qkv, rotations, run, row, head, heads.size), run.position + row)
+            state.begin(query, _rotated(qkv, rotations, run, row, head, heads), run.position + row)
         # The shared blocks, and then each run's own. As turns of one loop, they are compiled once.
         with when(leader.bundled > 0), loop(leader.bundled + 1) as turn:
             m = let(T.max(turn - 1, index(0)))
             run, is_shared = member(number + m), turn == 0
-            begin = let(T.Select(is_shared, index(0), run.shared_blocks))
+            begin = T.Select(is_shared, index(0), run.shared_blocks)
             end = T.Select(is_shared, run.shared_blocks, run.last_page // BLOCK_PAGES + 1)
+            if heads.window:
+                # Each run's window begins elsewhere, so nothing is shared.
+                begin = T.max(run.position + 1 - heads.window, index(0)) // (BLOCK_PAGES * PAGE)
+                end = T.Select(is_shared, begin, end)
             queries = let(T.Select(is_shared, leader.bundled, run.rows) * sharing)
             with loop(end - begin) as block:
                 page = let((begin + block) * BLOCK_PAGES)
@@ -114,11 +122,12 @@ class _Recurrence:
         most = PAGE * max(heads.queries_per_kv)
         self.queries, self.mixed = local(most, self.size), local(most, self.size)
         self.positions, self.peaks, self.totals = local(most, dtype="int32"), local(most), local(most, PAGE)
-        self.scores, self.decays = local(TALLEST_TILE, BLOCK_PAGES * PAGE), local(TALLEST_TILE, PAGE)
+        tallest, self.heads = processor.attention_height, heads
+        self.scores, self.decays = local(tallest, BLOCK_PAGES * PAGE), local(tallest, PAGE)
 
     def begin(self, query: Expr, vectors: list[tuple[int, Expr]], position: Expr) -> None:
         for start, vector in vectors:
-            store(self.queries, [query, lanes(start, PAGE)], vector * splat(LOG2_E / self.size**0.5, PAGE))
+            store(self.queries, [query, lanes(start, PAGE)], vector * splat(LOG2_E * self.heads.score_scale, PAGE))
             store(self.mixed, [query, lanes(start, PAGE)], splat(0.0, PAGE))
         store(self.positions, [query], T.Cast("int32", position))
         store(self.peaks, [query], T.float32(UNSEEN))
@@ -128,7 +137,8 @@ class _Recurrence:
         """Takes `count` queries through one block of keys."""
         pages = let(T.min(run.last_page + 1 - first_page, index(BLOCK_PAGES)))
         self._score(run, first_page, pages, first, count)
-        self._weigh(run, first_page, pages, first, count)
+        self._mask(run, first_page, pages, first, count)
+        self._weigh(pages, first, count)
         self._mix(run, first_page, pages, first, count)
 
     def result(self, query: Expr) -> Expr:
@@ -149,14 +159,24 @@ class _Recurrence:
                 for n, number in enumerate(numbers):
                     store(self.scores, [q, lanes(number * PAGE, PAGE)], sums[q, n])
 
-    def _weigh(self, run: Run, first_page: Expr, pages: Expr, first: Expr, count: int) -> None:
+    def _mask(self, run: Run, first_page: Expr, pages: Expr, first: Expr, count: int) -> None:
+        """A query may see nothing of its run's first block. What it mixes there decays to exactly 0 in the next."""
+
+        def hide(q: Expr, page: Expr, is_hidden: Callable[[Expr], Expr]) -> None:
+            at = (q, lanes(page * PAGE, PAGE))
+            first_age = self.positions[first + q] - T.Cast("int32", (first_page + page) * PAGE)
+            ages = splat(first_age, PAGE) - T.ramp(0, 1, PAGE)
+            store(self.scores, at, T.Select(is_hidden(ages), splat(UNSEEN, PAGE), self.scores[at]))
+
+        with when(first_page + pages > run.last_page), loop(count) as q:
+            hide(q, pages - 1, lambda ages: ages < splat(0, PAGE))
+        if window := self.heads.window:
+            with when(first_page * PAGE + window < run.position + run.rows), loop(count) as q, loop(pages) as page:
+                hide(q, page, lambda ages: ages >= splat(window, PAGE))
+
+    def _weigh(self, pages: Expr, first: Expr, count: int) -> None:
         """Turns scores into weights relative to the highest score so far."""
         whole = lanes(0, PAGE)
-        with when(first_page + pages > run.last_page), loop(count) as q:
-            at = (q, lanes((pages - 1) * PAGE, PAGE))
-            seen = T.ramp(0, 1, PAGE) <= splat(self.positions[first + q] % PAGE, PAGE)
-            store(self.scores, at, T.Select(seen, self.scores[at], splat(UNSEEN, PAGE)))
-
         highest = local(count, PAGE)
         for q in range(count):
             store(highest, [q, whole], splat(self.peaks[first + q], PAGE))

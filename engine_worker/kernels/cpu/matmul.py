@@ -1,6 +1,7 @@
 """The one matmul, for any row count. Each output is summed group by group, in order, in its own lane."""
 
 from collections.abc import Callable
+from typing import cast
 
 from tvm import DataType
 from tvm.tirx.script import builder as T
@@ -8,19 +9,32 @@ from tvm.tirx.script import builder as T
 from engine_worker.kernels.cpu.formats import Format
 from engine_worker.kernels.cpu.planes import MOST_PLANES
 from engine_worker.kernels.cpu.processors import Processor
-from engine_worker.kernels.cpu.vectors import Sums, cover, lanes, parallel, prefetch, silu, splat, vectors_per_pass
+from engine_worker.kernels.cpu.vectors import (
+    Sums,
+    cover,
+    lanes,
+    parallel,
+    prefetch,
+    splat,
+    times_sigmoid,
+    vectors_per_pass,
+)
 from engine_worker.kernels.ir import Buffer, Expr, ceil_div, index, let, local, loop, store
 from engine_worker.kernels.layouts import TILE, Block
+from engine_worker.kernels.operations import Gate
 
 BAND = 96  # rows that stay in the L2 cache while all the weights pass by
 CACHE_LINE = 64
 STREAMING_LEAD = 8  # blocks
 
 
-def matmul(processor: Processor, format: Format, gated: bool, inputs: Buffer, matrix: Buffer, *rest: Buffer) -> None:
-    """`rest` is the residual, if there is one, and the output."""
-    *residuals, out = rest
-    rows, tiles, parts = out.shape[0], int(out.shape[1]) // TILE, 2 if gated else 1
+def matmul(
+    processor: Processor, format: Format, gate: Gate | None, inputs: Buffer, matrix: Buffer, *rest: Buffer
+) -> None:
+    """`rest` is a residual or a bias, if there is one, and the output."""
+    *addends, out = rest
+    parts = 2 if gate else 1
+    rows, tiles = out.shape[0], int(matrix.shape[0]) // parts
 
     with parallel(ceil_div(rows, BAND) * tiles) as task:
         first_row, tile = let(task // tiles * BAND), let(task % tiles)
@@ -29,13 +43,15 @@ def matmul(processor: Processor, format: Format, gated: bool, inputs: Buffer, ma
         with loop(parts) as part:
             band.multiply(tile * parts + part, products, part)
         with loop(band.height) as row:
-            value = products[0, row, lanes(0, TILE)]
-            if gated:
-                value = silu(value) * products[1, row, lanes(0, TILE)]
-            at = (first_row + row, lanes(tile * TILE, TILE))
-            for residual in residuals:
-                value = residual[at] + value
-            store(out, at, value)
+            value, at = let(products[0, row, lanes(0, TILE)]), (first_row + row, lanes(tile * TILE, TILE))
+            if gate:
+                value = times_sigmoid(value, gate.sigmoid_argument(value)) * products[1, row, lanes(0, TILE)]
+            for addend in addends:
+                value = addend[at[-len(addend.shape) :]] + value
+            if gate and gate.prepares_for:
+                cast(Format, gate.prepares_for).store_input(value, out, first_row + row, tile)
+            else:
+                store(out, at, value)
 
 
 class _Band:

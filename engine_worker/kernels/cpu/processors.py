@@ -19,6 +19,7 @@ class Processor:
     matmul_heights: tuple[int, ...]
     matmul_accumulators: int
     attention_accumulators: int  # each a page wide
+    attention_height: int = 6  # queries that meet a key together
 
     @property
     def target(self) -> Target:
@@ -40,6 +41,7 @@ PROCESSORS = (
         matmul_heights=(6, 4, 2, 1),
         matmul_accumulators=12,
         attention_accumulators=24,
+        attention_height=12,
     ),
     Processor(
         name="avx-vnni",

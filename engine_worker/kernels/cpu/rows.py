@@ -9,13 +9,13 @@ from engine_worker.kernels.layouts import TILE, Block
 from engine_worker.models.layout import GROUP
 
 
-def embed(format: Format, first_token: int, tokens: Buffer, matrix: Buffer, out: Buffer) -> None:
+def embed(format: Format, first_token: int, scale: float, tokens: Buffer, matrix: Buffer, out: Buffer) -> None:
     with parallel(out.shape[0]) as row, loop(matrix.shape[1]) as group:
         token = let(index(tokens[row]) - first_token)
         store(out, [row, lanes(group * GROUP, GROUP)], splat(0.0, GROUP))
         with when(T.And(token >= 0, token < matrix.shape[0] * TILE)), loop(GROUP) as position:
             weight = format.unpack(Block(matrix, token // TILE, group), token % TILE, position)
-            store(out, [row, group * GROUP + position], weight)
+            store(out, [row, group * GROUP + position], weight * scale)
 
 
 def prepare(format: Format, x: Buffer, inputs: Buffer) -> None:
@@ -36,6 +36,24 @@ def prepare_normed(format: Format, epsilon: float, x: Buffer, weight: Buffer, in
         with loop(inputs.shape[1]) as group:
             at = lanes(group * GROUP, GROUP)
             format.store_input(x[row, at] * scale * weight[at], inputs, row, group)
+
+    share_out(x.shape[0], x.shape[0], task)
+
+
+def normalize(width: int, epsilon: float, x: Buffer, weight: Buffer, *rest: Buffer) -> None:
+    """`rest` is a residual, if there is one, and the output."""
+    *addends, out = rest
+    normed = int(weight.shape[0])
+
+    def task(row: Expr) -> None:
+        with loop(normed // width) as part:
+            scale = _inverse_rms(x, row, part * width, width, epsilon)
+            with loop(width // GROUP) as group:
+                at = lanes(part * width + group * GROUP, GROUP)
+                store(out, [row, at], in_order([x[row, at] * scale * weight[at], *(each[row, at] for each in addends)]))
+        with loop((int(x.shape[1]) - normed) // GROUP) as group:
+            at = lanes(normed + group * GROUP, GROUP)
+            store(out, [row, at], x[row, at])
 
     share_out(x.shape[0], x.shape[0], task)
 

@@ -87,11 +87,10 @@ def exp2(x: Expr) -> Expr:
     return T.Select(x < splat(-100.0, count), splat(0.0, count), series * power)
 
 
-def silu(x: Expr) -> Expr:
-    x = let(x)
-    count = width(x)
-    decay = let(exp2(T.abs(x) * splat(-LOG2_E, count)))
-    return T.Select(x < splat(0.0, count), x * decay, x) / (decay + splat(1.0, count))
+def times_sigmoid(x: Expr, argument: Expr) -> Expr:
+    argument, count = let(argument), width(x)
+    decay = let(exp2(T.abs(argument) * splat(-LOG2_E, count)))
+    return T.Select(argument < splat(0.0, count), x * decay, x) / (decay + splat(1.0, count))
 
 
 def prefetch(buffer: Buffer, at: Sequence[Expr], cache_level: int) -> None:

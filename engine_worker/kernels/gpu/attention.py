@@ -21,12 +21,13 @@ THREADS = 128  # and keys in a tile
 UNSEEN = -1e30
 
 
-def _rotated(qkv: Buffer, rotations: Buffer, run: Run, row: Expr, head: Expr, dimension: Expr, size: int) -> Expr:
+def _rotated(qkv: Buffer, rotations: Buffer, run: Run, row: Expr, head: Expr, dimension: Expr, heads: Heads) -> Expr:
     """One dimension of a head after RoPE."""
-    half = size // 2
-    own, partner = (qkv[run.first_row + row, head * size + at] for at in (dimension, (dimension + half) % size))
-    cos, sin = (rotations[run.position + row, at + dimension % half] for at in (0, half))
-    return fma(own, cos, partner * sin * T.Select(dimension < half, T.float32(-1), T.float32(1)))
+    half, first = heads.rotated // 2, head * heads.size
+    own, partner = (qkv[run.first_row + row, first + at] for at in (dimension, (dimension + half) % heads.rotated))
+    cos, sin = (rotations[run.position + row, heads.rotations_at + at + dimension % half] for at in (0, half))
+    turned = fma(own, cos, partner * sin * T.Select(dimension < half, T.float32(-1), T.float32(1)))
+    return T.Select(dimension < heads.rotated, turned, own)
 
 
 def store_kv(heads: Heads, qkv: Buffer, rotations: Buffer, runs: Buffer, page_table: Buffer, cache: Buffer) -> None:
@@ -37,7 +38,7 @@ def store_kv(heads: Heads, qkv: Buffer, rotations: Buffer, runs: Buffer, page_ta
         with own_items(run.rows * size, thread, THREADS) as item:
             row, dimension = let(item // size), let(item % size)
             token = let(run.position % PAGE + row)
-            key = _rotated(qkv, rotations, run, row, heads.queries + head, dimension, size)
+            key = _rotated(qkv, rotations, run, row, heads.queries + head, dimension, heads)
             value = qkv[run.first_row + row, (heads.queries + heads.kv + head) * size + dimension]
             store(cache, [page, head, KEYS, dimension * PAGE + token], T.Cast(dtype, key))
             store(cache, [page, head, VALUES, token * size + dimension], T.Cast(dtype, value))
@@ -57,11 +58,13 @@ def attend(
 
         for q in state.each_query:
             with own_items(size, thread, THREADS) as dimension:
-                query = _rotated(qkv, rotations, run, row, first_head + T.min(index(q), sharing - 1), dimension, size)
-                store(state.queries, [q, dimension], query * T.float32(math.log2(math.e) / size**0.5))
+                query = _rotated(qkv, rotations, run, row, first_head + T.min(index(q), sharing - 1), dimension, heads)
+                store(state.queries, [q, dimension], query * T.float32(math.log2(math.e) * heads.score_scale))
         barrier()
-        with loop(ceil_div(length, THREADS)) as tile:
-            state.advance(let(tile * THREADS), let(T.min(length - tile * THREADS, index(THREADS))))
+        oldest = let(T.max(length - heads.window, index(0)) if heads.window else index(0))
+        with loop(ceil_div(length, THREADS) - oldest // THREADS) as tile:
+            first_key = let((oldest // THREADS + tile) * THREADS)
+            state.advance(first_key, let(T.min(length - first_key, index(THREADS))), oldest)
 
         totals = state.totals()
         for q in state.each_query:
@@ -88,8 +91,8 @@ class _Recurrence:
             for turn in range(len(self.dimensions)):
                 store(self.mixed, [q, turn], T.float32(0))
 
-    def advance(self, first_key: Expr, keys: Expr) -> None:
-        self._score(first_key, keys)
+    def advance(self, first_key: Expr, keys: Expr, oldest: Expr) -> None:
+        self._score(first_key, let(T.And(self.thread < keys, first_key + self.thread >= oldest)))
         self._weigh()
         self._mix(first_key, keys)
 
@@ -99,10 +102,10 @@ class _Recurrence:
     def _across_threads(self, combine: Expr, own: Buffer) -> list[Expr]:
         return across_threads(combine, self.by_key, self.thread, [own[q] for q in self.each_query])
 
-    def _score(self, first_key: Expr, keys: Expr) -> None:
+    def _score(self, first_key: Expr, is_seen: Expr) -> None:
         for q in self.each_query:
-            store(self.scores, [q], T.Select(self.thread < keys, T.float32(0), T.float32(UNSEEN)))
-        with when(self.thread < keys):
+            store(self.scores, [q], T.Select(is_seen, T.float32(0), T.float32(UNSEEN)))
+        with when(is_seen):
             page = self.run.page((first_key + self.thread) // PAGE)
             with loop(self.size) as dimension:
                 stored = self.cache[page, self.run.head, KEYS, dimension * PAGE + self.thread % PAGE]

@@ -13,13 +13,13 @@ from engine_worker.models.layout import GROUP
 THREADS = 128
 
 
-def embed(format: Format, first_token: int, tokens: Buffer, matrix: Buffer, out: Buffer) -> None:
+def embed(format: Format, first_token: int, scale: float, tokens: Buffer, matrix: Buffer, out: Buffer) -> None:
     with launch(THREADS, out.shape[0]) as (thread, row), own_items(out.shape[1], thread, THREADS) as column:
         token = let(index(tokens[row]) - first_token)
         store(out, [row, column], T.float32(0))
         with when(T.And(token >= 0, token < matrix.shape[0] * TILE)):
             block = Block(matrix, token // TILE, column // GROUP)
-            store(out, [row, column], format.unpack(block, token % TILE, column % GROUP))
+            store(out, [row, column], format.unpack(block, token % TILE, column % GROUP) * scale)
 
 
 def prepare(format: Format, x: Buffer, inputs: Buffer) -> None:
@@ -31,19 +31,34 @@ def prepare(format: Format, x: Buffer, inputs: Buffer) -> None:
 def prepare_normed(format: Format, epsilon: float, x: Buffer, weight: Buffer, inputs: Buffer) -> None:
     """`prepare`, after an RMS norm."""
     with launch(THREADS, x.shape[0]) as (thread, row):
-        own = local(1)
-        store(own, [0], T.float32(0))
-        with own_items(x.shape[1], thread, THREADS) as column:
-            store(own, [0], fma(x[row, column], x[row, column], own[0]))
-        (squares,) = across_threads(operator.add, shared(1, THREADS), thread, [own[0]])
-        scale = let(T.float32(1) / T.sqrt(squares / T.float32(int(x.shape[1])) + T.float32(epsilon)))
-
+        scale = _inverse_rms(x, row, 0, int(x.shape[1]), epsilon, thread)
         with own_items(inputs.shape[1], thread, THREADS) as group:
 
             def normed(position: Expr) -> Expr:
                 return x[row, group * GROUP + position] * scale * weight[group * GROUP + position]
 
             format.store_input(normed, inputs, row, group)
+
+
+def normalize(width: int, epsilon: float, x: Buffer, weight: Buffer, *rest: Buffer) -> None:
+    """`rest` is a residual, if there is one, and the output."""
+    *addends, out = rest
+    with launch(THREADS, x.shape[0], int(x.shape[1]) // width) as (thread, row, part):
+        scale = _inverse_rms(x, row, part * width, width, epsilon, thread)
+        with own_items(width, thread, THREADS) as item:
+            at = (row, column := let(part * width + item))
+            store(out, at, x[at])
+            with when(column < weight.shape[0]):
+                store(out, at, in_order([x[at] * scale * weight[column], *(each[at] for each in addends)]))
+
+
+def _inverse_rms(x: Buffer, row: Expr, start: Expr, count: int, epsilon: float, thread: Expr) -> Expr:
+    own = local(1)
+    store(own, [0], T.float32(0))
+    with own_items(count, thread, THREADS) as column:
+        store(own, [0], fma(x[row, start + column], x[row, start + column], own[0]))
+    (squares,) = across_threads(operator.add, shared(1, THREADS), thread, [own[0]])
+    return let(T.float32(1) / T.sqrt(squares / T.float32(count) + T.float32(epsilon)))
 
 
 def take_rows(x: Buffer, picks: Buffer, out: Buffer) -> None:

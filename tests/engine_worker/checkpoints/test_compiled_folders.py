@@ -20,8 +20,8 @@ from engine_worker.devices.cpu import CpuDevice
 from engine_worker.errors import LoadError
 from engine_worker.kernels.operations import WEIGHT_TYPES
 from engine_worker.kernels.quantize import as_floats
+from engine_worker.models.decoder import Decoder
 from engine_worker.models.layout import Place, split_model
-from engine_worker.models.llama import Llama
 from engine_worker.runtime.runner import ShardRunner
 from tests.support import engines, mlc, tiny
 
@@ -85,7 +85,7 @@ def test_stored_weights_convert_to_what_the_original_would(
     config, quantization = checkpoints[1].model, checkpoints[1].quantization
     assert quantization == (source if is_ours else "q4") and len(checkpoints[1].weight_files()) > 1
     for part in split_model(config, 2, 3):
-        model = Llama(config, part, FASTEST.kernels(quantization))
+        model = Decoder(config, part, FASTEST.kernels(quantization))
         assert len({converted_weights(model, each.reader(), tmp_path).checksum for each in checkpoints}) == 1
 
 
@@ -217,5 +217,5 @@ def test_a_folder_of_format_1_opens_whole(tmp_path, monkeypatch):
     engines.assert_matches_reference(engines.create(FORMAT_1, quantization="q0f32"), expected)
 
     monkeypatch.setattr("engine_worker.checkpoints.weights.as_floats", lambda _: pytest.fail("rounded again"))
-    model = Llama(checkpoint.model, split_model(checkpoint.model, 1, 1)[0], FASTEST.kernels("q4"))
+    model = Decoder(checkpoint.model, split_model(checkpoint.model, 1, 1)[0], FASTEST.kernels("q4"))
     converted_weights(model, checkpoint.reader(), tmp_path)

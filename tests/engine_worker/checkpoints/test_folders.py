@@ -14,8 +14,8 @@ from engine_worker.checkpoints.weights import converted_weights
 from engine_worker.config import EngineConfig
 from engine_worker.devices.choice import target_named
 from engine_worker.errors import LoadError
+from engine_worker.models.decoder import Decoder
 from engine_worker.models.layout import split_model
-from engine_worker.models.llama import Llama
 from tests.support import engines, tiny
 
 
@@ -98,7 +98,7 @@ def test_an_answer_ends_at_whichever_of_several_end_tokens_comes_first(folder):
 
 def test_converting_holds_only_a_piece_of_a_matrix(tmp_path):
     checkpoint = find(tiny.write_checkpoint(tmp_path, vocab_size=100_000, tie_word_embeddings=True))
-    model = Llama(checkpoint.model, split_model(checkpoint.model, 1, 1)[0], target_named("avx2").kernels("q4"))
+    model = Decoder(checkpoint.model, split_model(checkpoint.model, 1, 1)[0], target_named("avx2").kernels("q4"))
     tracemalloc.start()
     converted_weights(model, checkpoint.reader(), tmp_path)
     peak = tracemalloc.get_traced_memory()[1]

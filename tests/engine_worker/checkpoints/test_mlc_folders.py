@@ -10,8 +10,8 @@ from engine_worker.devices.choice import target_named
 from engine_worker.errors import LoadError
 from engine_worker.kernels.quantize import as_floats
 from engine_worker.models.config import ModelConfig
+from engine_worker.models.decoder import Decoder
 from engine_worker.models.layout import split_model
-from engine_worker.models.llama import Llama
 from tests.support import engines, mlc, tiny
 
 WEIGHTS = tiny.random_weights(tiny.CONFIG)
@@ -37,7 +37,7 @@ def test_every_shard_of_an_uneven_layout_gets_the_stored_values(tmp_path, quanti
     assert ours.model.model_dump(exclude={"dtype"}) == theirs.model.model_dump(exclude={"dtype"})
     kernels = target_named("avx2").kernels("q0f32")
     for part in split_model(ours.model, 2, 4):
-        model = Llama(ours.model, part, kernels)
+        model = Decoder(ours.model, part, kernels)
         converted = [converted_weights(model, each.reader(), tmp_path).path for each in (ours, theirs)]
         np.testing.assert_array_equal(*(np.fromfile(path, np.float32) for path in converted))
 
@@ -89,7 +89,7 @@ def test_rope_scaling_an_edited_context_and_the_active_vocabulary(tmp_path):
     checkpoint = find(
         mlc.write_folder(tmp_path, "q0f16", dimensions=rope, context_window_size=99, active_vocab_size=258)
     )
-    expected = tiny.CONFIG | tiny.VARIANTS["llama3-rope"] | {"rope_theta": 5e5, "dtype": "float16"}
+    expected = tiny.CONFIG | tiny.ARCHITECTURES["llama3"] | {"rope_theta": 5e5, "dtype": "float16"}
     assert checkpoint.model == ModelConfig(**expected | {"max_position_embeddings": 99, "vocab_size": 258})
     rows = checkpoint.reader().read("lm_head.weight", (258, 96), range(256, 288), range(96))
     assert rows.any(axis=1).tolist() == [True] * 2 + [False] * 30

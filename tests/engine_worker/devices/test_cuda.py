@@ -14,8 +14,8 @@ from engine_worker.kernels.gpu import GPU
 from engine_worker.kernels.gpu.hardware import cuda_gpu
 from engine_worker.kernels.operations import WEIGHT_TYPES, Kernels
 from engine_worker.models.config import ModelConfig
+from engine_worker.models.decoder import Decoder
 from engine_worker.models.layout import split_model
-from engine_worker.models.llama import Llama
 from tests.support import engines, gpu_checks, reference
 
 GPUS = len(list(Path("/dev").glob("nvidia[0-9]*")))
@@ -33,7 +33,7 @@ LLAMA_3_8B = ModelConfig(
 
 def cuda_source(quantization, folder):
     kernels = Kernels(GPU, cuda_gpu(80), quantization)
-    module = Llama(LLAMA_3_8B, split_model(LLAMA_3_8B, 1, 2)[0], kernels).export()
+    module = Decoder(LLAMA_3_8B, split_model(LLAMA_3_8B, 1, 2)[0], kernels).export()
     executable = compile_module(module, kernels.target)
     executable.export_library(str(folder / "library.so"))
     return executable.mod.imports[0].imports[0].inspect_source("cuda")

@@ -1,6 +1,7 @@
 """Each kind of processor that this machine can run."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from tvm.relax.frontend import nn
 from engine_worker.checkpoints.library import compile_module
 from engine_worker.kernels.cpu import CPU
 from engine_worker.kernels.cpu.processors import usable_processors
-from engine_worker.kernels.operations import WEIGHT_TYPES, Kernels, Norm
+from engine_worker.kernels.operations import WEIGHT_TYPES, Kernels
 from engine_worker.kernels.quantize import as_floats, quantize
 from tests.support import engines, reference, tiny
 
@@ -22,9 +23,10 @@ class Mlp(nn.Module):
     def __init__(self, kernels):
         self.kernels = kernels
 
-    def run(self, x, norm, matrix, residual):
-        plain = self.kernels.linear(x, matrix, residual=residual)
-        return plain, self.kernels.linear(x, matrix, norm=Norm(norm, 1e-5), gated=True)
+    def run(self, x, norm, matrix, residual, down):
+        plain = self.kernels.linear(x, matrix, plus=residual)
+        norm = SimpleNamespace(weight=norm, width=96, epsilon=1e-5)
+        return plain, self.kernels.linear(self.kernels.gated(x, matrix, norm, "silu", then=down), down)
 
 
 def compile_mlp(kernels):
@@ -34,6 +36,7 @@ def compile_mlp(kernels):
         "norm": tensor([96], "float32"),
         "matrix": tensor(matrix.shape, str(matrix.dtype)),
         "residual": tensor(["rows", 128], "float32"),
+        "down": tensor(kernels.matrix(64, 64).shape, str(matrix.dtype)),
     }
     return compile_module(Mlp(kernels).export_tvm({"run": spec})[0], kernels.target)
 
@@ -71,7 +74,8 @@ def test_linear_agrees_with_numpy_and_with_itself_at_any_row_count(processor, qu
     function = relax.VirtualMachine(compile_mlp(kernels), tvm.cpu())["run"]
 
     def run(rows):
-        arguments = x[rows], norm, kernels.pack(kernels.matrix(128, 96), matrix), residual[rows]
+        packed, identity = (kernels.pack(kernels.matrix(*m.shape), m) for m in (matrix, np.eye(64, dtype=np.float32)))
+        arguments = x[rows], norm, packed, residual[rows], identity
         return [out.numpy() for out in function(*(tvm.runtime.tensor(np.ascontiguousarray(a)) for a in arguments))]
 
     product = partial(exact_product, matrix=matrix, quantization=quantization)
@@ -79,7 +83,8 @@ def test_linear_agrees_with_numpy_and_with_itself_at_any_row_count(processor, qu
     np.testing.assert_allclose(plain, residual + product(x), atol=1e-4)
     pairs = product(x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-5) * norm).reshape(205, 2, 2, 32)
     gate, up = pairs[:, :, 0], pairs[:, :, 1]
-    np.testing.assert_allclose(gated, (gate / (1 + np.exp(-gate)) * up).reshape(205, 64), rtol=1e-4, atol=1e-3)
+    expected = exact_product((gate / (1 + np.exp(-gate)) * up).reshape(205, 64), np.eye(64), quantization)
+    np.testing.assert_allclose(gated, expected, rtol=1e-4, atol=1e-3)
     for count in (1, 2, 3, 5, 7, 13, 97):
         for whole, part in zip((plain, gated), run(slice(9, 9 + count)), strict=True):
             np.testing.assert_array_equal(part, whole[9 : 9 + count])

@@ -35,7 +35,7 @@ def operands(processor, bits):
 def build(processor, bits):
     def linear(x, inputs, matrix, out):
         prepare(Codes(processor, bits), x, inputs)
-        matmul(processor, Codes(processor, bits), False, inputs, matrix, out)
+        matmul(processor, Codes(processor, bits), None, inputs, matrix, out)
 
     function = ir.define(linear, (), tuple((array.shape, array.dtype.name) for array in operands(processor, bits)))
     return tvm.tirx.build(function.with_attr("global_symbol", "kernel"), processor.target, "tirx")

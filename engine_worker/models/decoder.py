@@ -1,61 +1,35 @@
-"""The Llama architecture, as one shard sees it. A whole model is the case of one stage and one rank."""
+"""A decoder-only transformer, as one shard sees it. A whole model is the case of one stage and one rank."""
 
 from tvm.ir import IRModule
 from tvm.relax.frontend import nn
 
-from engine_worker.kernels.operations import Heads, Kernels, Norm, Paging
+from engine_worker.kernels.operations import Kernels, Paging
 from engine_worker.models.config import ModelConfig
-from engine_worker.models.layout import Slice, scaled, split_model
-from engine_worker.models.parameters import Cut, Parameters
+from engine_worker.models.layer import Layer, RmsNorm
+from engine_worker.models.layout import Slice, split_model
+from engine_worker.models.parameters import Cut, Parameters, Span
+from engine_worker.models.rope import Rotations
 from engine_worker.sampling.sampler import DRAW_FIELDS
 from engine_worker.scheduling.step import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, PAGE, RUN_FIELDS
 
 
-class LlamaLayer(nn.Module):
-    """Ranks split the attention heads and the MLP's width: by rows on the way in, by columns on the way out."""
-
-    def __init__(self, config: ModelConfig, part: Slice, number: int, declare: Parameters) -> None:
-        hidden, size, name = config.hidden_size, config.head_dim, f"model.layers.{number}"
-        query_width, kv_width = config.num_attention_heads * size, config.num_key_value_heads * size
-        queries, kv = scaled(part.query_heads, size), scaled(part.kv_heads, size)
-        mlp_shape = (config.intermediate_size, hidden)
-
-        self.attention_norm = declare.vector(f"{name}.input_layernorm.weight", hidden)
-        self.qkv = declare.matrix(
-            Cut.of_rows(f"{name}.self_attn.q_proj.weight", (query_width, hidden), queries),
-            Cut.of_rows(f"{name}.self_attn.k_proj.weight", (kv_width, hidden), kv),
-            Cut.of_rows(f"{name}.self_attn.v_proj.weight", (kv_width, hidden), kv),
-        )
-        self.out = declare.matrix(Cut.of_columns(f"{name}.self_attn.o_proj.weight", (hidden, query_width), queries))
-        self.mlp_norm = declare.vector(f"{name}.post_attention_layernorm.weight", hidden)
-        self.gate_up = declare.matrix(
-            Cut.of_rows(f"{name}.mlp.gate_proj.weight", mlp_shape, part.intermediate),
-            Cut.of_rows(f"{name}.mlp.up_proj.weight", mlp_shape, part.intermediate),
-            interleaved=True,
-        )
-        self.down = declare.matrix(
-            Cut.of_columns(f"{name}.mlp.down_proj.weight", mlp_shape[::-1], part.intermediate),
-            # In four bits, these few would cause a sixth of the whole model's error.
-            is_sensitive=number < config.num_hidden_layers // 8 or number == config.num_hidden_layers - 1,
-        )
-
-
-class Llama(nn.Module):
+class Decoder(nn.Module):
     def __init__(self, config: ModelConfig, part: Slice, kernels: Kernels) -> None:
         self.config, self.part, self.kernels = config, part, kernels
-        self.heads = Heads(config.head_dim, part.queries_per_kv)
+        self.rotations = Rotations(config)
         self.declared = declare = Parameters(kernels)
 
         def vocabulary(name: str) -> nn.Parameter:
-            cut = Cut.of_rows(name, (config.vocab_size, config.hidden_size), part.vocabulary)
+            cut = Cut.of_rows(config.tensor_prefix + name, (config.vocab_size, config.hidden_size), part.vocabulary)
             return declare.matrix(cut, is_sensitive=True)  # its errors go straight into the logits
 
         embedding = "model.embed_tokens.weight"
         self.embedding = vocabulary(embedding) if part.place.is_first_stage else None
-        self.layers = nn.ModuleList([LlamaLayer(config, part, number, declare) for number in part.layers])
+        self.layers = nn.ModuleList([Layer(config, part, number, declare) for number in part.layers])
         self.head = None
         if part.place.is_last_stage:
-            self.final_norm = declare.vector("model.norm.weight", config.hidden_size)
+            weights = Span.whole(f"{config.tensor_prefix}model.norm.weight", config.hidden_size)
+            self.final_norm = RmsNorm(config, declare, weights)
             if not config.tie_word_embeddings:
                 self.head = vocabulary("lm_head.weight")
             elif self.embedding is None:
@@ -64,7 +38,7 @@ class Llama(nn.Module):
     @property
     def page_shape(self) -> tuple[int, ...]:
         """Of one page of one layer's cache."""
-        return (self.heads.kv, 2, PAGE * self.heads.size)
+        return (len(self.part.kv_heads), 2, PAGE * self.config.head_dim)
 
     def step(
         self,
@@ -81,28 +55,31 @@ class Llama(nn.Module):
 
         A result that TVM allocated would take a new buffer for each row count, and keep them all.
         """
-        kernels, place, epsilon = self.kernels, self.part.place, self.config.rms_norm_eps
+        kernels, place, config = self.kernels, self.part.place, self.config
 
         def sum_ranks(part: nn.Tensor) -> nn.Tensor:
             return part if place.ranks == 1 else kernels.all_reduce(communicator, part, place.ranks)
 
-        def add_projection(x: nn.Tensor, y: nn.Tensor, matrix: nn.Tensor) -> nn.Tensor:
-            return sum_ranks(kernels.linear(y, matrix, residual=x if place.rank == 0 else None))
+        def add_projection(x: nn.Tensor, y: nn.Tensor, matrix: nn.Tensor, output_norm: RmsNorm | None) -> nn.Tensor:
+            if output_norm is not None:
+                return kernels.normalize(sum_ranks(kernels.linear(y, matrix)), output_norm, plus=x)
+            return sum_ranks(kernels.linear(y, matrix, plus=x if place.rank == 0 else None))
 
         if place.is_first_stage:
-            x = sum_ranks(kernels.embed(x, self.embedding, self.part.vocabulary.start))
+            x = sum_ranks(kernels.embed(x, self.embedding, self.part.vocabulary.start, config.embedding_scale))
         for layer, cache in zip(self.layers, caches, strict=True):
-            qkv = kernels.linear(x, layer.qkv, norm=Norm(layer.attention_norm, epsilon))
-            attended = kernels.attend(qkv, cache, rotations, Paging(runs, page_table), self.heads)
+            qkv = kernels.linear(x, layer.qkv, norm=layer.attention_norm, plus=layer.qkv_bias)
+            if layer.head_norms is not None:
+                qkv = kernels.normalize(qkv, layer.head_norms)
+            attended = kernels.attend(qkv, cache, rotations, Paging(runs, page_table), layer.heads)
             if place.is_last_stage and layer is self.layers[-1]:
                 # The other rows have left their keys and values, and nothing more is read from them.
                 x, attended = kernels.take_rows(x, picks), kernels.take_rows(attended, picks)
-            x = add_projection(x, attended, layer.out)
-            gated = kernels.linear(x, layer.gate_up, norm=Norm(layer.mlp_norm, epsilon), gated=True)
-            x = add_projection(x, gated, layer.down)
+            x = add_projection(x, attended, layer.out, layer.attention_output_norm)
+            gated = kernels.gated(x, layer.gate_up, layer.mlp_norm, config.hidden_act, then=layer.down)
+            x = add_projection(x, gated, layer.down, layer.mlp_output_norm)
         if place.is_last_stage:
-            head = self.embedding if self.head is None else self.head
-            x = kernels.linear(x, head, norm=Norm(self.final_norm, epsilon))
+            x = kernels.linear(x, self.embedding if self.head is None else self.head, norm=self.final_norm)
         return kernels.copy(x, into=out)
 
     def sample(self, logits: list[nn.Tensor], draws: nn.Tensor) -> nn.Tensor:
@@ -120,7 +97,7 @@ class Llama(nn.Module):
             "runs": tensor(["runs", RUN_FIELDS], "int32"),
             "page_table": tensor(["entries"], "int32"),
             "picks": tensor(["picks"], "int32"),
-            "rotations": tensor(["positions", self.heads.size], "float32"),
+            "rotations": tensor(["positions", self.rotations.width], "float32"),
             "caches": [tensor(["pages", *self.page_shape], self.kernels.cache_dtype) for _ in self.layers],
             "communicator": nn.spec.Object(nn.Object),
             "out": tensor(["picks", len(self.part.vocabulary)] if place.is_last_stage else ["rows", hidden], "float32"),
