@@ -39,7 +39,7 @@ class Layer(nn.Module):
         self.qkv = declare.matrix(*self._stacked("self_attn.qkv_proj", [queries, *kv]))
         self.qkv_bias = self.head_norms = self.attention_output_norm = self.mlp_output_norm = None
         if config.has_qkv_bias:
-            self.qkv_bias = declare.vector(*(Span(f"{name}.{n}.bias", *rest) for n, *rest in [queries, *kv]))
+            self.qkv_bias = declare.vector(*(Span(f"{name}.{n}.bias", every, own) for n, every, own in [queries, *kv]))
         if config.has_head_norms:
             q, k = (Span.whole(f"{name}.self_attn.{n}_norm.weight", size) for n in "qk")
             self.head_norms = RmsNorm(config, declare, *[q] * self.heads.queries, *[k] * self.heads.kv)

@@ -13,6 +13,7 @@ from engine_worker.errors import LoadError
 from engine_worker.kernels.gpu import GPU
 from engine_worker.kernels.gpu.hardware import cuda_gpu
 from engine_worker.kernels.operations import WEIGHT_TYPES, Kernels
+from engine_worker.models.architectures.gemma3 import Gemma3Text
 from engine_worker.models.config import ModelConfig
 from engine_worker.models.decoder import Decoder
 from engine_worker.models.layout import split_model
@@ -30,10 +31,22 @@ LLAMA_3_8B = ModelConfig(
     num_key_value_heads=8,
 )
 
+GEMMA_3_27B = Gemma3Text(
+    model_type="gemma3_text",
+    hidden_size=5376,
+    intermediate_size=21504,
+    num_hidden_layers=2,
+    num_attention_heads=32,
+    num_key_value_heads=16,
+    head_dim=128,
+    sliding_window_pattern=2,
+)
+
 
 def cuda_source(quantization, folder):
+    model = GEMMA_3_27B if quantization == "q0bf16" else LLAMA_3_8B
     kernels = Kernels(GPU, cuda_gpu(80), quantization)
-    module = Decoder(LLAMA_3_8B, split_model(LLAMA_3_8B, 1, 2)[0], kernels).export()
+    module = Decoder(model, split_model(model, 1, 2)[0], kernels).export()
     executable = compile_module(module, kernels.target)
     executable.export_library(str(folder / "library.so"))
     return executable.mod.imports[0].imports[0].inspect_source("cuda")

@@ -13,7 +13,7 @@ from engine_worker.devices.self_check import check_tensor_cores, self_check_reci
 from engine_worker.kernels.gpu import sampling
 from engine_worker.kernels.operations import WEIGHT_TYPES
 from engine_worker.sampling.sampler import DRAW_FIELDS, Draw, sample
-from tests.support import gpu_checks, pocl
+from tests.support import gpu_checks, pocl, tiny
 
 pytestmark = [
     pytest.mark.pocl,
@@ -21,10 +21,17 @@ pytestmark = [
 ]
 
 
+# Every format on one rank and on two, and between them every architecture's kernels.
+ARCHITECTURE_FOR = {("q0f32", 2): "gemma3", ("q0f16", 1): "phi3", ("q0f16", 2): "qwen2", ("q0bf16", 2): "mistral"}
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("quantization", WEIGHT_TYPES)
-def test_agrees_with_the_cpu_and_with_itself(poisoned_model, quantization, ranks):
-    gpu_checks.check_engine(poisoned_model, pocl.PoclDevice, quantization, ranks)
+def test_agrees_with_the_cpu_and_with_itself(quantization, ranks, tmp_path):
+    fields = tiny.ARCHITECTURES.get(ARCHITECTURE_FOR.get((quantization, ranks)), {}) | {"tie_word_embeddings": False}
+    gpu_checks.check_engine(
+        tiny.write_checkpoint(tmp_path, tiny.poison, **fields), pocl.PoclDevice, quantization, ranks
+    )
 
 
 def self_check(mma, quantization):
