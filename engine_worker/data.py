@@ -42,6 +42,7 @@ class SingleRequestStreamOutput:
     request_final_usage_json_str: str | None = None
     extra_prefix_string: str = ""
     error: str | None = None  # the cause, when the finish reason is `error`
+    grammar_failed: bool = False  # so the error is the fault of the request
     ends_with_stop_token: bool = False  # which is no part of the text
     # On the first choice, before its own tokens: one for each token of the prompt but the first.
     prompt_logprob_json_strs: list[str] = field(default_factory=list)

@@ -107,6 +107,6 @@ class Generation:
         if text:
             text.add(token)
         if grammar and grammar.fault:
-            output.error = f"The grammar could not be followed further: {grammar.fault}"
+            output.error, output.grammar_failed = f"The grammar cannot be enforced: {grammar.fault}", True
         elif (grammar and grammar.has_ended) or (text and text.stopped):
             output.finish_reason = "stop"

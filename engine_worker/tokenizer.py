@@ -51,7 +51,7 @@ class Tokenizer:
         if token in self._added:
             return piece.encode()
         if self._is_byte_level:
-            return bytes(_BYTE_OF[character] for character in piece)
+            return bytes(map(_BYTE_OF.__getitem__, piece)) if set(piece) <= _BYTE_OF.keys() else piece.encode()
         if byte := _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(byte[1])
         return piece.replace("▁", " ").encode()

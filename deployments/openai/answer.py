@@ -11,6 +11,7 @@ from deployments.openai.message_parser import MessageParser
 from deployments.openai.pieces import Piece, ScoredToken
 from engine_worker.data import Request, RequestStreamOutput, SingleRequestStreamOutput
 from engine_worker.detokenizer import Detokenizer
+from engine_worker.errors import RequestError
 from engine_worker.sampling.sampler import Sample
 from engine_worker.tokenizer import Tokenizer
 
@@ -53,6 +54,8 @@ class Answer:
             usage = json.loads(final)
             self.cached_tokens, self.timings = usage["prompt_tokens_details"]["cached_tokens"], usage["extra"]
             return []
+        if failed := next((delta for delta in output.outputs if delta.grammar_failed), None):
+            raise RequestError(str(failed.error))
         pieces = [piece for choice in list(self._open) if (piece := self._read_choice(choice, output.outputs[choice]))]
         return pieces if self._behind_echo is None else self._echo_first(output.outputs[0], pieces)
 

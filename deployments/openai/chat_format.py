@@ -25,7 +25,7 @@ INSTRUCTIONS = """You can call these tools:
 
 To call one or more of them, answer in this form and no other:
 <tool_call>[{{"name": "tool name", "arguments": {{"argument name": "value"}}}}]</tool_call>
-Results come back between <tool_response> tags. Once you have them, or if no tool is needed, answer in plain words."""
+Once you have the results, or if no tool is needed, answer in plain words."""
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,18 @@ def _arguments_schema(function: Function, must_call: bool) -> Json:
     """Enforcing a schema fixes the order of its properties, so a model that has a choice is left free."""
     if not (function.strict or must_call):
         return {"type": "object"}
-    return (function.parameters or {"additionalProperties": False}) | {"type": "object"}
+    schema = (function.parameters or {"properties": {}}) | {"type": "object"}
+    # Left open, the list would invite arguments that the function does not take.
+    return {"additionalProperties": False} | schema if _lists_every_argument(schema) else schema
+
+
+def _lists_every_argument(schema: Json) -> bool:
+    listed, required = schema.get("properties"), schema.get("required", [])
+    if not (isinstance(listed, dict) and isinstance(required, list)) or {"$ref", "allOf", "anyOf", "oneOf"} & set(
+        schema
+    ):
+        return False
+    return all(str(name) in listed for name in required)
 
 
 def _call_rules(functions: tuple[Function, ...], arguments: list[Json], key: str) -> list[str]:

@@ -61,9 +61,8 @@ class MlcTemplate:
 
         texts, functions = [], json.dumps(tools, ensure_ascii=False) if tools else ""
         for template, placeholder, content in reversed(blanks):
-            if "{function_string}" in template:  # only the last is filled
-                before, _, after = template.rpartition("{function_string}")
-                template, functions = before.replace("{function_string}", "") + functions + after, ""
-            texts.append(template.replace(placeholder, content))
+            *earlier, last = (part.replace(placeholder, content) for part in template.split("{function_string}"))
+            texts.append("".join(earlier) + functions + last if earlier else last)
+            functions = "" if earlier else functions  # only the last is filled
         ending = form.roles.assistant + form.role_empty_sep if variables["add_generation_prompt"] else ""
         return "".join(reversed(texts)) + ending

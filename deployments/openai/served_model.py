@@ -25,6 +25,7 @@ from engine_worker.tokenizer import Tokenizer
 RANDOM_SEED = -1
 COUNTING_PART = 100_000  # characters
 MAX_TOKENIZED_CHARACTERS = 1_000_000
+MAX_ECHOED_LOGPROBS = 4_000_000
 
 
 class ServedModel:
@@ -48,8 +49,10 @@ class ServedModel:
         if body.max_tokens == 0 and not body.echo:
             raise RequestError("max_tokens must be at least 1, unless echo is true.", "max_tokens")
         config, answers = self._generation_config(body, expected, scoring | {"max_tokens": body.max_tokens}), []
-        for number, given in enumerate(body.prompt):
-            prompt = self._completion_prompt(given, context)
+        prompts = [self._completion_prompt(given, context) for given in body.prompt]
+        if config.prompt_logprobs and sum(map(len, prompts)) * body.n * (config.top_logprobs + 1) > MAX_ECHOED_LOGPROBS:
+            raise RequestError(f"A reply may echo up to {MAX_ECHOED_LOGPROBS} logprobs, over all its choices.", "echo")
+        for number, (given, prompt) in enumerate(zip(body.prompt, prompts, strict=True)):
             request = Request(f"{request_id}.{number}" if number else request_id, [TokenData(prompt)], config)
             echo = self._echo(given, prompt) if body.echo else None
             answers.append(Answer(request, prompt, self._tokenizer, expected, number * body.n, echo))

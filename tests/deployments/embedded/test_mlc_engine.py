@@ -12,7 +12,7 @@ from deployments import AsyncMLCEngine, EngineConfig, MLCEngine
 from deployments.chat import chat
 from deployments.openai.relay import EngineLostError
 from engine_worker.errors import LoadError, RequestError
-from tests.support import reference
+from tests.support import mlc, reference
 from tests.support.local_api import HI, saying
 from tests.support.servers import is_running, wait_until
 
@@ -92,6 +92,16 @@ def test_the_async_engine_on_one_loop_after_another(tiny_model):
         assert "finished_requests 4.0" in asyncio.run(engine.metrics()).prometheus_text()
     with pytest.raises(RuntimeError, match="terminated"):
         asyncio.run(ask(engine))
+
+
+def test_an_mlc_folder_brings_its_template_and_stops(tmp_path):
+    conversation = mlc.CONVERSATION | {"role_content_sep": ": ", "role_empty_sep": ":", "stop_str": ["\nuser"]}
+    with (
+        MLCEngine(mlc.write_folder(tmp_path, "q4f16_1", conv_template=conversation)) as engine,
+        saying("Yes\nuser: No"),
+    ):
+        reply = engine.chat.completions.create(messages=HI)
+    assert (reply.choices[0].message.content, reply.usage.prompt_tokens) == ("Yes", len("user: Hi\nassistant:"))
 
 
 def test_bad_arguments(tiny_model):

@@ -103,6 +103,11 @@ def test_echo(api):
     assert [value for delta in deltas for value in delta.logprobs.token_logprobs] == scores.token_logprobs
 
 
+def test_an_echo_too_large_to_write_is_refused(api):
+    with pytest.raises(openai.BadRequestError, match="echo up to"):
+        api.complete(prompt=[[1] * 2000] * 8, n=32, echo=True, logprobs=20)
+
+
 def test_cached_tokens(api):
     prompt = tiny.random_tokens(50, seed=99)
     counts = [api.complete(prompt=prompt, max_tokens=1).usage.prompt_tokens_details.cached_tokens for _ in range(2)]

@@ -81,6 +81,7 @@ def test_seeds(model):
             ({"prompt": bad}, "prompt")
             for bad in ([300], [-1], [2**70], [1.5], [True], ["a", ""], ["a"] * 257, {}, "a" * 99)
         ),
+        ({"prompt": "a", "max_tokens": 0}, "max_tokens"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user"}]}, "messages"),
         ({"messages": [{"role": "wizard", "content": "a"}]}, "messages"),

@@ -17,7 +17,7 @@ from tests.support.local_api import HI, call_text, saying
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Bern"]}}, "required": ["city"]}
 WEATHER = {
     "type": "function",
-    "function": {"name": "get_weather", "parameters": CITY | {"additionalProperties": False}},
+    "function": {"name": "get_weather", "parameters": CITY},
 }
 TOOLS = [WEATHER, {"type": "function", "function": {"name": "get_time"}}]
 OSLO, BERN = call_text("get_weather", city="Oslo"), call_text("get_weather", city="Bern")
@@ -130,6 +130,16 @@ def test_a_strict_tool_keeps_to_its_schema_when_the_model_chooses_it(tagged):
     assert answer(tagged, text)[2] == [("get_weather", {"city": "Rome"})]
     strict = WEATHER | {"function": WEATHER["function"] | {"strict": True}}
     assert answer(tagged, text, tools=[strict], parallel_tool_calls=False)[2][0] in BOTH
+
+
+@pytest.mark.parametrize(
+    ("more", "takes_others"), [({}, False), ({"additionalProperties": True}, True), ({"required": ["a"]}, True)]
+)
+def test_a_forced_call_invents_no_arguments_unless_the_schema_asks(api, more, takes_others):
+    tool = {"type": "function", "function": {"name": "get_weather", "parameters": CITY | more}}
+    text = f"<tool_call>{call_text('get_weather', city='Oslo', a=1)}</tool_call>"
+    ((_, arguments),) = answer(api, text, tools=[tool], tool_choice="required", parallel_tool_calls=False)[2]
+    assert ("a" in arguments) == takes_others
 
 
 def test_reasoning_then_text_then_a_call_with_markup_in_its_arguments(tagged):

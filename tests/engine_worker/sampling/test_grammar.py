@@ -1,0 +1,41 @@
+"""Grammars over a vocabulary in SentencePiece's style, as those of Mistral and Phi-3 are."""
+
+import numpy as np
+import pytest
+import tokenizers
+from tokenizers import decoders, normalizers
+
+from engine_worker.sampling.grammar import GrammarCompiler
+from engine_worker.tokenizer import Tokenizer
+
+PIECES = ["<s>", "</s>", "<tool_call>", "▁", "a", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    folder, vocabulary = tmp_path_factory.mktemp("pieces"), {piece: number for number, piece in enumerate(PIECES)}
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("▁", "a")], byte_fallback=True))
+    inner.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    inner.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    inner.add_special_tokens(PIECES[:3])
+    inner.save(str(folder / "tokenizer.json"))
+    return Tokenizer(folder)
+
+
+def allowed(grammar):
+    logits = np.zeros(len(PIECES) + 2, np.float32)  # a model may have more rows than its tokenizer has tokens
+    grammar.keep_allowed(logits)
+    return [PIECES[token] for token in np.flatnonzero(logits == 0)]
+
+
+def test_each_step_allows_every_spelling_and_no_silent_token(tokenizer):
+    grammar = GrammarCompiler(tokenizer, len(PIECES) + 2).compile('start: "a aé" ("<s>" | "<tool_call>")?', [1])
+    steps = [["a", "<0x61>"], ["▁a", "▁", "<0x20>"], ["<0xC3>"], ["<0xA9>"], ["<tool_call>", "</s>", "<0x3C>"]]
+    for pieces in steps:
+        assert set(allowed(grammar)) == set(pieces)
+        grammar.follow(PIECES.index(pieces[0]))
+    assert grammar.has_ended and not grammar.fault
+
+
+def test_markup_is_decoded_though_it_is_special(tokenizer):
+    assert tokenizer.decode([0, 2, 4, 1]) == "<tool_call>a"
