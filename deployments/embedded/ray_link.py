@@ -17,6 +17,8 @@ from deployments.openai.relay import EngineInfo, EngineLostError
 from deployments.settings import ServeSettings
 from engine_worker.data import Request, RequestStreamCallback
 
+STDERR = 2  # where all of Ray's output goes, so that the caller's own stays clean
+
 
 class RayLink:
     """Sends `(number, method, arguments)`, and gets `(number, result)`. Outputs come with no number."""
@@ -27,7 +29,7 @@ class RayLink:
             command = [sys.executable, "-P", "-m", "deployments.embedded.ray_driver", str(theirs.fileno())]
             # In a session of its own, it is spared the Ctrl-C that is meant for one answer.
             self._driver = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
+                command, stdin=subprocess.DEVNULL, stdout=STDERR, pass_fds=[theirs.fileno()], start_new_session=True
             )
         self._calls: dict[int, Future[Any]] = {}
         self._numbers, self._sending = itertools.count(), threading.Lock()
