@@ -97,7 +97,7 @@ def test_the_async_engine_on_one_loop_after_another(tiny_model):
 def test_an_mlc_folder_brings_its_template_and_stops(tmp_path):
     conversation = mlc.CONVERSATION | {"role_content_sep": ": ", "role_empty_sep": ":", "stop_str": ["\nuser"]}
     with (
-        MLCEngine(mlc.write_folder(tmp_path, "q4f16_1", conv_template=conversation)) as engine,
+        MLCEngine(mlc.write_folder(tmp_path, "q0f32", conv_template=conversation)) as engine,
         saying("Yes\nuser: No"),
     ):
         reply = engine.chat.completions.create(messages=HI)
