@@ -11,7 +11,7 @@ serve: .venv/installed
 
 test: .venv/installed
 	.venv/bin/python -m tests.support.reference
-	$(SANDBOX) .venv/bin/pytest $(ARGS)
+	$(SANDBOX) .venv/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/installed
 	.venv/bin/ruff check

@@ -11,10 +11,11 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    """Everything is compiled afresh in each run. Only downloads are kept."""
+def private_cache(tmp_path_factory, worker_id):
+    """Everything is compiled afresh in each run, once for all its workers. Only downloads are kept."""
+    own = tmp_path_factory.getbasetemp()
     os.environ["HF_HOME"] = constants.HF_HOME
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["XDG_CACHE_HOME"] = str((own if worker_id == "master" else own.parent) / "cache")
 
 
 @pytest.fixture(scope="session")
