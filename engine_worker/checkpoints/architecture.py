@@ -1,5 +1,6 @@
 """Reads which model a folder holds, and refuses one that cannot be run."""
 
+import re
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -26,6 +27,8 @@ def read_model_config(folder: Path) -> ModelConfig:
     if not isinstance(kind := fields.get("model_type"), str) or kind not in ARCHITECTURES:
         cause = f"the architecture is not supported: model_type is {kind!r}"
         raise Fixable(cause, f"use a model of one of the types {', '.join(ARCHITECTURES)}")
+    if (classes := fields.get("architectures")) and not re.search("ForCausalLM|ForConditionalGeneration", str(classes)):
+        raise Fixable(f"the model does not generate text: architectures is {classes}", "use a causal language model")
     try:
         return ARCHITECTURES[kind].model_validate(fields)
     except ValidationError as error:

@@ -20,7 +20,7 @@ from engine_worker.checkpoints.portable_weights import stored_form
 from engine_worker.checkpoints.progress import Progress
 from engine_worker.checkpoints.reader import Reader
 from engine_worker.checkpoints.source import SETTINGS_FILES, find_checkpoint
-from engine_worker.checkpoints.weights import read_in_pieces, weight_bytes, weight_type
+from engine_worker.checkpoints.weights import read_in_pieces, weight_bytes
 from engine_worker.config import EngineConfig
 from engine_worker.devices.device import Target
 from engine_worker.errors import Fixable, loading
@@ -122,7 +122,7 @@ def _stored_tensors(model: Decoder, reader: Reader) -> Iterator[tuple[str, np.nd
         if isinstance(source := model.declared.source(parameter), VectorSource):
             vectors.update({span.name: span.size for span in source.spans})
         else:
-            matrices.update({cut.name: (cut.shape, weight_type(model, parameter)) for cut in source.cuts})
+            matrices.update({cut.name: (cut.shape, model.kernels.weight_type(parameter)) for cut in source.cuts})
     yield from ((name, reader.read_vector(name, size)) for name, size in vectors.items())
     for name, (shape, kind) in matrices.items():
         pieces = defaultdict(list)

@@ -88,7 +88,7 @@ class Libraries:
         try:
             _compile(recipe, path)
         except NoCompiler as error:
-            again = "or make a new folder from this one with `shardserve compile` on a machine that has a compiler"
+            again = "or make a new folder from this one with `shardserve compile --target` where there is a compiler"
             raise Fixable(f"{mismatch}, and {error.cause}", f"{error.remedy}, {again}") from error
 
 
@@ -98,7 +98,8 @@ def _why_not_in(compiled: CompiledFolder, recipe: Recipe) -> str:
         return f"{compiled.path} has libraries from another build of shardserve (release {made.release})"
     layout = f"{made.pipeline_parallel_stages} stage(s) of {made.tensor_parallel_shards} shard(s)"
     held = f"{made.quantization} on {', '.join(made.targets)} with {layout}"
-    return f"{compiled.path} was compiled for {held}, so it has no {recipe.kernels.name} library for this set-up"
+    wanted = f"{recipe.kernels.name} library for {recipe.purpose} with this model config and TVM {tvm.__version__}"
+    return f"{compiled.path} was compiled for {held}, and has no {wanted}"
 
 
 def _compile(recipe: Recipe, path: Path) -> None:

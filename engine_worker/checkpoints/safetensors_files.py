@@ -29,7 +29,8 @@ class SafetensorsReader(Reader):
     @classmethod
     def of_folder(cls, folder: Path) -> Self:
         names = [WEIGHTS]
-        if (folder / WEIGHTS_INDEX).exists():
+        # Saving a model as one file leaves any earlier index behind.
+        if (folder / WEIGHTS_INDEX).exists() and not (folder / WEIGHTS).exists():
             names = sorted(set(read_settings(folder / WEIGHTS_INDEX, _WeightsIndex).weight_map.values()))
         return cls([folder / name for name in names])
 
@@ -38,6 +39,10 @@ class SafetensorsReader(Reader):
 
     def _stored(self, name: str, shape: Shape, part: Part, dtypes: tuple[str, ...]) -> np.ndarray:
         if name not in self._file_of:
+            # Some versions of Transformers saved a text model beside a vision encoder like this.
+            other = name.replace("language_model.model.", "model.language_model.").replace("language_model.lm_", "lm_")
+            if other in self._file_of:
+                return self._stored(other, shape, part, dtypes)
             raise ValueError(f"the checkpoint has no tensor {name}")
         # Opened for each read, so that the pages of a large file do not pile up in this process.
         with safe_open(self._file_of[name], "numpy") as file:

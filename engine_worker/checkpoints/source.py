@@ -15,7 +15,7 @@ from engine_worker.checkpoints.reader import Reader
 from engine_worker.checkpoints.safetensors_files import WEIGHTS_INDEX, SafetensorsReader
 from engine_worker.checkpoints.tensor_cache import TENSOR_INDEXES, TensorCacheReader
 from engine_worker.config import EngineConfig, Quantization
-from engine_worker.errors import Fixable, loading
+from engine_worker.errors import Fixable, LoadError, loading
 from engine_worker.generation_config import GenerationConfig
 from engine_worker.models.config import ModelConfig
 
@@ -73,6 +73,8 @@ def find_checkpoint(config: EngineConfig) -> Checkpoint:
         compiled = CompiledFolder.open(folder) if (folder / MANIFEST).exists() else None
         model, generation = read_model_config(folder), default_generation(folder)
         quantization = read_mlc_config(folder).our_quantization if (folder / MLC_CONFIG).exists() else None
+    if snapshot and not (folder / "tokenizer.json").exists():  # better said now than after the weights' download
+        raise LoadError("tokenizer", f"{snapshot.repository} has no tokenizer.json", "use a copy of the model that has")
     if config.model_lib:
         with loading("library"):
             compiled = _open_model_lib(config.model_lib, model)
@@ -80,6 +82,7 @@ def find_checkpoint(config: EngineConfig) -> Checkpoint:
         quantization = compiled.manifest.quantization
     if snapshot and not config.model_lib:
         compiled = None  # a library is native code, which is never taken from the Hub
+    model = model.for_context(config.max_single_sequence_length)
     return Checkpoint(folder, model, generation, snapshot, compiled, quantization)
 
 

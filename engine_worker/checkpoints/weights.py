@@ -14,7 +14,6 @@ from tvm.relax.frontend import nn
 from engine_worker.checkpoints.cache import Entry, cached_file
 from engine_worker.checkpoints.progress import Progress
 from engine_worker.checkpoints.reader import Reader
-from engine_worker.kernels.operations import WEIGHT_TYPES
 from engine_worker.kernels.quantize import Weights, as_floats
 from engine_worker.models.decoder import Decoder
 from engine_worker.models.layout import GROUP
@@ -46,11 +45,6 @@ def weight_bytes(model: Decoder) -> int:
     return sum(map(_size, model.parameters()))
 
 
-def weight_type(model: Decoder, matrix: nn.Parameter) -> str | int:
-    usual, sensitive = WEIGHT_TYPES[model.kernels.quantization]
-    return usual if matrix.shape[2] == model.kernels.matrix(GROUP, GROUP).shape[2] else sensitive
-
-
 def read_in_pieces(reader: Reader, cut: Cut, wanted: str | int) -> Iterator[Weights]:
     """Whole groups of rows. What is stored quantized stays so, unless it has more bits than the wanted type."""
     rows = GROUP * max(1, WEIGHTS_AT_ONCE // GROUP // len(cut.columns))
@@ -78,7 +72,7 @@ def _convert(model: Decoder, reader: Reader, path: Path) -> None:
 
 def _pieces(model: Decoder, parameter: nn.Parameter, reader: Reader) -> Iterator[np.ndarray]:
     def packed(cut: Cut) -> Iterator[np.ndarray]:
-        for values in read_in_pieces(reader, cut, weight_type(model, parameter)):
+        for values in read_in_pieces(reader, cut, model.kernels.weight_type(parameter)):
             yield model.kernels.pack(parameter, values)
 
     source = model.declared.source(parameter)

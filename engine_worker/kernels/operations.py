@@ -123,6 +123,9 @@ class Kernels:
         size, dtype = (self._sensitive_format if is_sensitive else self._usual_format).block
         return nn.Parameter((outputs // TILE, inputs // GROUP, size), dtype)
 
+    def weight_type(self, matrix: nn.Parameter) -> str | int:
+        return WEIGHT_TYPES[self.quantization][self._is_sensitive(matrix)]
+
     def pack(self, matrix: nn.Parameter, values: Weights) -> np.ndarray:
         """Quantizes and lays out values for the matrix, or for any run of its groups of outputs."""
         return self._format_of(matrix).pack(values)
@@ -139,6 +142,11 @@ class Kernels:
         operands = [self._prepared(x, matrix, norm), matrix, *([] if plus is None else [plus])]
         options = (self._hardware, self._format_of(matrix), None)
         return ir.call(self._backend.matmul, options, operands, (x.shape[0], matrix.shape[0] * TILE))
+
+    def logits(self, x: nn.Tensor, matrix: nn.Tensor, norm: Norm, into: nn.Tensor) -> nn.Tensor:
+        """A `linear` whose result is too large to keep a second copy of."""
+        options = (self._hardware, self._format_of(matrix), None)
+        return ir.update(self._backend.matmul, options, [self._prepared(x, matrix, norm), matrix, into])
 
     def gated(self, x: nn.Tensor, matrix: nn.Tensor, norm: Norm, activation: Activation, then: nn.Tensor) -> nn.Tensor:
         """`norm(x) @ matrix.T` through a `Gate`. The result is only good for a `linear` with the matrix `then`."""
@@ -185,4 +193,7 @@ class Kernels:
         return (x.shape[0], matrix.shape[1], size), dtype
 
     def _format_of(self, matrix: nn.Tensor) -> WeightFormat:
-        return self._usual_format if matrix.shape[2] == self._usual_format.block[0] else self._sensitive_format
+        return self._sensitive_format if self._is_sensitive(matrix) else self._usual_format
+
+    def _is_sensitive(self, matrix: nn.Tensor) -> bool:
+        return bool(matrix.shape[2] != self._usual_format.block[0])

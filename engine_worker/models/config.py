@@ -92,6 +92,16 @@ class ModelConfig(BaseModel):
     def rope(self, layer: int) -> RopeConfig:
         return self.rope_parameters
 
+    def for_context(self, context: int | None) -> Self:
+        """LongRoPE takes its long factors, unless no sequence can pass the length that the model was trained for.
+
+        A choice by each sequence's length would make its cached keys stale.
+        """
+        rope = self.rope_parameters
+        if (context or self.max_position_embeddings) > rope.original_max_position_embeddings:
+            return self
+        return self.model_copy(update={"rope_parameters": rope.model_copy(update={"long_factor": rope.short_factor})})
+
     @model_validator(mode="before")
     @classmethod
     def _normalize(cls, given: Fields) -> Fields:

@@ -25,7 +25,7 @@ class Decoder(nn.Module):
 
         embedding = "model.embed_tokens.weight"
         self.embedding = vocabulary(embedding) if part.place.is_first_stage else None
-        self.layers = nn.ModuleList([Layer(config, part, number, declare) for number in part.layers])
+        self.layers = nn.ModuleList([Layer(config, part, number, self.rotations, declare) for number in part.layers])
         self.head = None
         if part.place.is_last_stage:
             weights = Span.whole(f"{config.tensor_prefix}model.norm.weight", config.hidden_size)
@@ -79,7 +79,7 @@ class Decoder(nn.Module):
             gated = kernels.gated(x, layer.gate_up, layer.mlp_norm, config.hidden_act, then=layer.down)
             x = add_projection(x, gated, layer.down, layer.mlp_output_norm)
         if place.is_last_stage:
-            x = kernels.linear(x, self.embedding if self.head is None else self.head, norm=self.final_norm)
+            return kernels.logits(x, self.embedding if self.head is None else self.head, self.final_norm, into=out)
         return kernels.copy(x, into=out)
 
     def sample(self, logits: list[nn.Tensor], draws: nn.Tensor) -> nn.Tensor:

@@ -17,14 +17,16 @@ Projection = tuple[str, int, range]
 class Layer(nn.Module):
     """Ranks split the attention heads and the MLP's width: by rows on the way in, by columns on the way out."""
 
-    def __init__(self, config: ModelConfig, part: Slice, number: int, declare: Parameters) -> None:
+    def __init__(
+        self, config: ModelConfig, part: Slice, number: int, rotations: Rotations, declare: Parameters
+    ) -> None:
         self._config, self._name = config, f"{config.tensor_prefix}model.layers.{number}"
         hidden, size, name, rope = config.hidden_size, config.head_dim, self._name, config.rope(number)
         self.heads = Heads(
             size,
             part.queries_per_kv,
             rotated=rope.dimensions(size),
-            rotations_at=Rotations(config).first_column[rope],
+            rotations_at=rotations.first_column[rope],
             score_scale=config.score_scale,
             window=config.window(number),
         )

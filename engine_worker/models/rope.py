@@ -1,6 +1,7 @@
 """The table of rotary position embeddings."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -17,10 +18,10 @@ class Rotations:
             self.first_column[rope] = self.width
             self.width += rope.dimensions(model.head_dim)
 
-    def table(self, context: int) -> np.ndarray:
-        table = np.empty((context, self.width), np.float32)
+    def table(self, context: int, allocate: Callable[[tuple[int, int], str], np.ndarray] = np.empty) -> np.ndarray:
+        table = allocate((context, self.width), "float32")
         for rope, first in self.first_column.items():
-            frequencies = _frequencies(rope, rope.dimensions(self._model.head_dim), context)
+            frequencies = _frequencies(rope, rope.dimensions(self._model.head_dim))
             cosines, sines = np.split(table[:, first : first + 2 * len(frequencies)], 2, axis=1)
             # Angles are rounded to float32, as they were in training.
             np.outer(np.arange(context, dtype=np.float32), frequencies.astype(np.float32), out=sines)
@@ -30,7 +31,7 @@ class Rotations:
         return table
 
 
-def _frequencies(rope: RopeConfig, dimensions: int, context: int) -> np.ndarray:
+def _frequencies(rope: RopeConfig, dimensions: int) -> np.ndarray:
     frequencies, factor = rope.rope_theta ** -(np.arange(0, dimensions, 2) / dimensions), rope.factor or 1
     if rope.rope_type == "linear":
         return frequencies / factor
@@ -40,9 +41,7 @@ def _frequencies(rope: RopeConfig, dimensions: int, context: int) -> np.ndarray:
         kept = np.clip((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor), 0, 1)
         return frequencies * (kept + (1 - kept) / factor)
     if rope.rope_type == "longrope":
-        # Chosen by the engine's context. A choice by each sequence's length would make its cached keys stale.
-        is_long = context > rope.original_max_position_embeddings
-        return frequencies / np.array(rope.long_factor if is_long else rope.short_factor)
+        return frequencies / np.array(rope.long_factor)
     return frequencies
 
 

@@ -13,4 +13,5 @@ class Mistral(ModelConfig):
     sliding_window: PositiveInt | None = None
 
     def window(self, layer: int) -> int | None:
-        return self.sliding_window
+        # Phi-3 states one that is longer than its context, which would only keep rows from sharing keys.
+        return self.sliding_window if (self.sliding_window or 0) < self.max_position_embeddings else None

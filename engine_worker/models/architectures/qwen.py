@@ -19,8 +19,6 @@ class Qwen2(_Qwen):
     defaults: ClassVar[Fields] = {"max_position_embeddings": 32768}
     has_qkv_bias = True
 
-    attention_bias: bool = True  # Transformers does not read it
-
 
 class Qwen3(_Qwen):
     defaults: ClassVar[Fields] = {"max_position_embeddings": 32768, "head_dim": 128}

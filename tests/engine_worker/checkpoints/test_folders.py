@@ -52,6 +52,12 @@ def test_several_weight_files_and_a_stray_one(folder):
     assert answer(folder) == expected
 
 
+def test_an_index_left_over_from_an_earlier_save(folder):
+    expected = answer(folder)
+    tiny.write_json(folder / "model.safetensors.index.json", {"weight_map": {"lm_head.weight": "gone.safetensors"}})
+    assert answer(folder) == expected
+
+
 def test_files_with_a_byte_order_mark_crlf_and_nulls(folder):
     expected = answer(folder)
     edit_config(folder, rope_scaling=None, hidden_act=None, quantization_config=None)

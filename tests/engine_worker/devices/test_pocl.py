@@ -29,6 +29,8 @@ ARCHITECTURE_FOR = {("q0f32", 2): "gemma3", ("q0f16", 1): "phi3", ("q0f16", 2): 
 @pytest.mark.parametrize("quantization", WEIGHT_TYPES)
 def test_agrees_with_the_cpu_and_with_itself(quantization, ranks, tmp_path):
     fields = tiny.ARCHITECTURES.get(ARCHITECTURE_FOR.get((quantization, ranks)), {}) | {"tie_word_embeddings": False}
+    if fields.get("model_type") == "gemma3_text":
+        fields["head_dim"] = 256  # more dimensions than a block has threads
     gpu_checks.check_engine(
         tiny.write_checkpoint(tmp_path, tiny.poison, **fields), pocl.PoclDevice, quantization, ranks
     )

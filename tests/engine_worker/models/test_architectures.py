@@ -3,6 +3,7 @@
 import pytest
 
 from engine_worker.checkpoints.architecture import read_model_config
+from engine_worker.errors import Fixable
 from tests.support import engines, reference, tiny
 
 each_architecture = pytest.mark.parametrize("name", tiny.ARCHITECTURES)
@@ -35,9 +36,17 @@ def test_longrope_takes_its_short_factors_when_the_context_is_within_the_trained
     engines.assert_matches_reference(engine, reference.TINY_CASES["phi3-short"])
 
 
-def test_gemma_beside_a_vision_encoder(tmp_path):
+def test_longrope_does_not_depend_on_the_size_of_the_cache(tmp_path):
+    small, large = (
+        engines.create(write(tmp_path, "phi3"), quantization="q0f32", max_total_sequence_length=n) for n in (128, 512)
+    )
+    assert engines.generate_one(small, tiny.random_tokens(99)) == engines.generate_one(large, tiny.random_tokens(99))
+
+
+@pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
+def test_gemma_beside_a_vision_encoder(prefix, tmp_path):
     def nest(weights):
-        weights.update({f"language_model.{name}": weights.pop(name) for name in list(weights)})
+        weights.update({name.replace("model.", prefix): weights.pop(name) for name in list(weights)})
 
     text = tiny.CONFIG | tiny.ARCHITECTURES["gemma3"]
     tiny.write_checkpoint(tmp_path, nest, **text)
@@ -63,6 +72,7 @@ def test_gemma_as_transformers_5_saves_it(tmp_path):
     [
         ("qwen3", {"attention_bias": True}, "attention_bias"),
         ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ("qwen3", {"architectures": ["Qwen3ForSequenceClassification"]}, "does not generate text"),
         ("qwen3", {"layer_types": ["full_attention"]}, "layer_types"),
         ("phi3", {"partial_rotary_factor": 0.4}, "partial_rotary_factor"),
         ("phi3", {"partial_rotary_factor": 1}, "32 values"),
@@ -71,5 +81,5 @@ def test_gemma_as_transformers_5_saves_it(tmp_path):
     ],
 )
 def test_what_would_change_the_answer_and_is_not_supported_is_refused(name, fields, cause, tmp_path):
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises((ValueError, Fixable), match=cause):
         read_model_config(write(tmp_path, name, **fields))
