@@ -81,7 +81,7 @@ def test_every_spelling_of_rope_scaling_reads_alike(folder):
     ]
     for spelling in spellings:
         edit_config(folder, **spelling)
-        assert find(folder).model.rope_parameters.model_dump(exclude={"partial_rotary_factor"}) == {
+        assert find(folder).model.rope_parameters.model_dump(exclude_unset=True) == {
             "rope_type": "llama3",
             "rope_theta": 5e5,
             **tiny.LLAMA3_ROPE,

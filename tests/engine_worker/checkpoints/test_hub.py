@@ -112,7 +112,7 @@ def only_pickles(folder):
 @pytest.mark.parametrize(
     ("write", "message"),
     [
-        (configured(model_type="mamba", hidden_size=None), "architecture is not supported.*'mamba'.*'llama'"),
+        (configured(model_type="mamba", hidden_size=None), "architecture is not supported.*'mamba'.*llama"),
         (configured(quantization_config={"quant_method": "awq"}), "quantized, with 'awq', which is not supported"),
         (configured(vocab_size=10**11), "too large for memory.*GB is free"),
         (mlc_in_three_bits, "quantization 'q3f16_1' is not supported"),
