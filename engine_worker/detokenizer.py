@@ -6,6 +6,7 @@ from engine_worker.tokenizer import Tokenizer
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 CONTEXT_TOKENS = 4
+MOST_UNDECODED = 16
 
 
 class Detokenizer:
@@ -19,6 +20,7 @@ class Detokenizer:
         # A token's text can depend on its neighbour, so new tokens are decoded after the latest that gave text.
         self._context = [] if self._decode(context).endswith(INCOMPLETE) else list(context)
         self._undecoded: list[int] = []
+        self._unfinished = 0  # characters at the end of the context that have not been released
         self._held = ""
         self.characters = 0  # decoded so far, whether held back or not
         self.stopped = False
@@ -29,19 +31,23 @@ class Detokenizer:
             return ""
         self._undecoded.append(token)
         decoded = self._new_text()
-        if not decoded or decoded.endswith(INCOMPLETE):
+        if decoded and not decoded.endswith(INCOMPLETE):
+            return self._release(decoded)
+        if len(self._undecoded) < MOST_UNDECODED:
             return ""
-        return self._release(decoded)
+        # Only the last character can still change. Decoding the whole run again for each token would be quadratic.
+        self._undecoded = self._undecoded[-CONTEXT_TOKENS:] if decoded else self._context
+        return self._release(decoded[:-1], unfinished=len(decoded[-1:]))
 
     def finish(self) -> str:
         """What was held back. An unfinished character becomes U+FFFD."""
         return "" if self.stopped else self._release(self._new_text()) + self._held
 
     def _new_text(self) -> str:
-        return self._decode(self._context + self._undecoded)[len(self._decode(self._context)) :]
+        return self._decode(self._context + self._undecoded)[len(self._decode(self._context)) - self._unfinished :]
 
-    def _release(self, decoded: str) -> str:
-        self._context, self._undecoded = self._undecoded, []
+    def _release(self, decoded: str, unfinished: int = 0) -> str:
+        self._context, self._undecoded, self._unfinished = self._undecoded, [], unfinished
         self.characters += len(decoded)
         text = self._held + decoded
         if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:

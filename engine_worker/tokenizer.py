@@ -48,7 +48,7 @@ class Tokenizer:
     def token_bytes(self, token: int) -> bytes:
         """What a token stands for, which may be part of a character."""
         piece = self._inner.id_to_token(token) or ""
-        if token in self._added:
+        if token in self._added and (self._is_byte_level or self._added[token].special):
             return piece.encode()
         if self._is_byte_level:
             return bytes(map(_BYTE_OF.__getitem__, piece)) if set(piece) <= _BYTE_OF.keys() else piece.encode()

@@ -4,7 +4,7 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, takewhile
 from pathlib import Path
 from typing import Literal
 
@@ -49,18 +49,24 @@ class ChatFormat:
         with loading("tokenizer"):
             is_mlc = replacement_template is None and (folder / MLC_CONFIG).exists()
             self._template = MlcTemplate(folder / MLC_CONFIG) if is_mlc else ChatTemplate(folder, replacement_template)
-        self.prefix_tokens = self._template.prefix_tokens
+        self.prefix_tokens, self.eos_text = self._template.prefix_tokens, self._template.eos_text
         self._own_convention = None if is_mlc else self._find_convention()
 
     def render(self, chat: Conversation) -> str:
         messages = [message.for_template() for message in chat.messages]
+        opening = sum(1 for _ in takewhile(lambda message: message["role"] == "system", messages))
+        messages[:opening] = _join_neighbours(messages[:opening])  # many templates show only the first
         tools = [] if chat.tool_choice == "none" else [tool.for_template() for tool in chat.tools]
         if self._own_convention == "bare":
             messages = [each for message in messages for each in _one_call_each(message)]
         elif self._own_convention is None:
             messages = _spell_out_tools(messages, tools)
             tools = tools if isinstance(self._template, MlcTemplate) else []
-        return self._template.render(messages, tools, chat.template_variables)
+        try:
+            return self._template.render(messages, tools, chat.template_variables)
+        except RequestError:
+            # Gemma's and Mistral's insist that user and assistant take turns, which agents do not.
+            return self._template.render(_join_neighbours(messages), tools, chat.template_variables)
 
     def expect(self, chat: ChatRequest, prompt: str) -> Expected:
         ending = prompt[-100:].rstrip()
@@ -90,6 +96,16 @@ class ChatFormat:
             if re.search(r'\{"name": "probe", "parameters": \{\}\}', text):
                 return "bare"
         return None
+
+
+def _join_neighbours(messages: list[Json]) -> list[Json]:
+    """Makes one message of the plain ones that follow each other in one role."""
+    joined: list[Json] = []
+    for role, run in groupby(messages, lambda m: None if m["role"] == "tool" or "tool_calls" in m else m["role"]):
+        first, *later = run
+        text = "\n\n".join(message["content"] for message in (first, *later))
+        joined += [first | {"content": text}] if role else [first, *later]
+    return joined
 
 
 def _one_call_each(message: Json) -> list[Json]:

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
+import jinja2.ext
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pydantic import BaseModel
 
@@ -47,6 +49,7 @@ class ChatTemplate:
         named = {each.name: each.template for each in source} if isinstance(source, list) else {"default": source}
         used = {name: text for name in ("default", "tool_use") if (text := named.get(name))}
         self._tokens = {name: getattr(token, "content", token) for name, token in settings.items()}
+        self.eos_text: str = self._tokens.get("eos_token", "")
         self._templates = {name: compile_template(text) for name, text in used.items()}
         self.knows_thinking = any("</think>" in text for text in used.values())
 
@@ -61,12 +64,22 @@ class ChatTemplate:
             raise RequestError(f"The model's chat template refused these messages: {error}", "messages") from None
 
 
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
 def compile_template(source: str) -> jinja2.Template:
     def raise_exception(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)
 
     environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
     )
     # Jinja's own tojson escapes for HTML.
     environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})

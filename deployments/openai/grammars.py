@@ -15,12 +15,13 @@ MAX_SCHEMA_OBJECTS = 2000
 MAX_SCHEMA_CHARACTERS = 200_000
 
 SPACE = r"[ \n\t]{1,40}"  # bounded, so that a model cannot spend its whole answer on it
-THOUGHT = {"may begin": r"/\s*<think>(?s:.*)<\/think>/", "has begun": r"/(?s:.*)<\/think>/"}
+THINK, THOUGHT = r"/\s*<think>/", r"/(?s:.*)<\/think>/"
+UNREADABLE_PATTERN = re.compile(r"\(\?<?[=!]|\\[bB]")  # look-arounds and word boundaries
 # In both conventions, `calls` goes on from `opening`, or from `prose_and_opening`.
 TAGGED_RULES = r"""
 opening: "<tool_call>"
-prose_and_opening[lazy]: /(?s:.*)<tool_call>/
-PROSE: /(?s:.*)/
+prose_and_opening[lazy]: TEXT "<tool_call>"
+PROSE: TEXT
 call: "{" WS? "\"name\"" WS? ":" named_call
 """
 TAGGED_CALLS = {
@@ -32,7 +33,7 @@ BARE_RULES = r"""
 opening: "<|python_tag|>"? "{" WS? ("\"type\"" WS? ":" WS? "\"function\"" WS? "," WS?)? "\"name\"" WS? ":"
 prose_and_opening: OPENING
 OPENING: /\s*(<\|python_tag\|>)?\{\s*("type":\s*"function",\s*)?"name":/
-PROSE: /(?s:.*)/ & ~(OPENING /(?s:.*)/)
+PROSE: TEXT & ~(OPENING /(?s:.*)/)
 """
 BARE_CALLS = {False: "calls: named_call", True: 'calls: named_call (WS? ";"? WS? opening named_call)*'}
 
@@ -44,7 +45,9 @@ def write_grammar(expected: Expected) -> str | None:
     arguments = [_arguments_schema(function, expected.must_call) for function in expected.functions]
     _check_size([expected.schema, *arguments], expected)
 
-    answers, rules = [], [f"WS: /{SPACE}/"]
+    # A thought is never taken for text, in which a mention of <tool_call> would begin a call.
+    text = f"/(?s:.*)/ & ~({THINK} /(?s:.*)/)" if expected.thinking == "may begin" else "/(?s:.*)/"
+    answers, rules = [], [f"WS: /{SPACE}/", f"TEXT: {text}"]
     if expected.functions:
         is_tagged = expected.convention == "tagged"
         answers = ["PROSE", "prose_and_opening calls"] if expected.allows_prose else ["opening calls"]
@@ -56,10 +59,13 @@ def write_grammar(expected: Expected) -> str | None:
         rules.append(f"value: {_json_rule(expected.schema, lenient=False)}")
 
     start = f"({' | '.join(answers)})"
-    if expected.thinking != "no":
-        thought = "thought" if expected.allows_prose else "(thought WS?)"
-        start = f"{thought}{'?' * (expected.thinking == 'may begin')} {start}"
-        rules.append(f"thought[lazy]: {THOUGHT[expected.thinking]}")
+    thought = "thought" if expected.allows_prose else "thought WS?"
+    if expected.thinking == "has begun":
+        start = f"{thought} {start}"
+        rules.append(f"thought[lazy]: {THOUGHT}")
+    elif expected.thinking == "may begin":
+        start = f"({thought})? {start}" if expected.allows_prose else f"WS? ({thought})? {start}"
+        rules.append(f"thought[lazy]: {THINK if expected.allows_prose else '/<think>/'} {THOUGHT}")
     return "\n".join([f"start: {start}", *rules])
 
 
@@ -75,17 +81,27 @@ def _arguments_schema(function: Function, must_call: bool) -> Json:
     if not (function.strict or must_call):
         return {"type": "object"}
     schema = (function.parameters or {"properties": {}}) | {"type": "object"}
+    schema = schema if function.strict else _without_unreadable_patterns(schema)
     # Left open, the list would invite arguments that the function does not take.
     return {"additionalProperties": False} | schema if _lists_every_argument(schema) else schema
 
 
 def _lists_every_argument(schema: Json) -> bool:
     listed, required = schema.get("properties"), schema.get("required", [])
-    if not (isinstance(listed, dict) and isinstance(required, list)) or {"$ref", "allOf", "anyOf", "oneOf"} & set(
-        schema
-    ):
+    is_composed = {"$ref", "allOf", "anyOf", "oneOf"} & set(schema)
+    if is_composed or not (isinstance(listed, dict) and isinstance(required, list)):
         return False
     return all(str(name) in listed for name in required)
+
+
+def _without_unreadable_patterns(schema: Any) -> Any:
+    """llguidance skips the keywords that it lacks, but not these."""
+    if isinstance(schema, list):
+        return [*map(_without_unreadable_patterns, schema)]
+    if not isinstance(schema, dict):
+        return schema
+    is_unreadable = isinstance(pattern := schema.get("pattern"), str) and UNREADABLE_PATTERN.search(pattern)
+    return {k: _without_unreadable_patterns(v) for k, v in schema.items() if not (k == "pattern" and is_unreadable)}
 
 
 def _call_rules(functions: tuple[Function, ...], arguments: list[Json], key: str) -> list[str]:
@@ -98,13 +114,15 @@ def _call_rules(functions: tuple[Function, ...], arguments: list[Json], key: str
 
 def _json_rule(schema: Json, lenient: bool) -> str:
     """These options replace any in the schema, which could turn enforcement off."""
-    return "%json " + json.dumps(schema | {"x-guidance": {"whitespace_pattern": SPACE, "lenient": lenient}})
+    options = {"whitespace_pattern": SPACE, "lenient": lenient, "json_allow_general_unicode_escapes": True}
+    return "%json " + json.dumps(schema | {"x-guidance": options})
 
 
 def _check_size(schemas: list[Json | None], expected: Expected) -> None:
     def objects(value: Any) -> int:
         if isinstance(value, dict):
-            return 1 + sum(map(objects, value.values()))
+            required = value.get("required")  # each name costs as much as an object, even if it has none
+            return max(1 + sum(map(objects, value.values())), len(required) if isinstance(required, list) else 0)
         return sum(map(objects, value)) if isinstance(value, list) else 0
 
     if len(json.dumps(schemas)) > MAX_SCHEMA_CHARACTERS or objects(schemas) > MAX_SCHEMA_OBJECTS:

@@ -23,10 +23,12 @@ def _as_parts(content: Any) -> Any:
 
 
 JsonOrItsText = Annotated[Json, BeforeValidator(_from_text, json_schema_input_type=str | Json)]
+# A call that was cut short comes back in the history as it was, so text that is no JSON object stays text.
+Arguments = Annotated[JsonOrItsText | str, Field(union_mode="left_to_right")]
 
 
 class TextPart(Body):
-    ignored = {"cache_control", "annotations", "logprobs", "parsed"}
+    ignored = {"cache_control", "annotations", "logprobs", "parsed", "id"}
 
     type: Literal["text", "input_text", "output_text", "reasoning_text"]
     text: str
@@ -47,7 +49,7 @@ class FunctionCall(Body):
     ignored = {"parsed_arguments"}
 
     name: str
-    arguments: JsonOrItsText = {}
+    arguments: Arguments = {}
 
 
 class ToolCall(Body):
@@ -59,7 +61,7 @@ class ToolCall(Body):
 
 
 class Message(Body):
-    ignored = {"annotations", "parsed", "cache_control"}
+    ignored = {"annotations", "parsed", "cache_control", "provider_specific_fields"}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content = []

@@ -35,6 +35,8 @@ class _File(BaseModel):
 class MlcTemplate:
     """It is never given messages of the role `tool`: their text comes as a user's."""
 
+    eos_text = ""  # its stops are all in the template
+
     def __init__(self, path: Path) -> None:
         self._form = read_settings(path, _File).conv_template
         self.prefix_tokens = self._form.system_prefix_token_ids
@@ -65,4 +67,6 @@ class MlcTemplate:
             texts.append("".join(earlier) + functions + last if earlier else last)
             functions = "" if earlier else functions  # only the last is filled
         ending = form.roles.assistant + form.role_empty_sep if variables["add_generation_prompt"] else ""
+        if ending and self.knows_thinking and variables.get("enable_thinking") is False and "<think>" not in ending:
+            ending += "<think>\n\n</think>\n\n"
         return "".join(reversed(texts)) + ending

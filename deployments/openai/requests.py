@@ -71,7 +71,18 @@ class Sampling(Body):
 
 class GenerationRequest(Sampling):
     ignored = HARMLESS_FIELDS | {"prediction"}
-    neutral = {"best_of": (1,), "suffix": ("",), "modalities": (["text"],), "verbosity": ("medium",)}
+    neutral = {
+        "best_of": (1,),
+        "suffix": ("",),
+        "modalities": (["text"],),
+        "verbosity": ("medium",),
+        "max_tokens": (-1,),
+        "min_tokens": (0,),
+        "use_beam_search": (False,),
+        "skip_special_tokens": (True,),
+        "spaces_between_special_tokens": (True,),
+        "include_stop_str_in_output": (False,),
+    }
 
     model: str | None = None
     seed: Seed | None = None
@@ -125,7 +136,11 @@ class Conversation(Body):
 
 
 class ChatRequest(GenerationRequest, Conversation):
-    neutral = GenerationRequest.neutral | {"echo": (False,)}
+    neutral = GenerationRequest.neutral | {
+        "echo": (False,),
+        "continue_final_message": (False,),
+        "function_call": ("none",),
+    }
 
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
@@ -153,7 +168,7 @@ def _as_batch(given: Any) -> list[Prompt]:
 class CompletionRequest(GenerationRequest):
     prompt: Annotated[list[Prompt], PlainValidator(_as_batch, json_schema_input_type=Prompt | list[Prompt])]
     max_tokens: NonNegativeInt = 16
-    logprobs: TopLogprobs | None = None
+    logprobs: Annotated[TopLogprobs | None, BeforeValidator(lambda given: None if given is False else given)] = None
     echo: bool = False
 
     @model_validator(mode="after")

@@ -2,10 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from deployments.openai.body import Body, Json
-from deployments.openai.messages import MAX_MESSAGES, MAX_TOOLS, Content, Function, JsonOrItsText, joined
+from deployments.openai.messages import MAX_MESSAGES, MAX_TOOLS, Arguments, Content, Function, joined
 from deployments.openai.requests import HARMLESS_FIELDS, ChatRequest, ReasoningEffort
 from engine_worker.generation_config import Probability, Seed, Temperature
 
@@ -24,7 +24,7 @@ class InputCall(Body):
     type: Literal["function_call"]
     call_id: str
     name: str
-    arguments: JsonOrItsText
+    arguments: Arguments
 
 
 class InputResult(Body):
@@ -58,6 +58,13 @@ Item = Annotated[AnyItem, Field(discriminator="type"), BeforeValidator(_with_typ
 
 class FunctionTool(Function):
     type: Literal["function"]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_other_kinds(cls, given: Any) -> Any:
+        if isinstance(given, dict) and isinstance(kind := given.get("type"), str) and kind != "function":
+            raise ValueError(f"tools of the type {kind[:40]!r} are not supported, so turn them off in the client")
+        return given
 
 
 class FunctionChoice(Body):
@@ -148,8 +155,6 @@ class ResponsesRequest(Body):
                 assistant(without="reasoning")["reasoning"] = joined(item.content)
             elif item.role == "assistant":
                 assistant(without="content")["content"] = joined(item.content)
-            elif item.role != "user" and len(messages) == 1 and messages[0]["role"] in ("system", "developer"):
-                messages[0]["content"] += f"\n\n{joined(item.content)}"  # many templates take only one
             else:
                 messages.append({"role": item.role, "content": joined(item.content)})
         return messages

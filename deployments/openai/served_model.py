@@ -1,5 +1,7 @@
 """Turns an OpenAI request into those for the engine."""
 
+import secrets
+
 from deployments.openai.answer import Answer, Echo
 from deployments.openai.body import Json
 from deployments.openai.chat_format import ChatFormat, Expected
@@ -53,6 +55,8 @@ class ServedModel:
         if config.prompt_logprobs and sum(map(len, prompts)) * body.n * (config.top_logprobs + 1) > MAX_ECHOED_LOGPROBS:
             raise RequestError(f"A reply may echo up to {MAX_ECHOED_LOGPROBS} logprobs, over all its choices.", "echo")
         for number, (given, prompt) in enumerate(zip(body.prompt, prompts, strict=True)):
+            if body.seed in (None, RANDOM_SEED):
+                config = config.model_copy(update={"seed": secrets.randbits(63)})  # or equal prompts get equal answers
             request = Request(f"{request_id}.{number}" if number else request_id, [TokenData(prompt)], config)
             echo = self._echo(given, prompt) if body.echo else None
             answers.append(Answer(request, prompt, self._tokenizer, expected, number * body.n, echo))
@@ -95,10 +99,13 @@ class ServedModel:
         return given
 
     def _echo(self, given: Prompt, prompt: list[int]) -> Echo:
-        detokenizer, offsets, text = Detokenizer(self._tokenizer, [], []), [], ""
+        detokenizer, offsets, text, spelled = Detokenizer(self._tokenizer, [], []), [], "", 0
         for token in prompt:
-            offsets.append(detokenizer.characters)
+            offsets.append(detokenizer.characters + spelled)
             text += detokenizer.add(token)
+            if isinstance(given, str) and token in self._tokenizer.silent_tokens:
+                name = self._tokenizer.decode([token], keep_silent=True)
+                spelled += len(name) if given.startswith(name, offsets[-1]) else 0
         return Echo(given if isinstance(given, str) else text + detokenizer.finish(), offsets)
 
     def _refuse_if_far_too_long(self, text: str, context: int, param: str) -> None:
@@ -123,9 +130,11 @@ class ServedModel:
         if body.debug_config.ignore_eos:
             return {"stop_strs": (), "stop_token_ids": ()}
         strings, tokens = body.stop, body.stop_token_ids
+        silent = self._tokenizer.silent_tokens_by_text  # these never show in the text
         if not body.ignore_eos:
             strings, tokens = [*strings, *self._defaults.stop_strs], [*tokens, *(self._defaults.stop_token_ids or ())]
-        silent = self._tokenizer.silent_tokens_by_text  # these never show in the text
+            # A fine-tune may name its end of turn only here, and keep its base model's generation_config.json.
+            tokens += [silent[self._format.eos_text]] if self._format.eos_text in silent else []
         return {
             "stop_strs": strings,
             "stop_token_ids": [*tokens, *(silent[text] for text in strings if text in silent)],

@@ -50,8 +50,8 @@ def test_the_stream_helper_and_sending_its_output_back(api):
     result = {"type": "function_call_output", "call_id": first.call_id, "output": "noon"}
     items = [{"role": "developer", "content": "B"}, *(item.model_dump() for item in response.output), result]
     messages = ResponsesRequest.from_fields({"instructions": "A", "input": items}).as_chat().messages
-    system, assistant, tool = (message.for_template() for message in messages)
-    assert system == {"role": "system", "content": "A\n\nB"}
+    *system, assistant, tool = (message.for_template() for message in messages)
+    assert system == [{"role": "system", "content": text} for text in "AB"]
     assert (assistant["reasoning_content"], assistant["content"], len(assistant["tool_calls"])) == ("Hm", "Wait.", 2)
     assert tool == {"role": "tool", "content": "noon", "tool_call_id": first.call_id}
 

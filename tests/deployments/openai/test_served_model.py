@@ -46,6 +46,27 @@ def test_there_is_one_bos_though_template_and_tokenizer_both_add_it(model):
     assert prompt(model, prompt=[5, 6]) == prompt(model, prompt=[[5, 6]]) == [5, 6]
 
 
+def answers(model, **fields):
+    return model.prepare("id", CompletionRequest.from_fields(fields), context=100)
+
+
+def test_each_prompt_of_a_batch_has_its_own_seed_unless_one_is_given(model):
+    for seed, different in ((None, 3), (-1, 3), (7, 1)):
+        batch = answers(model, prompt=["Hi"] * 3, seed=seed)
+        assert len({answer.request.generation_config.seed for answer in batch}) == different
+
+
+def test_the_tokenizers_end_token_stops_an_answer_too(tmp_path):
+    config = prepare(load(tiny.write_checkpoint(tmp_path, eos_token_id=7)), prompt="Hi").generation_config
+    assert config.stop_token_ids == (7, 257)
+
+
+def test_other_servers_fields_at_values_that_change_nothing(model):
+    fields = {"max_tokens": -1, "min_tokens": 0, "skip_special_tokens": True, "use_beam_search": False}
+    assert prepare(model, messages=HI, **fields).generation_config.max_tokens is None
+    assert not prepare(model, prompt="Hi", logprobs=False).generation_config.logprobs
+
+
 def test_text_parts(model):
     parts = [{"type": "text", "text": text} for text in ("a", "", "{{ b }}")]
     assert prompt(model, messages=[{"role": "user", "content": parts}]) == [256, *b"user: a\n{{ b }}\nassistant:"]

@@ -1,16 +1,18 @@
 """Tool calls and reasoning, in each convention. The model writes one byte at a time, so every marker is split."""
 
 import json
+from pathlib import Path
 
 import openai
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deployments.openai.chat_format import Expected
+from deployments.openai.chat_format import ChatFormat, Expected
 from deployments.openai.message_parser import MessageParser
 from deployments.openai.messages import Function
 from deployments.openai.pieces import Piece
+from deployments.openai.requests import Conversation
 from tests.support import local_api, tiny
 from tests.support.local_api import HI, call_text, saying
 
@@ -190,6 +192,42 @@ def test_a_model_may_think_before_its_json_unless_told_not_to(tagged):
     assert answer(tagged, "<think>Hm</think>{}", **options, reasoning_effort="none", max_tokens=9)[0] == ""
 
 
+def test_a_thought_may_mention_a_call(tagged):
+    text = f"<think>I use <tool_call> tags.</think><tool_call>{OSLO}</tool_call>"
+    assert answer(tagged, text) == ("I use <tool_call> tags.", "", BOTH[:1], "tool_calls")
+
+
+def test_json_may_begin_with_a_space_where_a_thought_could(tagged):
+    assert answer(tagged, ' {"a": 1}', tools=[], response_format={"type": "json_object"})[1::2] == (' {"a": 1}', "stop")
+
+
+def test_unicode_escapes_in_arguments(tagged):
+    call = json.dumps({"name": "get_time", "arguments": {"city": "São 中 😀"}})
+    assert answer(tagged, f"<tool_call>{call}</tool_call>")[2] == [("get_time", {"city": "São 中 😀"})]
+
+
+def test_a_forced_call_skips_a_pattern_that_cannot_be_enforced(api):
+    parameters = {"type": "object", "properties": {"city": {"type": "string", "pattern": r"^(?!\.)\w+$"}}}
+    tools = [{"type": "function", "function": {"name": "get_weather", "parameters": parameters}}]
+    assert answer(api, f"<tool_call>{OSLO}</tool_call>", tools=tools, tool_choice="required")[2] == BOTH[:1]
+
+
+def test_a_call_that_was_cut_short_can_be_sent_back(tagged):
+    cut = {"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": '{"ci'}}]}
+    assert '"{\\"ci"' in tagged.prompt(messages=[*HI, cut, *HI])
+
+
+def test_a_template_that_insists_on_turns_takes_an_agents_history():
+    template = (
+        "{% for m in messages %}{% if m.role != ['system', 'user', 'assistant', 'user'][loop.index0] %}"
+        "{{ raise_exception('roles must alternate') }}{% endif %}{% generation %}{{ m.content }}|{% endgeneration %}"
+        "{% endfor %}"
+    )
+    opening = [{"role": "system", "content": "A"}, {"role": "developer", "content": "B"}, *HI]
+    text = ChatFormat(Path("none"), template).render(Conversation(messages=[*opening, *HISTORY, *HI]))
+    assert text.startswith("A\n\nB|Hi\n\nHi|<tool_call>") and text.endswith("mild</tool_response>\n\nHi|")
+
+
 def test_reasoning_that_is_cut_short(tagged):
     assert answer(tagged, "<think>Hmmm", tools=[], max_tokens=9) == ("Hm", "", [], "length")
 
@@ -228,7 +266,7 @@ def test_the_clients_own_messages_can_be_sent_back(tagged):
             {"tools": [{"type": "function", "function": {"name": "a", "strict": True, "parameters": {"not": {}}}}]},
             "not",
         ),
-        ({"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": "{"}}]}]}, "argum"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": 1}}]}]}, "argum"),
         ({"extra_body": {"chat_template_kwargs": {"messages": []}}}, "cannot set messages"),
     ],
 )
