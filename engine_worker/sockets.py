@@ -2,8 +2,31 @@
 
 import os
 import secrets
+from typing import NamedTuple
 
 import zmq
+
+
+class Host(NamedTuple):
+    """Processes with the same one share memory and local sockets."""
+
+    id: str = "local"
+    ip: str = "127.0.0.1"
+
+    def __str__(self) -> str:
+        return f"node {self.ip} ({self.id[:8]})"
+
+
+class Address(NamedTuple):
+    """The arguments for `connect_pusher`."""
+
+    endpoint: str
+    key: bytes | None = None
+
+
+def listen(socket: zmq.Socket, ip: str | None) -> Address:
+    """Opens a port only if given an `ip` for it."""
+    return Address(*bind_remote(socket, ip)) if ip else Address(bind_local(socket))
 
 
 def bind_local(socket: zmq.Socket) -> str:

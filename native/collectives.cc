@@ -1,14 +1,17 @@
-// Moves tensors between the shards of one host. Every ordered pair of shards has a pipe in shared memory,
-// and each collective is a pattern of sends and receives.
+// Moves tensors between shards. Every ordered pair on one host has a pipe in shared memory, a pair on two hosts
+// has a socket, and each collective is a pattern of sends and receives.
 #include <sys/mman.h>
+#include <tvm/ffi/container/array.h>
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/reflection/registry.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <utility>
 
 #include "counter.h"
+#include "link.h"
 
 namespace shardserve {
 namespace {
@@ -66,19 +69,32 @@ float* Floats(ffi::TensorView tensor) {
 // One shard's view of its group. Shards are numbered stage by stage, and by rank within a stage.
 class Communicator : public ffi::Object {
  public:
-  // Every shard passes a descriptor of the same, at first empty, memory file.
-  Communicator(int file, int stages, int ranks, int shard) : shards_(stages * ranks), ranks_(ranks), shard_(shard) {
+  // The shards of a host pass a descriptor of the same, at first empty, memory file. `sockets` has one for each
+  // shard, which this object takes over, or else -1.
+  Communicator(int file, ffi::Array<int> sockets, int ranks, int shard)
+      : shards_(sockets.size()), ranks_(ranks), shard_(shard), sockets_(sockets.begin(), sockets.end()) {
     TVM_FFI_CHECK(ftruncate(file, Bytes()) == 0, RuntimeError) << "cannot size shared memory: " << strerror(errno);
     void* memory = mmap(nullptr, Bytes(), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     TVM_FFI_CHECK(memory != MAP_FAILED, RuntimeError) << "cannot map shared memory: " << strerror(errno);
     pipes_ = static_cast<Pipe*>(memory);
   }
 
-  ~Communicator() { munmap(pipes_, Bytes()); }
+  ~Communicator() {
+    munmap(pipes_, Bytes());
+    for (const int socket : sockets_) {
+      if (socket >= 0) close(socket);
+    }
+  }
 
-  void Send(int to, ffi::TensorView tensor) { Between(shard_, to).Write(Floats(tensor), tensor.numel()); }
+  void Send(int to, ffi::TensorView tensor) {
+    BeginSending(to, Floats(tensor), tensor.numel());
+    CompleteTransfers();
+  }
 
-  void Receive(int from, ffi::TensorView tensor) { Between(from, shard_).Read(Floats(tensor), tensor.numel()); }
+  void Receive(int from, ffi::TensorView tensor) {
+    BeginReceiving(from, Floats(tensor), tensor.numel());
+    CompleteTransfers();
+  }
 
   // Gives every rank of this stage all their parts, in rank order.
   void AllGather(ffi::TensorView part, ffi::TensorView parts) {
@@ -87,18 +103,19 @@ class Communicator : public ffi::Object {
     // Everyone writes before reading, so a round has to fit in a pipe.
     for (int64_t start = 0; start < part.numel(); start += kRound) {
       const size_t count = std::min(kRound, part.numel() - start);
-      const float* own = Floats(part) + start;
+      float* own = Floats(part) + start;
       for (int peer = first; peer < first + ranks_; ++peer) {
-        if (peer != shard_) Between(shard_, peer).Write(own, count);
+        if (peer != shard_) BeginSending(peer, own, count);
       }
       for (int peer = first; peer < first + ranks_; ++peer) {
         float* target = Floats(parts) + (peer - first) * part.numel() + start;
         if (peer == shard_) {
           std::copy_n(own, count, target);
         } else {
-          Between(peer, shard_).Read(target, count);
+          BeginReceiving(peer, target, count);
         }
       }
+      CompleteTransfers();
     }
   }
 
@@ -110,15 +127,36 @@ class Communicator : public ffi::Object {
 
   size_t Bytes() const { return sizeof(Pipe) * shards_ * shards_; }
 
-  Pipe& Between(int from, int to) {
-    TVM_FFI_CHECK(std::min(from, to) >= 0 && std::max(from, to) < shards_, ValueError)
-        << "no pipe from shard " << from << " to shard " << to;
-    return pipes_[from * shards_ + to];
+  bool IsRemote(int shard) const {
+    TVM_FFI_CHECK(shard >= 0 && shard < shards_, ValueError) << "there is no shard " << shard;
+    return sockets_[shard] >= 0;
+  }
+
+  // A pipe's part is done on return, and a socket's after CompleteTransfers.
+  void BeginSending(int to, float* source, size_t count) {
+    if (!IsRemote(to)) return pipes_[shard_ * shards_ + to].Write(source, count);
+    Transfer transfer{to, sockets_[to], POLLOUT, reinterpret_cast<char*>(source), count * sizeof(float)};
+    // The peer should not have to wait while this shard reads its pipes.
+    if (count > 0) transfer.Advance();
+    transfers_.push_back(transfer);
+  }
+
+  void BeginReceiving(int from, float* target, size_t count) {
+    if (!IsRemote(from)) return pipes_[from * shards_ + shard_].Read(target, count);
+    transfers_.push_back({from, sockets_[from], POLLIN, reinterpret_cast<char*>(target), count * sizeof(float)});
+  }
+
+  void CompleteTransfers() {
+    if (transfers_.empty()) return;
+    std::vector<Transfer> transfers = std::exchange(transfers_, {});
+    Complete(transfers, kSpin);
   }
 
   const int shards_;
   const int ranks_;
   const int shard_;
+  const std::vector<int> sockets_;
+  std::vector<Transfer> transfers_;
   Pipe* pipes_;
 };
 
@@ -126,7 +164,7 @@ class Communicator : public ffi::Object {
 
 TVM_FFI_STATIC_INIT_BLOCK() {
   ffi::reflection::ObjectDef<Communicator>()
-      .def(ffi::reflection::init<int, int, int, int>())
+      .def(ffi::reflection::init<int, ffi::Array<int>, int, int>())
       .def("send", &Communicator::Send)
       .def("receive", &Communicator::Receive);
   ffi::reflection::GlobalDef().def_method("shardserve.all_gather", &Communicator::AllGather);

@@ -12,17 +12,17 @@ from engine_worker.models.layout import Place
 
 
 def shard_name(replica: str, place: Place) -> str:
-    return f"{_prefix()}replica {replica} {place}"
+    return f"{_prefix()}{serve.get_replica_context().deployment}: replica {replica} {place}"
 
 
-async def ask_shards(method: str, timeout_s: float) -> dict[str, Any]:
+async def ask_shards(method: str, timeout_s: float, deployment: str | None = None) -> dict[str, Any]:
     """Each shard's answer, by its short name, in order. One that fails or is late gives None."""
 
     async def ask(shard: ActorHandle) -> Any:
         with suppress(ray.exceptions.RayError, TimeoutError):
             return await asyncio.wait_for(getattr(shard, method).remote(), timeout_s)
 
-    shards = await asyncio.to_thread(_find_shards, _prefix())
+    shards = await asyncio.to_thread(_find_shards, _prefix() + (f"{deployment}: " if deployment else ""))
     return dict(zip(shards, await asyncio.gather(*map(ask, shards.values())), strict=True))
 
 
@@ -35,5 +35,5 @@ def _find_shards(prefix: str) -> dict[str, ActorHandle]:
     for name in sorted(ray.util.list_named_actors()):
         if name.startswith(prefix):
             with suppress(ValueError):  # it has just died
-                shards[name.removeprefix(prefix)] = ray.get_actor(name)
+                shards[name.rpartition(": ")[2]] = ray.get_actor(name)
     return shards

@@ -3,32 +3,34 @@
 import asyncio
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from typing import Any
 
 import ray
 from ray import serve
+from ray.util.placement_group import remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from deployments.cluster.directory import shard_name
-from deployments.cluster.placement import choose_device, reserve
+from deployments.cluster.placement import Placement, choose_device, reserve
 from deployments.cluster.shard import Shard
 from deployments.deltas import ReturnAddress
 from deployments.logs import show_logs
 from deployments.openai.relay import EngineInfo
 from deployments.settings import ServeSettings
 from engine_worker.data import Request
+from engine_worker.errors import LoadError
 from engine_worker.models.layout import Place
+from engine_worker.runtime.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
 
-async def _place_shards(settings: ServeSettings, replica: str | None) -> dict[Place, Any]:
-    """Places the actors, which have loaded nothing yet."""
-    stages, ranks, device = settings.pipeline_parallel_stages, settings.tensor_parallel_shards, choose_device(settings)
+def _start_shards(settings: ServeSettings, replica: str | None, device: str, placement: Placement) -> dict[Place, Any]:
+    """The actors, which have loaded nothing yet."""
+    stages, ranks = settings.pipeline_parallel_stages, settings.tensor_parallel_shards
     places = [Place(stage, rank, stages, ranks) for stage in range(stages) for rank in range(ranks)]
-    placement = await reserve(settings, device)
-    bundle = placement.bundle_specs[0]
+    bundle = placement.group.bundle_specs[0]
     return {
         place: ray.remote(Shard)
         .options(
@@ -36,7 +38,7 @@ async def _place_shards(settings: ServeSettings, replica: str | None) -> dict[Pl
             num_cpus=bundle["CPU"],
             num_gpus=bundle.get("GPU", 0),
             max_concurrency=10_000,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(placement, place.index),
+            scheduling_strategy=PlacementGroupSchedulingStrategy(placement.group, placement.bundles[place.index]),
         )
         .remote(settings, replica, place, device, max(1, int(bundle["CPU"])))
         for place in places
@@ -48,21 +50,30 @@ class ShardGroup:
 
     async def start(self, settings: ServeSettings, replica: str | None = None) -> EngineInfo:
         """The shards of a Serve replica get names, by which an ingress finds them."""
-        self._shards = await _place_shards(settings, replica)
+        device = choose_device(settings)
+        self._placement = await reserve(settings, device, groups=1)
+        self._shards = _start_shards(settings, replica, device, self._placement)
         self._leader: Any = next(shard for place, shard in self._shards.items() if place.is_leader)
-        self._info = await self._load(list(self._shards.values()))
+        own_node = ray.get_runtime_context().get_node_id()
+        self._is_spread = any(host.id != own_node for host in self._placement.hosts)
+        watchdog = Watchdog(list(self._shards), ray.util.get_node_ip_address() if self._is_spread else None)
+        self._loss = asyncio.create_task(self._watch(watchdog))
+        try:
+            self._info = await _first(self._load(), asyncio.shield(self._loss))
+        except BaseException:
+            self._loss.cancel()
+            self._stop_shards()
+            raise
+        watchdog.is_starting = False
         return self._info
 
     async def wait_for_loss(self) -> None:
-        """A group is no use without any one shard."""
-
-        async def watch(place: Place, shard: Any) -> None:
-            try:
-                await shard.watch.remote()
-            except ray.exceptions.RayError as error:
-                logger.error("Lost %s, so this group stops: %s", place, error)
-
-        await next(asyncio.as_completed([watch(place, shard) for place, shard in self._shards.items()]))
+        """A group is no use without any one shard, so this stops the others."""
+        try:
+            await asyncio.shield(self._loss)
+        except Exception as error:
+            logger.error("This group stops: %s", error)
+        self._stop_shards()
 
     async def describe(self) -> EngineInfo:
         return self._info
@@ -88,17 +99,53 @@ class ShardGroup:
     async def shard_traces(self) -> dict[str, str]:
         return {str(place): await shard.dump_event_trace.remote() for place, shard in self._shards.items()}
 
-    async def _load(self, shards: list[Any]) -> EngineInfo:
-        await asyncio.gather(*(shard.find_model.remote() for shard in shards))
-        meeting = await self._leader.host_meeting.remote() if len(shards) > 1 else None
-        loaded = await asyncio.gather(*(shard.load.remote(meeting) for shard in shards))
-        followers = [shard for shard in shards if shard is not self._leader]
+    async def _watch(self, watchdog: Watchdog) -> None:
+        """Raises when a shard dies, fails or hangs."""
+        await self._ask_all("report_to", watchdog.address)
+        await _first(watchdog.watch(), self._ask_all("watch"))
+
+    async def _load(self) -> EngineInfo:
+        hosts = self._placement.hosts
+        found = await self._ask_all("find_model", hosts, hear_all=True)
+        if odd := {str(host) for host, each in zip(hosts, found, strict=True) if each.identity != found[0].identity}:
+            cause = f"the model's config or shardserve's build on {', '.join(sorted(odd))} is not that on {hosts[0]}"
+            raise LoadError("model discovery", cause, "give every node the same")
+        loaded = await self._ask_all("load", [each.invitation for each in found])
+        followers = [shard for shard in self._shards.values() if shard is not self._leader]
         addresses = [each.step_address for each in loaded if each.step_address]
         rooms = await asyncio.gather(*(follower.cache_room.remote() for follower in followers))
-        # A follower that fails now would leave the leader waiting in its first step.
-        leading = self._leader.lead.remote(followers, addresses, rooms)
-        config = await next(asyncio.as_completed([leading, *(follower.watch.remote() for follower in followers)]))
+        config = await self._leader.lead.remote(followers, addresses, rooms)
         return EngineInfo.of(config, [each.fingerprint for each in loaded])
+
+    async def _ask_all(self, method: str, *arguments: Any, hear_all: bool = False) -> list[Any]:
+        """A `LoadError` names the nodes that have raised it. To name them all, `hear_all` waits after the first."""
+        calls = [asyncio.ensure_future(getattr(shard, method).remote(*arguments)) for shard in self._shards.values()]
+        for call in calls:
+            call.add_done_callback(lambda call: call.cancelled() or call.exception())  # or asyncio logs late errors
+        await asyncio.wait(calls, return_when=asyncio.ALL_COMPLETED if hear_all else asyncio.FIRST_EXCEPTION)
+        by_host = zip(self._placement.hosts, calls, strict=True)
+        errors = [(host, error) for host, call in by_host if call.done() and (error := call.exception())]
+        if not errors:
+            return [call.result() for call in calls]
+        if not (self._is_spread and isinstance(first := getattr(errors[0][1], "cause", None), LoadError)):
+            raise errors[0][1]
+        stage, cause, remedy = first.args
+        nodes = {str(host) for host, error in errors if str(getattr(error, "cause", None)) == str(first)}
+        raise LoadError(stage, f"on {', '.join(sorted(nodes))}: {cause}", remedy)
+
+    def _stop_shards(self) -> None:
+        """Ray kills them, even one that is stopped or waits in a collective."""
+        remove_placement_group(self._placement.group)
+
+
+async def _first(*jobs: Awaitable[Any]) -> Any:
+    """The outcome of whichever ends first. The others are cancelled."""
+    tasks = [asyncio.ensure_future(job) for job in jobs]
+    try:
+        return await next(asyncio.as_completed(tasks))
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 class EngineGroup(ShardGroup):

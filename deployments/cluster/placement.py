@@ -1,21 +1,41 @@
-"""Reserves CPUs and GPUs for a group's shards, all on one node."""
+"""Reserves CPUs and GPUs for a group's shards, on as few nodes as they fit."""
 
 import asyncio
-import math
-from typing import Literal
+import logging
+import random
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import ray
-from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray._private.state import available_resources_per_node
+from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 
+from deployments.cluster.plan import assign_nodes, cpus_to_compute, cpus_to_drive_a_gpu, room_for, rounded_cpus
 from deployments.settings import ServeSettings
+from engine_worker.sockets import Host
 
-PLACEMENT_TIMEOUT_S = 30
+logger = logging.getLogger(__name__)
+
+# How long a cluster of a fixed size gets to make room.
+TOO_SMALL_TIMEOUT_S = 3
+BUSY_TIMEOUT_S = 60  # a group that is stopping holds its share until its requests end
+ATTEMPT_S = 2
+REMINDER_S = 30
+
+Node = dict[str, Any]  # an entry of `ray.nodes()`
 
 
-def cpus_for_each(shards: int, wanted: float | None, node_cpus: float) -> float:
-    """Ray takes a whole number of CPUs, or a fraction of one."""
-    share = wanted or node_cpus / shards
-    return math.floor(share) if share >= 1 else max(math.floor(round(share * 100, 6)) / 100, 0.01)
+class PlacementError(RuntimeError):
+    pass
+
+
+@dataclass(frozen=True)
+class Placement:
+    group: PlacementGroup
+    bundles: list[int]  # by shard
+    hosts: list[Host]
 
 
 def choose_device(settings: ServeSettings) -> Literal["cpu", "cuda"]:
@@ -28,19 +48,95 @@ def choose_device(settings: ServeSettings) -> Literal["cpu", "cuda"]:
     return "cuda" if settings.device == "cuda" else "cpu"
 
 
-async def reserve(settings: ServeSettings, device: str) -> PlacementGroup:
-    """One bundle for each shard."""
-    shards = settings.shards
-    gpu: dict[str, float] = {"GPU": 1} if device == "cuda" else {}
-    if gpu and settings.accelerator_type:
-        gpu[f"accelerator_type:{settings.accelerator_type}"] = 0.001  # how Ray asks for a kind
-    largest = max(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"])
-    # A shard with a GPU needs only a CPU to drive it.
-    cpus = cpus_for_each(shards, settings.cpus_per_shard, min(largest, shards) if gpu else largest)
-    bundle = {"CPU": cpus, **gpu}
-    group = placement_group([bundle] * shards, strategy="STRICT_PACK")
-    if not await asyncio.to_thread(group.wait, PLACEMENT_TIMEOUT_S):
-        remove_placement_group(group)
-        free = {name: ray.available_resources().get(name, 0) for name in bundle}
-        raise TimeoutError(f"{shards} shard(s) on one node need {bundle} each, and the whole cluster has {free} free")
-    return group
+async def reserve(settings: ServeSettings, device: str, groups: int) -> Placement:
+    """One bundle for each shard. `groups` is how many like this one share the cluster's CPUs."""
+    began = remind_at = time.monotonic()
+    demand: PlacementGroup | None = None  # which any nodes may meet, so an autoscaler acts on it
+    while True:
+        nodes = await _reachable_nodes()
+        bundle, free = _bundle(settings, device, groups, nodes), available_resources_per_node()
+        plan = _assign(settings, {node: room_for(bundle, free.get(node, {})) for node in nodes})
+        if plan and (group := await _reserve_on(plan, bundle)):
+            if demand:
+                remove_placement_group(demand)
+            return _placement(settings, group)
+
+        waited, shortage = time.monotonic() - began, _shortage(settings, bundle, nodes, free)
+        # The cluster launcher and KubeRay label every node with the group that they scale it in.
+        if any("ray.io/node-group" in node["Labels"] for node in nodes.values()):
+            demand = demand or placement_group([bundle] * settings.shards, strategy="PACK")
+        else:
+            could_fit = sum(room_for(bundle, node["Resources"]) for node in nodes.values()) >= settings.shards
+            if waited > (BUSY_TIMEOUT_S if could_fit else TOO_SMALL_TIMEOUT_S):
+                raise PlacementError(f"{shortage}; add nodes, or lower the shard counts or cpus_per_shard")
+        if time.monotonic() >= remind_at and not plan:
+            logger.info("Waiting for %s: %s", "the autoscaler" if demand else "room", shortage)
+            remind_at += REMINDER_S
+        if demand is None:
+            await asyncio.sleep(0.25)
+        elif await asyncio.to_thread(demand.wait, ATTEMPT_S):
+            return _placement(settings, demand)
+
+
+async def _reachable_nodes() -> dict[str, Node]:
+    """Ray goes on listing a lost node for many seconds. They are shuffled, so that replicas choose differently."""
+
+    async def is_reachable(node: Node) -> bool:
+        try:
+            async with asyncio.timeout(1):
+                (await asyncio.open_connection(node["NodeManagerAddress"], node["NodeManagerPort"]))[1].close()
+        except OSError:
+            return False
+        return True
+
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    random.shuffle(nodes)
+    answers = await asyncio.gather(*map(is_reachable, nodes))
+    return {node["NodeID"]: node for node, answer in zip(nodes, answers, strict=True) if answer}
+
+
+def _bundle(settings: ServeSettings, device: str, groups: int, nodes: dict[str, Node]) -> dict[str, float]:
+    totals, wanted = [node["Resources"] for node in nodes.values()], settings.cpus_per_shard
+    if device == "cpu":
+        stages, ranks = groups * settings.pipeline_parallel_stages, settings.tensor_parallel_shards
+        return {"CPU": rounded_cpus(wanted or cpus_to_compute(totals, stages, ranks))}
+    # A sliver of this resource is how Ray asks for a kind of GPU.
+    kind = {f"accelerator_type:{settings.accelerator_type}": 0.001} if settings.accelerator_type else {}
+    return {"CPU": rounded_cpus(wanted or cpus_to_drive_a_gpu(totals)), "GPU": 1, **kind}
+
+
+def _assign(settings: ServeSettings, room: dict[str, int]) -> list[str] | None:
+    return assign_nodes(room, settings.pipeline_parallel_stages, settings.tensor_parallel_shards)
+
+
+async def _reserve_on(nodes: list[str], bundle: dict[str, float]) -> PlacementGroup | None:
+    """None if another replica got there first."""
+    group = placement_group([bundle] * len(nodes), bundle_label_selector=[{"ray.io/node-id": node} for node in nodes])
+    if await asyncio.to_thread(group.wait, ATTEMPT_S):
+        return group
+    remove_placement_group(group)
+    return None
+
+
+def _placement(settings: ServeSettings, group: PlacementGroup) -> Placement:
+    """Bundles are all alike, so wherever Ray has put them, they can be dealt out to keep stages whole."""
+    unused: dict[int, str] = placement_group_table(group)["bundles_to_node_id"]
+    plan, bundles = _assign(settings, Counter(unused.values())), []
+    assert plan is not None
+    for node in plan:
+        bundles.append(min(bundle for bundle, its_node in unused.items() if its_node == node))
+        del unused[bundles[-1]]
+    hosts = {node["NodeID"]: _host(node) for node in ray.nodes()}
+    return Placement(group, bundles, [hosts[node] for node in plan])
+
+
+def _host(node: Node) -> Host:
+    return Host(node["NodeID"], node["NodeManagerAddress"])
+
+
+def _shortage(settings: ServeSettings, bundle: dict[str, float], nodes: dict[str, Node], free: dict[str, Any]) -> str:
+    def amounts(resources: dict[str, float]) -> str:
+        return " and ".join(f"{resources.get(name, 0):g} {name}" for name in bundle)
+
+    offers = sorted(f"{amounts(free.get(name, {}))} on {_host(node)}" for name, node in nodes.items())
+    return f"{settings.shards} shard(s) need {amounts(bundle)} each, and free are {', '.join(offers)}"

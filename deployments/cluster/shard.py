@@ -18,17 +18,26 @@ from ray.actor import ActorHandle
 from deployments.deltas import DeltaSender, ReturnAddress
 from deployments.logs import show_logs
 from deployments.settings import ServeSettings
+from engine_worker.checkpoints.cache import key_digest
 from engine_worker.config import EngineConfig
 from engine_worker.data import Request
 from engine_worker.models.layout import Place
+from engine_worker.runtime.watchdog import Progress, Pulses
 from engine_worker.scheduling.limits import CacheRoom
+from engine_worker.sockets import Address, Host
 from engine_worker.trace import EventTraceRecorder
+
+
+@dataclass(frozen=True)
+class Found:
+    identity: str  # of the model's settings and of this package's code, which every node must agree on
+    invitation: object
 
 
 @dataclass(frozen=True)
 class Loaded:
     fingerprint: str
-    step_address: str | None  # the leader has none
+    step_address: Address | None  # the leader has none
 
 
 class Shard:
@@ -39,6 +48,7 @@ class Shard:
         self._node_id = ray.get_runtime_context().get_node_id()
         self._recorder = EventTraceRecorder() if settings.enable_tracing else None
         self._failure: Future[None] = Future()
+        self._progress: Callable[[], Progress | None] = lambda: None
         self._is_serving = False
 
     def __repr__(self) -> str:
@@ -47,22 +57,27 @@ class Shard:
 
     # Start-up, in the order of the calls.
 
-    async def find_model(self) -> None:
+    async def report_to(self, watchdog: Address) -> None:
+        Pulses(watchdog, self._place.index, lambda: self._progress())
+
+    async def find_model(self, hosts: list[Host]) -> Found:
         from engine_worker.devices.choice import open_device
         from engine_worker.runtime.runner import ShardRunner
 
         config = self._settings.engine_config()
         # Ray shows an actor only its own GPU, so that is always the first.
         device = open_device(self._device, config, self._threads)
-        self._runner = await asyncio.to_thread(ShardRunner, config, self._place, device, self._recorder)
+        self._runner = runner = await asyncio.to_thread(ShardRunner, config, self._place, device, self._recorder, hosts)
+        self._progress = runner.progress
+        identity = key_digest((runner.checkpoint.model, runner.quantization))
+        return Found(identity, runner.invite() if len(hosts) > 1 else None)
 
-    async def host_meeting(self) -> str:
-        return self._runner.device.host_meeting()
-
-    async def load(self, meeting: str | None) -> Loaded:
+    async def load(self, invitations: list[object]) -> Loaded:
         from engine_worker.runtime.executor import Follower
 
-        await asyncio.to_thread(self._runner.load, meeting)
+        if len(invitations) > 1:
+            await asyncio.to_thread(self._runner.join, invitations)
+        await asyncio.to_thread(self._runner.load)
         if self._place.is_leader:
             return Loaded(self._runner.fingerprint, None)
         follower = Follower(self._runner)
@@ -73,7 +88,7 @@ class Shard:
         return self._runner.cache_room()
 
     async def lead(
-        self, followers: list[ActorHandle], step_addresses: list[str], rooms: list[CacheRoom]
+        self, followers: list[ActorHandle], step_addresses: list[Address], rooms: list[CacheRoom]
     ) -> EngineConfig:
         """Starts the engine, and returns its completed config."""
         from engine_worker.engine import Engine

@@ -1,5 +1,7 @@
-"""The host's own cores and memory, which all the shards of a group share."""
+"""The host's own cores and memory, which a group's shards on it share."""
 
+import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import tvm
@@ -10,8 +12,8 @@ from engine_worker.checkpoints.library import Libraries, Library
 from engine_worker.checkpoints.weights import split_parameters
 from engine_worker.config import Quantization
 from engine_worker.devices import host
-from engine_worker.devices.device import Communicator, Device, Target
-from engine_worker.devices.shared_memory import SharedMemory, SharedMemoryCommunicator
+from engine_worker.devices.collectives import CpuMeeting
+from engine_worker.devices.device import Device, Meeting, Target
 from engine_worker.errors import Fixable
 from engine_worker.kernels.cpu import CPU
 from engine_worker.kernels.cpu.processors import Processor, usable_processors
@@ -22,6 +24,7 @@ from engine_worker.models.layout import Place
 from engine_worker.sampling.host import sample_on_host
 from engine_worker.sampling.sampler import Draw, Sample
 from engine_worker.scheduling.limits import CacheRoom
+from engine_worker.sockets import Host
 
 # The prefix cache fills the KV cache in time, and the host has other work.
 SHARE_OF_FREE_MEMORY = 0.5
@@ -41,17 +44,19 @@ class CpuTarget(Target):
 class CpuDevice(Device):
     name, tvm_device = "cpu", tvm.cpu()
     prefill_beside_decoding = 64
+    patience = 10
 
     def __init__(self, threads: int) -> None:
         self.targets, self.threads = [*map(CpuTarget, usable_processors())], threads
 
-    def check_weights_fit(self, own_bytes: int, group_bytes: int) -> None:
-        if group_bytes > (free := host.free_memory()):
-            sizes = f"its weights take {group_bytes / 1e9:.1f} GB, and only {free / 1e9:.1f} GB is free"
-            raise Fixable(f"the model is too large for memory: {sizes}", "use a smaller quantization or model")
+    def check_weights_fit(self, own_bytes: int, host_bytes: int) -> None:
+        if host_bytes > (free := host.free_memory()):
+            sizes = f"its weights take {host_bytes / 1e9:.1f} GB, and only {free / 1e9:.1f} GB is free"
+            remedy = "use a smaller quantization or model, or spread shards over more nodes with cpus_per_shard"
+            raise Fixable(f"the model is too large for memory: {sizes}", remedy)
 
-    def cache_room(self, own_bytes_per_token: int, group_bytes_per_token: int) -> CacheRoom:
-        most = host.free_memory() // group_bytes_per_token
+    def cache_room(self, own_bytes_per_token: int, host_bytes_per_token: int) -> CacheRoom:
+        most = host.free_memory() // host_bytes_per_token
         return CacheRoom(most, int(most * SHARE_OF_FREE_MEMORY))
 
     def load_library(self, model: Decoder, libraries: Libraries) -> Library:
@@ -68,12 +73,11 @@ class CpuDevice(Device):
     def allocate(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         return tvm.runtime.from_dlpack(host.allocate(shape, dtype))
 
-    def host_meeting(self) -> str:
-        self._memory = SharedMemory()
-        return self._memory.path
+    def meet(self, place: Place, hosts: Sequence[Host]) -> Meeting:
+        return CpuMeeting(place, hosts)
 
-    def join(self, meeting: str, place: Place) -> Communicator:
-        return SharedMemoryCommunicator(meeting, place)
+    def work_done(self, thread_clock: int) -> int:
+        return time.clock_gettime_ns(thread_clock)
 
     def sample(
         self, vm: tvm.relax.VirtualMachine, logits: list[Tensor], vocab_size: int, draws: list[Draw], table: Tensor

@@ -1,7 +1,7 @@
 """An NVIDIA GPU. Importing this needs the `cuda` extra."""
 
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -13,11 +13,12 @@ from cuda.bindings import runtime
 
 from engine_worker.checkpoints.cubins import checked
 from engine_worker.config import EngineConfig
-from engine_worker.devices.device import Communicator
+from engine_worker.devices.device import Meeting
 from engine_worker.devices.gpu import GpuDevice
-from engine_worker.devices.nccl import NcclCommunicator, new_meeting
+from engine_worker.devices.nccl import NcclMeeting
 from engine_worker.kernels.gpu.hardware import cuda_gpu
 from engine_worker.models.layout import Place
+from engine_worker.sockets import Host
 
 OLDEST_DRIVER = 13000  # TVM's wheel is built with CUDA 13
 
@@ -77,11 +78,8 @@ class CudaDevice(GpuDevice):
         checked(runtime.cudaGraphDestroy(graph))
         return lambda: checked(runtime.cudaGraphLaunch(executable, self._stream))
 
-    def host_meeting(self) -> str:
-        return new_meeting()
-
-    def join(self, meeting: str, place: Place) -> Communicator:
-        return NcclCommunicator(meeting, place, int(self._stream))
+    def meet(self, place: Place, hosts: Sequence[Host]) -> Meeting:
+        return NcclMeeting(place, hosts, int(self._stream))
 
 
 def _check_driver() -> None:

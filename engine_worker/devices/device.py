@@ -1,10 +1,10 @@
 """What a shard needs from the thing that it computes on."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import tvm
 from tvm_ffi import Tensor
@@ -18,6 +18,7 @@ from engine_worker.models.layout import Place
 from engine_worker.sampling.sampler import Draw, Sample
 from engine_worker.scheduling.limits import CacheRoom
 from engine_worker.scheduling.step import MAX_STEP_TOKENS
+from engine_worker.sockets import Host
 
 
 class Communicator(Protocol):
@@ -26,6 +27,16 @@ class Communicator(Protocol):
     def send(self, shard: int, tensor: Tensor) -> None: ...
 
     def receive(self, shard: int, tensor: Tensor) -> None: ...
+
+
+class Meeting(Protocol):
+    """One shard's part in connecting a group. Invitations hold keys, so they must travel a trusted way."""
+
+    @property
+    def invitation(self) -> object: ...
+
+    def join(self, invitations: Sequence[Any]) -> Communicator:
+        """Takes every shard's, and may wait for the others to do the same."""
 
 
 class Target(ABC):
@@ -50,12 +61,14 @@ class Device(ABC):
     tvm_device: tvm.runtime.Device
     threads: int | None = None  # that share out a kernel's work, on a CPU
     prefill_beside_decoding = MAX_STEP_TOKENS  # prompt tokens that a step can take on without a pause in the streams
+    patience: int  # pulses, of a second, for which a step may go on while no shard's `work_done` grows
 
     @abstractmethod
-    def check_weights_fit(self, own_bytes: int, group_bytes: int) -> None: ...
+    def check_weights_fit(self, own_bytes: int, host_bytes: int) -> None:
+        """`host_bytes` is for all the group's shards on this host."""
 
     @abstractmethod
-    def cache_room(self, own_bytes_per_token: int, group_bytes_per_token: int) -> CacheRoom: ...
+    def cache_room(self, own_bytes_per_token: int, host_bytes_per_token: int) -> CacheRoom: ...
 
     def load_library(self, model: Decoder, libraries: Libraries) -> Library:
         return libraries.load(Recipe.of_model(model))
@@ -68,11 +81,11 @@ class Device(ABC):
         return tvm.runtime.empty(shape, dtype, self.tvm_device)
 
     @abstractmethod
-    def host_meeting(self) -> str:
-        """On the leader: an address for every shard to `join`."""
+    def meet(self, place: Place, hosts: Sequence[Host]) -> Meeting: ...
 
-    @abstractmethod
-    def join(self, meeting: str, place: Place) -> Communicator: ...
+    def work_done(self, thread_clock: int) -> int:
+        """Grows while the thread with this CPU clock has the device compute, and not while it waits for a peer."""
+        return 0
 
     def in_use(self) -> AbstractContextManager[object]:
         """Work is given to the device only inside this, on whichever thread."""
@@ -85,6 +98,9 @@ class Device(ABC):
     def decode(self, forward: Callable[[], object], result: Tensor, sequences: int) -> None:
         """Runs such a step. For one padded size, `forward` always uses the same buffers."""
         forward()
+
+    def forget_decodes(self) -> None:  # noqa: B027
+        """The buffers that `decode` has seen are about to be replaced."""
 
     def wait(self) -> None:
         """Returns when the work given so far is done."""

@@ -48,6 +48,9 @@ class GpuTarget(Target):
 
 
 class GpuDevice(Device):
+    # A GPU that waits for a peer spins, and so looks as busy as one that computes. Only a finished step shows progress.
+    patience = 120
+
     def __init__(self, gpu: Gpu, config: EngineConfig) -> None:
         self.targets, self._gpu, self._config = [GpuTarget(gpu)], gpu, config
         self._graphs: dict[int, _Graph] = {}
@@ -60,12 +63,12 @@ class GpuDevice(Device):
     def capture(self, forward: Callable[[], object]) -> Callable[[], None]:
         """Records the work of `forward` without doing it, and gives a way to do it."""
 
-    def check_weights_fit(self, own_bytes: int, group_bytes: int) -> None:
+    def check_weights_fit(self, own_bytes: int, host_bytes: int) -> None:
         if own_bytes > (free := self.memory()[0]):
             sizes = f"a shard takes {own_bytes / 1e9:.1f} GB, and only {free / 1e9:.1f} GB is free on {self.name}"
             raise Fixable(f"the model is too large for memory: {sizes}", "use more shards or a smaller quantization")
 
-    def cache_room(self, own_bytes_per_token: int, group_bytes_per_token: int) -> CacheRoom:
+    def cache_room(self, own_bytes_per_token: int, host_bytes_per_token: int) -> CacheRoom:
         free, total = self.memory()
         allowed = max(0, int(free - total * (1 - self._config.gpu_memory_utilization)))
         return CacheRoom(allowed // own_bytes_per_token, allowed // own_bytes_per_token)
@@ -103,6 +106,9 @@ class GpuDevice(Device):
             if not np.array_equal(replayed, result.numpy()[:sequences], equal_nan=True):
                 raise RuntimeError("a replayed step gave other values than a plain one; turn cuda_graphs off")
             graph.is_checked = True
+
+    def forget_decodes(self) -> None:
+        self._graphs.clear()
 
     def sample(
         self, vm: tvm.relax.VirtualMachine, logits: list[Tensor], vocab_size: int, draws: list[Draw], table: Tensor

@@ -13,7 +13,7 @@ from engine_worker.runtime.runner import ShardRunner
 from engine_worker.sampling.sampler import Draw, Sample
 from engine_worker.scheduling.limits import CacheRoom
 from engine_worker.scheduling.step import Step
-from engine_worker.sockets import bind_local, connect_pusher
+from engine_worker.sockets import Address, connect_pusher, listen
 
 # Calls `call_global_func(name, args)` in the process of each follower, and returns the results in shard order.
 FollowerCall = Callable[[str, Sequence[Any]], list[Any]]
@@ -44,7 +44,9 @@ class Follower:
     def __init__(self, runner: ShardRunner) -> None:
         self._runner = runner
         self._socket: zmq.Socket = zmq.Context.instance().socket(zmq.PULL)
-        self.address = bind_local(self._socket)
+        place = runner.place
+        own, leaders = runner.hosts[place.index], runner.hosts[(place.stages - 1) * place.ranks]
+        self.address = listen(self._socket, None if own == leaders else own.ip)
 
     def run_forever(self) -> None:
         """Returns only if the leader closes its executor."""
@@ -62,13 +64,13 @@ class Executor:
     def __init__(
         self,
         runner: ShardRunner,
-        follower_addresses: Sequence[str] = (),
+        follower_addresses: Sequence[Address] = (),
         call_followers: FollowerCall = lambda name, args: [],
         follower_rooms: Sequence[CacheRoom] = (),
     ) -> None:
         self.cache_room = min([runner.cache_room(), *follower_rooms])
         self.runner, self._call_followers = runner, call_followers
-        self._followers = [connect_pusher(address) for address in follower_addresses]
+        self._followers = [connect_pusher(*address) for address in follower_addresses]
         self._submitted: deque[Step] = deque()
 
     def allocate_cache(self, pages: int, context: int) -> None:

@@ -35,8 +35,8 @@ def run_local_group(runners: list[ShardRunner], lead: Callable[[Executor], None]
     others = [runner for runner in runners if runner is not leader]
     if others:
         with loading("library"):
-            meeting = leader.device.host_meeting()
-            _run_together([partial(runner.join, meeting) for runner in runners])
+            invitations = [runner.invite() for runner in runners]
+            _run_together([partial(runner.join, invitations) for runner in runners])
     followers = [Follower(runner) for runner in others]
     with loading("KV cache"):
         rooms = [runner.cache_room() for runner in others]

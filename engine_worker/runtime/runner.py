@@ -1,7 +1,10 @@
 """Loads one shard's slice of a model, and runs steps on it."""
 
 import logging
-from contextlib import ExitStack
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import numpy as np
@@ -20,9 +23,11 @@ from engine_worker.kernels.operations import Kernels
 from engine_worker.models.decoder import Decoder
 from engine_worker.models.layout import Place, Slice, split_model
 from engine_worker.runtime.step_tables import StepTables, Tables
+from engine_worker.runtime.watchdog import Progress
 from engine_worker.sampling.sampler import Draw, Sample
 from engine_worker.scheduling.limits import CacheRoom
 from engine_worker.scheduling.step import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, Step
+from engine_worker.sockets import Host
 from engine_worker.trace import EventTraceRecorder, span
 
 logger = logging.getLogger(__name__)
@@ -32,11 +37,20 @@ class ShardRunner:
     """Every shard of a group must be given the same steps in the same order."""
 
     def __init__(
-        self, config: EngineConfig, place: Place, device: Device, recorder: EventTraceRecorder | None = None
+        self,
+        config: EngineConfig,
+        place: Place,
+        device: Device,
+        recorder: EventTraceRecorder | None = None,
+        hosts: Sequence[Host] = (),
     ) -> None:
         """Finds the model, and checks that its weights fit. No shard may `load` before all have done this."""
         self.place, self.device, self._recorder, self._cache_root = place, device, recorder, config.cache_root
+        self.hosts = hosts or [Host()] * (place.stages * place.ranks)  # by shard
+        self._neighbours = [shard for shard, host in enumerate(self.hosts) if host == self.hosts[place.index]]
         self._communicator: Communicator | None = None
+        self._steps = 0
+        self._thread_clock: int | None = None  # of the thread that is inside a step
         self.checkpoint = checkpoint = find_checkpoint(config)
         self._libraries = Libraries(config.cache_root, checkpoint.compiled)
         with loading("model discovery"):
@@ -47,17 +61,21 @@ class ShardRunner:
             models = [Decoder(checkpoint.model, part, kernels) for part in self._slices]
         self.model = models[place.index]
         with loading("weights"), device.in_use():
-            device.check_weights_fit(weight_bytes(self.model), sum(map(weight_bytes, models)))
+            device.check_weights_fit(weight_bytes(self.model), sum(weight_bytes(models[n]) for n in self._neighbours))
 
-    def join(self, meeting: str) -> None:
-        """`meeting` is what the leader's device gave. This may wait for the other shards."""
+    def invite(self) -> object:
+        """In a group of several shards, every one must `join` with the results of all."""
         with loading("library"), self.device.in_use():
-            self._communicator = self.device.join(meeting, self.place)
+            self._meeting = self.device.meet(self.place, self.hosts)
+        return self._meeting.invitation
 
-    def load(self, meeting: str | None = None) -> None:
+    def join(self, invitations: Sequence[object]) -> None:
+        """This may wait for the other shards."""
+        with loading("library"), self.device.in_use(), self._stepping():
+            self._communicator = self._meeting.join(invitations)
+
+    def load(self) -> None:
         model, device = self.model, self.device
-        if meeting:
-            self.join(meeting)
         with loading("library"), device.in_use():
             self._vm = relax.VirtualMachine(device.load_library(model, self._libraries).module, device.tvm_device)
             self._step = self._vm["step"]
@@ -76,11 +94,12 @@ class ShardRunner:
         itemsize = np.dtype(self.model.kernels.cache_dtype).itemsize
         sizes = [2 * len(p.layers) * len(p.kv_heads) * self.model.config.head_dim * itemsize for p in self._slices]
         with self.device.in_use():
-            return self.device.cache_room(sizes[self.place.index], sum(sizes))
+            return self.device.cache_room(sizes[self.place.index], sum(sizes[n] for n in self._neighbours))
 
     def allocate_cache(self, pages: int, context: int) -> None:
         model, device = self.model, self.device
         with loading("KV cache"), device.in_use():
+            device.forget_decodes()
             shape, dtype = (pages, *model.page_shape), model.kernels.cache_dtype
             self._caches = tvm_ffi.Array([device.allocate(shape, dtype) for _ in model.layers])
             self._rotations = tvm.runtime.tensor(model.rotations.table(context), device.tvm_device)
@@ -93,7 +112,7 @@ class ShardRunner:
 
     def run(self, step: Step, draws: list[Draw]) -> list[Sample | None]:
         """Only the leader has draws. A sample is None where the logits are not finite."""
-        with self.device.in_use():
+        with self.device.in_use(), self._stepping():
             logits, tables = self.compute(step, draws)
             if not draws:
                 return []
@@ -131,6 +150,20 @@ class ShardRunner:
         assert self._communicator is not None
         self._communicator.send(place.index - place.rank if place.is_last_stage else place.index + place.ranks, result)
         return [], tables
+
+    def progress(self) -> Progress | None:
+        """None between steps. Any thread may ask."""
+        if (clock := self._thread_clock) is None:
+            return None
+        return Progress(self._steps, self.device.work_done(clock), self.device.patience)
+
+    @contextmanager
+    def _stepping(self) -> Iterator[None]:
+        self._steps, self._thread_clock = self._steps + 1, time.pthread_getcpuclockid(threading.get_ident())
+        try:
+            yield
+        finally:
+            self._thread_clock = None
 
     def _choose_kernels(self) -> Kernels:
         """The fastest that a compiled folder has a library for, or else the fastest."""

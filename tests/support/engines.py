@@ -18,6 +18,9 @@ from engine_worker.runtime.executor import Executor, Follower
 from engine_worker.runtime.runner import ShardRunner
 
 _request_numbers = count()
+# Followers are forked from a process that has imported TVM once, and has run nothing.
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload(["engine_worker.engine", "pytest"])
 
 
 @dataclass
@@ -81,32 +84,41 @@ def cpu(config):
     return CpuDevice(threads=2)
 
 
-def _follow(config, place, open_device, meeting, leader):
-    runner = ShardRunner(config, place, open_device(config))
-    runner.load(meeting)
+def _follow(config, place, open_device, hosts, leader):
+    runner = ShardRunner(config, place, open_device(config), hosts=hosts)
+    leader.send(runner.invite())
+    runner.join(leader.recv())
+    runner.load()
     follower = Follower(runner)
     leader.send(follower.address)
     follower.run_forever()
 
 
 @contextmanager
-def group(model, stages=1, ranks=1, open_device=cpu, **settings):
+def group(model, stages=1, ranks=1, open_device=cpu, hosts=(), **settings):
     """Gives a function that makes an engine, with the limits it is passed, over shards in their own processes."""
     config = EngineConfig(model=str(model), pipeline_parallel_stages=stages, tensor_parallel_shards=ranks, **settings)
+    config = config.model_copy(update={"cache_dir": config.cache_root})  # a follower has an older environment
     places = [Place(stage, rank, stages, ranks) for stage in range(stages) for rank in range(ranks)]
     leader = next(place for place in places if place.is_leader)
-    runner = ShardRunner(config, leader, open_device(config))
-    meeting = runner.device.host_meeting() if len(places) > 1 else None
-    context, followers, pipes = multiprocessing.get_context("spawn"), [], []
+    runner = ShardRunner(config, leader, open_device(config), hosts=hosts)
+    followers, pipes = [], []
     try:
         for place in places:
             if place != leader:
-                ours, theirs = context.Pipe()
-                followers.append(context.Process(target=_follow, args=(config, place, open_device, meeting, theirs)))
+                ours, theirs = _processes.Pipe()
+                arguments = config, place, open_device, hosts, theirs
+                followers.append(_processes.Process(target=_follow, args=arguments))
                 followers[-1].start()
                 theirs.close()
                 pipes.append(ours)
-        runner.load(meeting)
+        if pipes:
+            invitations = [pipe.recv() for pipe in pipes]
+            invitations.insert(leader.index, runner.invite())
+            for pipe in pipes:
+                pipe.send(invitations)
+            runner.join(invitations)
+        runner.load()
         executor = Executor(runner, [pipe.recv() for pipe in pipes])
 
         def make_engine(**limits):

@@ -15,8 +15,8 @@ import tvm_ffi
 from tvm.tirx.script import builder as T
 
 from engine_worker.checkpoints.library import Library, compile_module
+from engine_worker.devices.collectives import CpuMeeting
 from engine_worker.devices.gpu import GpuDevice
-from engine_worker.devices.shared_memory import SharedMemory, SharedMemoryCommunicator
 from engine_worker.kernels.cpu import CPU
 from engine_worker.kernels.gpu import GPU
 from engine_worker.kernels.gpu.formats import Codes, Floats
@@ -128,9 +128,5 @@ class PoclDevice(GpuDevice):
     def load_library(self, model, libraries):
         return Library(build(model.export()), Path("pocl/library"))
 
-    def host_meeting(self):
-        self._memory = SharedMemory()
-        return self._memory.path
-
-    def join(self, meeting, place):
-        return SharedMemoryCommunicator(meeting, place)
+    def meet(self, place, hosts):
+        return CpuMeeting(place, hosts)

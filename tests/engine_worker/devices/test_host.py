@@ -1,6 +1,7 @@
 import pytest
 
-from engine_worker.devices.host import free_memory
+from engine_worker.devices.host import free_memory, interface_with
+from engine_worker.errors import Fixable
 
 V2 = {"memory.max": "1000", "memory.current": "700", "memory.stat": "anon 500\nactive_file 50\ninactive_file 150"}
 V1 = {"memory.limit_in_bytes": "1000", "memory.usage_in_bytes": "700", "memory.stat": "total_inactive_file 200"}
@@ -22,3 +23,9 @@ def test_the_tightest_cgroup_limits_free_memory(tmp_path, membership, folders):
         for name, content in files.items():
             (tmp_path / folder / name).write_text(content + "\n")
     assert free_memory(tmp_path / "cgroup", tmp_path) == 500
+
+
+def test_an_address_tells_its_interface():
+    assert interface_with("127.0.0.1") == "lo"
+    with pytest.raises(Fixable, match="NCCL_SOCKET_IFNAME"):
+        interface_with("192.0.2.1")

@@ -1,0 +1,66 @@
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from deployments.cluster.plan import assign_nodes, cpus_to_compute, cpus_to_drive_a_gpu, room_for, rounded_cpus
+
+
+@pytest.mark.parametrize(
+    ("nodes", "stages", "ranks", "expected"),
+    [
+        ([2], 1, 1, 2),
+        ([2], 1, 3, 0.66),
+        ([2], 2, 2, 0.5),
+        ([16], 3, 1, 5),
+        ([0, 16, 16], 2, 1, 16),
+        ([16, 12], 2, 1, 12),
+        ([16, 4], 2, 1, 8),
+        ([16, 16], 1, 2, 8),
+        ([16, 8], 3, 2, 4),
+        ([1, 1], 1, 2, 1),
+        ([0], 1, 2, 1),
+    ],
+)
+def test_shards_get_the_largest_equal_share(nodes, stages, ranks, expected):
+    assert cpus_to_compute([{"CPU": cpus} for cpus in nodes], stages, ranks) == expected
+
+
+@pytest.mark.parametrize(("wanted", "expected"), [(0.29, 0.29), (2.5, 2), (0.001, 0.01)])
+def test_shares_are_whole_cpus_or_a_fraction_of_one(wanted, expected):
+    assert rounded_cpus(wanted) == expected
+
+
+def test_no_gpu_goes_unused_for_want_of_a_cpu():
+    assert cpus_to_drive_a_gpu([{"CPU": 48, "GPU": 4}, {"CPU": 0.5}]) == 1
+    assert cpus_to_drive_a_gpu([{"CPU": 48, "GPU": 4}, {"CPU": 2, "GPU": 8}]) == 0.25
+    assert room_for({"CPU": 0.25, "GPU": 1}, {"CPU": 2, "GPU": 3}) == 3
+    assert room_for({"CPU": 0.25, "GPU": 1}, {"CPU": 2}) == 0
+
+
+@pytest.mark.parametrize(
+    ("room", "stages", "ranks", "expected"),
+    [
+        ({"a": 2, "b": 4}, 2, 2, "bbbb"),
+        ({"a": 3, "b": 3}, 2, 2, "aabb"),
+        ({"a": 1, "b": 3}, 2, 2, "bbab"),
+        ({"a": 1, "b": 2, "c": 2}, 1, 4, "bbcc"),
+        ({"a": 1, "b": 2}, 2, 2, None),
+    ],
+)
+def test_stages_stay_whole_where_they_fit(room, stages, ranks, expected):
+    assert assign_nodes(room, stages, ranks) == (expected and list(expected))
+
+
+@given(st.lists(st.integers(1, 20), min_size=1, max_size=5), st.integers(1, 4), st.integers(1, 4), st.integers(1, 4))
+def test_every_replica_finds_its_share(sizes, replicas, stages, ranks):
+    nodes = {str(number): {"CPU": cpus} for number, cpus in enumerate(sizes)}
+    bundle = {"CPU": cpus_to_compute(nodes.values(), replicas * stages, ranks)}
+    room = Counter({name: room_for(bundle, node) for name, node in nodes.items()})
+    for _ in range(replicas):
+        plan = assign_nodes(room, stages, ranks)
+        whole = sum(len(set(plan[stage * ranks : (stage + 1) * ranks])) == 1 for stage in range(stages))
+        assert whole == min(stages, sum(count // ranks for count in room.values()))
+        room.subtract(plan)
+        assert min(room.values()) >= 0
