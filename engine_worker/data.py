@@ -29,6 +29,9 @@ class Request:
     inputs: Sequence[Data]
     generation_config: GenerationConfig = field(default_factory=GenerationConfig)
     continues_prompt: bool = True  # otherwise the answer is a text of its own, as in a chat
+    # To go on from where another engine stopped: each choice's tokens so far, and the prompt logprobs already given.
+    produced: Sequence[Sequence[int]] = ()
+    scored: int = 0
 
 
 @dataclass
@@ -46,6 +49,8 @@ class SingleRequestStreamOutput:
     ends_with_stop_token: bool = False  # which is no part of the text
     # On the first choice, before its own tokens: one for each token of the prompt but the first.
     prompt_logprob_json_strs: list[str] = field(default_factory=list)
+    position: int | None = None  # of the first token given or scored here, counted from the start of the prompt
+    cached_tokens: int | None = None  # in the first choice's first output: what the usage will say
 
 
 @dataclass
@@ -79,6 +84,15 @@ def check_tokens(tokens: Collection[int], vocab_size: int, param: str) -> None:
     for token in (min(tokens, default=0), max(tokens, default=0)):
         if not 0 <= token < vocab_size:
             raise RequestError(f"Token id {token} is outside the vocabulary, 0 to {vocab_size - 1}.", param)
+
+
+def check_progress(request: Request, prompt_tokens: int, vocab_size: int) -> None:
+    if len(request.produced) not in (0, request.generation_config.n):
+        raise RequestError("produced must have one list of tokens for each choice.", "produced")
+    for tokens in request.produced:
+        check_tokens(tokens, vocab_size, "produced")
+    if not 0 <= request.scored < prompt_tokens:
+        raise RequestError(f"scored must be from 0 to {prompt_tokens - 1}.", "scored")
 
 
 def context_exceeded(context: int, prompt_tokens: str, param: str) -> RequestError:

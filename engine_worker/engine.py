@@ -18,6 +18,7 @@ from engine_worker.data import (
     RequestStreamOutput,
     SingleRequestStreamOutput,
     TextData,
+    check_progress,
     check_prompt,
     check_tokens,
 )
@@ -125,6 +126,7 @@ class Engine:
         context = self._limits.max_single_sequence_length
         check_prompt(prompt, self._vocab_size, context)
         check_tokens(config.logit_bias, self._vocab_size, "logit_bias")
+        check_progress(request, len(prompt), self._vocab_size)
         return Generation(request, prompt, self._stop_tokens(config), context, self._tokenizer, grammar)
 
     def start(self, generation: Generation) -> None:
@@ -132,6 +134,8 @@ class Engine:
         for sequence in generation.sequences:
             self._scheduler.add(sequence)
         mark(self._recorder, generation.request_id, "request added to engine")
+        if generation.already_ended:
+            self.request_stream_callback(self._settle(generation, generation.already_ended))
 
     def abort_request(self, request_id: str) -> None:
         """Does nothing if the request has ended."""

@@ -8,6 +8,7 @@ import msgspec
 
 from engine_worker.data import Request, SingleRequestStreamOutput
 from engine_worker.detokenizer import Detokenizer
+from engine_worker.errors import RequestError
 from engine_worker.metrics import RequestMetrics
 from engine_worker.sampling.grammar import Grammar
 from engine_worker.sampling.sampler import Draw, Sample, uniform
@@ -28,7 +29,8 @@ class Generation:
     ) -> None:
         self.request_id, self._config = request.id, (config := request.generation_config)
         self.sequences = [Sequence(request.id, choice, list(prompt), len(prompt)) for choice in range(config.n)]
-        self.sequences[0].unscored = len(prompt) - 1 if config.prompt_logprobs else 0
+        if config.prompt_logprobs and not (request.produced and request.produced[0]):
+            self.sequences[0].unscored = len(prompt) - 1 - request.scored
         self.metrics = RequestMetrics(len(prompt), choices=config.n)
         self._stop_tokens = stop_tokens
         self._max_length = context if config.max_tokens is None else min(context, len(prompt) + config.max_tokens)
@@ -42,6 +44,8 @@ class Generation:
             for choice in range(config.n)
             if config.stop_strs
         }
+        self._cached_tokens: int | None = None
+        self.already_ended = self._replay(request)
 
     @property
     def unfinished(self) -> list[Sequence]:
@@ -68,37 +72,56 @@ class Generation:
         """Takes the result of the sequence's next draw, and adds it to `output`."""
         if output.error:
             return
+        if output.position is None:
+            output.position = sequence.first_wanted + 1
+        if self._cached_tokens is None and sequence.choice == 0:
+            self._cached_tokens = output.cached_tokens = min(sequence.reused or 0, sequence.prompt_length)
         if sample is None:
             output.error = f"The model gave logits that are not finite for position {sequence.first_wanted + 1}."
         elif sequence.unscored:
             sequence.unscored -= 1
             output.prompt_logprob_json_strs.append(msgspec.json.encode(sample).decode())
+        elif len(sequence.tokens) == self._max_length:
+            output.finish_reason = "length"
         else:
-            if len(sequence.tokens) < self._max_length:
-                self._append(sequence, sample, output)
-            if output.finish_reason is None and len(sequence.tokens) == self._max_length:
-                output.finish_reason = "length"
+            self.metrics.count_token(time.monotonic())
+            output.delta_token_ids.append(sample.token_id)
+            if self._config.logprobs:
+                output.delta_logprob_json_strs = [msgspec.json.encode(sample).decode()]
+            self._append(sequence, sample.token_id, output)
 
     def usage(self) -> SingleRequestStreamOutput:
         metrics = self.metrics
+        completion_tokens = sum(len(sequence.tokens) - sequence.prompt_length for sequence in self.sequences)
         usage = {
             "prompt_tokens": metrics.prompt_tokens,
-            "completion_tokens": metrics.completion_tokens,
-            "total_tokens": metrics.prompt_tokens + metrics.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self.sequences[0].reused or 0},
+            "completion_tokens": completion_tokens,
+            "total_tokens": metrics.prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens or 0},
             "extra": metrics.report(),
         }
         return SingleRequestStreamOutput(request_final_usage_json_str=json.dumps(usage))
 
-    def _append(self, sequence: Sequence, sample: Sample, output: SingleRequestStreamOutput) -> None:
-        token, steering, text = sample.token_id, self._steering.get(sequence.choice), self._texts.get(sequence.choice)
+    def _replay(self, request: Request) -> dict[int, SingleRequestStreamOutput]:
+        """Takes the produced tokens as if they had been drawn here. Gives the endings that they hold, by choice."""
+        endings = {}
+        for sequence, tokens in zip(self.sequences, request.produced, strict=False):
+            output = SingleRequestStreamOutput()
+            for token in tokens:
+                if output.finish_reason or len(sequence.tokens) == self._max_length:
+                    raise RequestError(f"The tokens of choice {sequence.choice} go on past its end.", "produced")
+                self._append(sequence, token, output)
+                if output.error:
+                    raise RequestError(output.error, "produced")
+            if output.finish_reason:
+                endings[sequence.choice] = SingleRequestStreamOutput(finish_reason=output.finish_reason)
+        return endings
+
+    def _append(self, sequence: Sequence, token: int, output: SingleRequestStreamOutput) -> None:
+        """Says in `output` whether the token ends the choice."""
+        steering, text = self._steering.get(sequence.choice), self._texts.get(sequence.choice)
         grammar = steering.grammar if steering else None
         sequence.tokens.append(token)
-        self.metrics.count_token(time.monotonic())
-        output.delta_token_ids.append(token)
-        if self._config.logprobs:
-            output.delta_logprob_json_strs = [msgspec.json.encode(sample).decode()]
-
         if token in self._stop_tokens and (grammar is None or grammar.may_end):
             output.finish_reason, output.ends_with_stop_token = "stop", True
             return
@@ -110,3 +133,5 @@ class Generation:
             output.error, output.grammar_failed = f"The grammar cannot be enforced: {grammar.fault}", True
         elif (grammar and grammar.has_ended) or (text and text.stopped):
             output.finish_reason = "stop"
+        elif len(sequence.tokens) == self._max_length:
+            output.finish_reason = "length"

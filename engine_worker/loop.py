@@ -47,8 +47,8 @@ class EngineLoop:
             # Whatever can fail comes before the engine has the request: its outputs must have somewhere to go.
             generation = engine.prepare(request, grammar)
             on_accepted()
-            engine.start(generation)
             self._finished[request.id] = finished
+            engine.start(generation)
 
         try:
             await asyncio.wrap_future(self.call(add))

@@ -2,6 +2,7 @@ import asyncio
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import tvm
@@ -87,6 +88,37 @@ def test_an_answer_ends_where_the_cache_does(engine):
 def test_a_bad_request_is_refused_and_leaves_nothing(engine, prompt, message):
     with pytest.raises(RequestError, match=message):
         engine.add_request(engines.request(prompt))
+    assert engine.empty()
+
+
+def test_a_request_goes_on_from_what_each_choice_has_produced(engine, outputs):
+    request = engines.request([1, 2, 3], n=3, temperature=1, seed=1, frequency_penalty=1)
+    (whole,) = engines.generate(engine, request)
+    cuts = [0, 3, 8]
+    produced = [choice.tokens[:cut] for choice, cut in zip(whole, cuts, strict=True)]
+    (rest,) = engines.generate(engine, replace(request, produced=produced))
+    assert rest == [
+        replace(choice, tokens=choice.tokens[cut:], logprobs=choice.logprobs[cut:])
+        for choice, cut in zip(whole, cuts, strict=True)
+    ]
+    engine.request_stream_callback = outputs.extend
+    engine.add_request(replace(request, produced=[choice.tokens for choice in whole]))
+    assert engine.empty() and json.loads(outputs[-1].outputs[0].request_final_usage_json_str)["total_tokens"] == 27
+
+
+@pytest.mark.parametrize(
+    ("options", "progress", "message"),
+    [
+        ({}, {"produced": [[1], [2]]}, "one list of tokens for each choice"),
+        ({}, {"produced": [[300]]}, "outside the vocabulary"),
+        ({"max_tokens": 1}, {"produced": [[1, 2]]}, "past its end"),
+        ({"grammar": 'start: "ab"'}, {"produced": [[ord("b")]]}, "grammar"),
+        ({"prompt_logprobs": True}, {"scored": 3}, "from 0 to 2"),
+    ],
+)
+def test_progress_that_the_request_cannot_have_made_is_refused(engine, options, progress, message):
+    with pytest.raises(RequestError, match=message):
+        engine.add_request(replace(engines.request([1, 2, 3], **options), **progress))
     assert engine.empty()
 
 
