@@ -1,10 +1,13 @@
 """The settings that shape the HTTP API."""
 
+import os
 from pathlib import Path
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, field_validator
 
 from deployments.openai.chat_template import compile_template
+
+KEY_VARIABLE = "SHARDSERVE_API_KEY"
 
 
 class ApiSettings(BaseModel):
@@ -16,6 +19,18 @@ class ApiSettings(BaseModel):
     allow_methods: list[str] = Field(default=["*"], description="HTTP methods that those pages may use.")
     allow_headers: list[str] = Field(default=["*"], description="Headers that those pages may send.")
     allow_credentials: bool = Field(default=False, description="Let those pages send cookies.")
+    api_key: str | None = Field(
+        default=None, min_length=1, repr=False, description=f"Guards every route but /health. Or set {KEY_VARIABLE}."
+    )
+    max_queued_requests: NonNegativeInt = Field(
+        default=256, description="Requests that may wait, beyond those that the engines can run. More get 429."
+    )
+    ingress_replicas: PositiveInt = Field(default=1, description="Processes that answer HTTP.")
+
+    def required_key(self) -> str | None:
+        if (key := self.api_key or os.environ.get(KEY_VARIABLE)) == "":  # as from a secret that failed to load
+            raise ValueError(f"{KEY_VARIABLE} is empty; give it a key, or unset it to serve without one")
+        return key
 
     @field_validator("chat_template")
     @classmethod

@@ -5,13 +5,24 @@ from typing import Any
 from pydantic import ValidationError
 from ray import serve
 
-from deployments.cluster.group import EngineGroup
 from deployments.ingress.ingress import Ingress
+from deployments.routing.replica import RoutedGroup
 from deployments.settings import ServeSettings
 from engine_worker.errors import describe
 
-# The engine has its own queue. Serve's default, 5, would keep requests out of its batches.
-MAX_ONGOING_REQUESTS = 4096
+# The ingress bounds the queue. Serve's own bound, 5, would keep requests out of batches and health checks waiting.
+MAX_ONGOING_REQUESTS = 100_000
+# An ingress that is being replaced keeps its streams, which move to new groups if they outlast the old ones.
+INGRESS_DRAIN_S = 3600
+
+_SHARED_OPTIONS: dict[str, Any] = {
+    # No CPU, so the shards can have them all. On the head node, so that the loss of a worker node takes only shards.
+    "ray_actor_options": {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}},
+    "max_ongoing_requests": MAX_ONGOING_REQUESTS,
+    "max_constructor_retry_count": 1,
+    "graceful_shutdown_wait_loop_s": 0.2,
+    "logging_config": {"enable_access_log": False},
+}
 
 
 def build(args: dict[str, Any]) -> serve.Application:
@@ -20,14 +31,28 @@ def build(args: dict[str, Any]) -> serve.Application:
         settings = ServeSettings.model_validate(args).pinned()
     except ValidationError as error:
         raise ValueError(describe(error)) from None
+    groups = [_groups(own, number) for number, own in enumerate(settings.each_model(), start=1)]
+    ingress = serve.deployment(
+        serve.ingress()(Ingress),
+        num_replicas=settings.ingress_replicas,
+        max_surge_percent=100,  # the old one answers until the new one can
+        graceful_shutdown_timeout_s=INGRESS_DRAIN_S,
+        **_SHARED_OPTIONS,
+    )
+    return ingress.bind(settings.model_copy(update={"api_key": settings.required_key()}), *groups)
 
-    # Neither reserves a CPU, so the shards can have them all.
-    options: dict[str, Any] = {
-        "ray_actor_options": {"num_cpus": 0},
-        "max_ongoing_requests": MAX_ONGOING_REQUESTS,
-        "max_constructor_retry_count": 1,
-        "graceful_shutdown_wait_loop_s": 0.2,
-        "logging_config": {"enable_access_log": False},
-    }
-    engines = serve.deployment(EngineGroup, **options).bind(settings)
-    return serve.deployment(serve.ingress()(Ingress), **options).bind(settings, engines)
+
+def _groups(settings: ServeSettings, number: int) -> serve.Application:
+    fewest, most = settings.replica_range
+    target = min(settings.target_ongoing_requests, settings.sequences)
+    scaling = {"min_replicas": fewest, "max_replicas": most, "target_ongoing_requests": target}
+    size: dict[str, Any] = {"num_replicas": most} if fewest == most else {"autoscaling_config": scaling}
+    return serve.deployment(
+        RoutedGroup,
+        name="EngineGroup" if number == 1 else f"EngineGroup{number}",
+        request_router_config={"request_router_class": "deployments.routing.router:EngineRouter"},
+        graceful_shutdown_timeout_s=settings.grace_period_s,
+        health_check_period_s=1,  # Serve learns that a group has exited only from this
+        health_check_timeout_s=10,
+        **_SHARED_OPTIONS | size,
+    ).bind(settings)

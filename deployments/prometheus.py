@@ -16,15 +16,24 @@ class Metrics:
         return self.metrics[name]
 
     def prometheus_text(self) -> str:
+        return LabelledMetrics([({}, self.metrics)]).prometheus_text()
+
+
+@dataclass
+class LabelledMetrics:
+    reports: list[tuple[dict[str, str], dict[str, Any]]]  # each with the labels of its source
+
+    def prometheus_text(self) -> str:
         return generate_latest(self).decode()
 
     def collect(self) -> list[Metric]:
         """Untyped, because the library would add `_total` to the name of a counter."""
         families: dict[str, Metric] = {}
-        for key, value in _flattened(self.metrics, ""):
-            name, _, labels = key.partition("{")
-            family = families.setdefault(name, Metric(name, name.replace("_", " "), "unknown"))
-            family.add_sample(name, dict(re.findall(r"(\w+)=(\w+)", labels)), value)
+        for source, report in self.reports:
+            for key, value in _flattened(report, ""):
+                name, _, labels = key.partition("{")
+                family = families.setdefault(name, Metric(name, name.replace("_", " "), "unknown"))
+                family.add_sample(name, source | dict(re.findall(r"(\w+)=(\w+)", labels)), value)
         return list(families.values())
 
 

@@ -1,5 +1,6 @@
 """What `shardserve serve` does: deploy the application, and take it down again on a signal."""
 
+import asyncio
 import json
 import logging
 import os
@@ -9,9 +10,11 @@ import signal
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from urllib.request import ProxyHandler, build_opener
 
+from deployments.api_settings import KEY_VARIABLE
+from deployments.janitor import nothing_left_behind
 from deployments.private_ray import private_cluster, running_cluster
 from deployments.settings import ServeSettings
 
@@ -19,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 APP_NAME = "shardserve"
 PROXY_TIMEOUT_S = 30
+DRAIN_MARGIN_S = 5
+DELETE_TIMEOUT_S = 15
 
 
 class StartupError(RuntimeError):
@@ -28,11 +33,11 @@ class StartupError(RuntimeError):
 def serve_until_signalled(settings: ServeSettings, host: str, port: int) -> None:
     """Leaves by KeyboardInterrupt, whichever signal came, or by an error."""
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    address = running_cluster()
+    settings, address = settings.model_copy(update={"api_key": settings.required_key()}), running_cluster()
     if address is None:
         _check_port_is_free(host, port)
         settings = _with_gpus_from_the_named_one(settings)
-    with _joined_cluster(address) if address else private_cluster() as dashboard:
+    with _joined_cluster(address) if address else _own_cluster() as dashboard:
         _interrupt_on_signals()  # only now, because connecting to Ray sets a handler of its own
         with _deployed(settings, host, port):
             _wait_for_proxy(url)
@@ -45,11 +50,14 @@ def _with_gpus_from_the_named_one(settings: ServeSettings) -> ServeSettings:
     """For cuda:N, shows the Ray that is about to start only GPU N and those that further shards need after it."""
     if ":" not in settings.device:
         return settings
-    first, shards = int(settings.device[5:]), settings.shards
+    first = int(settings.device[5:])
+    models = settings.each_model()
+    shards = sum(each.shards * each.replica_range[1] for each in models)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = visible.split(",") if visible is not None else [str(number) for number in range(first + shards)]
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(names[first : first + shards])
-    return settings.model_copy(update={"device": "cuda"})
+    others = [own | {"device": "cuda"} if own["device"] == settings.device else own for own in settings.other_models]
+    return settings.model_copy(update={"device": "cuda", "other_models": others})
 
 
 def _interrupt_on_signals() -> None:
@@ -78,10 +86,32 @@ def _deployed(settings: ServeSettings, host: str, port: int) -> Iterator[None]:
         except RuntimeError as error:
             deployments = serve.status().applications[APP_NAME].deployments.values()
             raise StartupError(_root_cause([each.message for each in deployments]) or str(error)) from error
-        yield
+        try:
+            yield
+        finally:
+            logger.info("Stopping. Running requests have %g s to finish.", settings.grace_period_s)
+            asyncio.run(_drain(settings.grace_period_s + DRAIN_MARGIN_S))
     finally:
-        logger.info("Stopping")
-        serve.delete(APP_NAME)  # lets running requests finish first
+        # Serve would wait long for a client that has stopped reading or writing.
+        serve.delete(APP_NAME, _blocking=False)
+        deadline = time.monotonic() + DELETE_TIMEOUT_S
+        while APP_NAME in serve.status().applications and time.monotonic() < deadline:
+            time.sleep(0.1)
+
+
+async def _drain(timeout_s: float) -> None:
+    from ray import serve
+    from ray.serve.exceptions import RayServeException
+
+    with suppress(RayServeException, TimeoutError):  # an ingress that is lost has nothing to drain
+        async with asyncio.timeout(timeout_s):
+            await serve.get_app_handle(APP_NAME).broadcast("drain").results_async(return_exceptions=True)
+
+
+@contextmanager
+def _own_cluster() -> Iterator[str | None]:
+    with nothing_left_behind(), private_cluster() as dashboard:
+        yield dashboard
 
 
 @contextmanager
@@ -118,7 +148,7 @@ def _wait_for_proxy(url: str) -> None:
     direct, deadline = build_opener(ProxyHandler({})), time.monotonic() + PROXY_TIMEOUT_S
     while True:
         try:
-            direct.open(f"{url}/v1/models", timeout=PROXY_TIMEOUT_S).close()
+            direct.open(f"{url}/health", timeout=PROXY_TIMEOUT_S).close()
             return
         except OSError as error:
             if time.monotonic() > deadline:
@@ -127,11 +157,12 @@ def _wait_for_proxy(url: str) -> None:
 
 
 def _greeting(settings: ServeSettings, url: str, dashboard: str | None) -> str:
-    name = settings.served_model_name
-    sample = {"model": name, "messages": [{"role": "user", "content": "Hello!"}]}
+    names = [str(each.served_model_name) for each in settings.each_model()]
+    key = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if settings.api_key else ""
+    sample = {"model": names[0], "messages": [{"role": "user", "content": "Hello!"}]}
     lines = [
-        f"\nServing {name} at {url}/v1\n",
-        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' \\",
+        f"\nServing {', '.join(names)} at {url}/v1\n",
+        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\",
         f"    -d {shlex.quote(json.dumps(sample))}\n",
     ]
     if dashboard:

@@ -14,7 +14,7 @@ LARGEST_TIMED_BATCH = 64
 class RequestMetrics:
     prompt_tokens: int
     choices: int
-    completion_tokens: int = 0
+    completion_tokens: int = 0  # drawn by this engine, so without those that a request came with
     prefill_tokens: int = 0  # computed, so without cache hits and with what preemption repeats
     decode_tokens: int = 0
     added_at: float = field(default_factory=time.monotonic)
@@ -94,3 +94,12 @@ class EngineMetrics:
             "draft_time_by_batch_size": {},
             "verify_time_by_batch_size": {},
         }
+
+
+def added_up(reports: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """Several engines' reports as one. What cannot be added stays under `replicas`."""
+    first, *others = reports.values()
+    if not others:
+        return first
+    counts = [name for name, value in first.items() if not (isinstance(value, dict) or name.endswith("_per_s"))]
+    return {name: sum(report[name] for report in reports.values()) for name in counts} | {"replicas": reports}

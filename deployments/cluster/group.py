@@ -16,7 +16,7 @@ from deployments.cluster.placement import Placement, choose_device, reserve
 from deployments.cluster.shard import Shard
 from deployments.deltas import ReturnAddress
 from deployments.logs import show_logs
-from deployments.openai.relay import EngineInfo
+from deployments.openai.engine_link import EngineInfo
 from deployments.settings import ServeSettings
 from engine_worker.data import Request
 from engine_worker.errors import LoadError

@@ -1,10 +1,12 @@
 """An engine of one shard, on a thread of this process."""
 
 import asyncio
+import json
 import threading
 from typing import Any
 
-from deployments.openai.relay import EngineInfo
+from deployments.openai.body import Json
+from deployments.openai.engine_link import EngineInfo, EngineProfile, Route
 from engine_worker.config import EngineConfig
 from engine_worker.data import Request, RequestStreamCallback
 from engine_worker.engine import Engine
@@ -22,14 +24,14 @@ class LocalLink:
         self._thread = threading.Thread(target=self._loop.run, name="steps", daemon=True)
         self._thread.start()
 
-    async def describe(self) -> EngineInfo:
-        return self.info
+    async def describe(self) -> EngineProfile:
+        return self.info.profile
 
-    async def generate(self, request: Request) -> None:
+    async def generate(self, request: Request, route: Route) -> None:
         await self._loop.generate(request)
 
-    async def json_metrics(self) -> str:
-        return await asyncio.wrap_future(self._loop.call(Engine.json_metrics))
+    async def metrics(self) -> dict[str, Json]:
+        return {"only": json.loads(await asyncio.wrap_future(self._loop.call(Engine.json_metrics)))}
 
     async def reset(self) -> None:
         await asyncio.wrap_future(self._loop.call(Engine.reset))

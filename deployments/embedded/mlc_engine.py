@@ -18,7 +18,7 @@ from pydantic import BaseModel
 from deployments.embedded.runtime import Runtime
 from deployments.logs import show_logs
 from deployments.openai.body import Json
-from deployments.openai.relay import Job
+from deployments.openai.job import Job
 from deployments.openai.reply_types import ChatCompletion, ChatCompletionChunk, Completion
 from deployments.openai.requests import ChatRequest, CompletionRequest
 from deployments.openai.service import RequestKind

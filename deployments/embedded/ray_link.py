@@ -5,6 +5,7 @@ A child process talks to Ray, which would otherwise change this one's environmen
 
 import asyncio
 import itertools
+import json
 import multiprocessing
 import subprocess
 import sys
@@ -13,7 +14,8 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import Any
 
-from deployments.openai.relay import EngineInfo, EngineLostError
+from deployments.openai.body import Json
+from deployments.openai.engine_link import EngineInfo, EngineLostError, EngineProfile, Route
 from deployments.settings import ServeSettings
 from engine_worker.data import Request, RequestStreamCallback
 
@@ -40,14 +42,14 @@ class RayLink:
             self.close()
             raise
 
-    async def describe(self) -> EngineInfo:
-        return self.info
+    async def describe(self) -> EngineProfile:
+        return self.info.profile
 
-    async def generate(self, request: Request) -> None:
+    async def generate(self, request: Request, route: Route) -> None:
         await asyncio.wrap_future(self._call("generate", request))
 
-    async def json_metrics(self) -> str:
-        return await asyncio.wrap_future(self._call("json_metrics"))
+    async def metrics(self) -> dict[str, Json]:
+        return {"only": json.loads(await asyncio.wrap_future(self._call("json_metrics")))}
 
     async def reset(self) -> None:
         await asyncio.wrap_future(self._call("reset"))

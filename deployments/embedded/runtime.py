@@ -1,11 +1,10 @@
 """A `Service` and its engine, on an event loop of their own, for callers on any thread or loop."""
 
 import asyncio
-import json
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
-from contextlib import aclosing
+from contextlib import aclosing, contextmanager
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -15,7 +14,7 @@ from deployments.embedded.local_link import LocalLink
 from deployments.embedded.ray_link import RayLink
 from deployments.ingress.trace_merge import merge_traces
 from deployments.openai.body import Json
-from deployments.openai.relay import Job
+from deployments.openai.job import Job
 from deployments.openai.served_model import ServedModel
 from deployments.openai.service import RequestKind, Service
 from deployments.prometheus import Metrics
@@ -36,7 +35,9 @@ class Runtime:
         self._recorder = EventTraceRecorder() if enable_tracing else None
         model = ServedModel(find_checkpoint(config))
         self.link = self._open_link(config, device)
-        self.service = Service(model, config.model, self.link, self._recorder, shows_timings=True)
+        # Nothing replaces this engine, so there is nothing to wait for if it stops.
+        self.service = Service(model, config.model, self.link, self._recorder, shows_timings=True, engine_wait_s=0)
+        self._readers: set[asyncio.Task[Any]] = set()
         self._jobs: WeakValueDictionary[str, Job] = WeakValueDictionary()
         self._loop, self._closing = asyncio.new_event_loop(), asyncio.Event()
         self._thread = threading.Thread(target=self._run_loop, name="requests", daemon=True)
@@ -57,26 +58,22 @@ class Runtime:
         return job
 
     async def whole(self, job: Job) -> Json:
-        try:
+        with self._reading(job):
             return await self.service.whole(job)
-        finally:
-            self._forget(job)
 
     async def stream(self, job: Job, emit: Callable[[Json], object]) -> None:
-        try:
+        with self._reading(job):
             async with aclosing(self.service.stream(job)) as steps:
                 async for chunks in steps:
                     for chunk in chunks:
                         emit(chunk)
-        finally:
-            self._forget(job)
 
     async def abort(self, request_id: str) -> None:
         if job := self._jobs.pop(request_id, None):
             job.abort()
 
     async def metrics(self) -> Metrics:
-        return Metrics(json.loads(await self.link.json_metrics()))
+        return Metrics(await self.service.metrics())
 
     async def dump_event_trace(self) -> str:
         if self._recorder is None:
@@ -108,7 +105,16 @@ class Runtime:
     async def _abort_all(self) -> None:
         for request_id in list(self._jobs):
             await self.abort(request_id)
+        await asyncio.gather(*self._readers, return_exceptions=True)
 
-    def _forget(self, job: Job) -> None:
-        if self._jobs.get(job.reply.id) is job:
-            del self._jobs[job.reply.id]
+    @contextmanager
+    def _reading(self, job: Job) -> Iterator[None]:
+        reader = asyncio.current_task()
+        assert reader is not None
+        self._readers.add(reader)
+        try:
+            yield
+        finally:
+            self._readers.remove(reader)
+            if self._jobs.get(job.reply.id) is job:
+                del self._jobs[job.reply.id]

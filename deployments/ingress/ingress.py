@@ -2,18 +2,23 @@
 
 import asyncio
 from collections import Counter
+from typing import NoReturn
 
+import ray
 from fastapi import FastAPI, HTTPException, Response
 from ray.serve.handle import DeploymentHandle
 
 from deployments.cluster.directory import ask_shards
+from deployments.deltas import DeltaReceiver
+from deployments.ingress.admission import Admission
+from deployments.ingress.catalog import Catalog, Offer
 from deployments.ingress.openai_routes import openai_app
 from deployments.ingress.responses import json_response
-from deployments.ingress.serve_link import ServeLink
 from deployments.ingress.trace_merge import merge_traces
 from deployments.logs import show_logs
 from deployments.openai.served_model import ServedModel
 from deployments.openai.service import Service
+from deployments.routing.serve_link import ServeLink
 from deployments.settings import ServeSettings
 from engine_worker.checkpoints.source import find_checkpoint
 from engine_worker.errors import RequestError
@@ -24,17 +29,17 @@ TRACE_TIMEOUT_S = 15
 
 
 class Ingress:
-    async def __init__(self, settings: ServeSettings, engines: DeploymentHandle) -> None:  # type: ignore[misc]
+    async def __init__(self, settings: ServeSettings, *groups: DeploymentHandle) -> None:  # type: ignore[misc]
+        """Takes a handle for each model."""
         show_logs()
-        self._settings, self._engines, self._link = settings, engines, ServeLink(engines)
-        self._recorder = EventTraceRecorder() if settings.enable_tracing else None
-        model = ServedModel(find_checkpoint(settings), settings.chat_template)
-        name = settings.served_model_name or settings.model
-        self._service = Service(model, name, self._link, self._recorder, shows_timings=settings.enable_debug)
-        self._listening = asyncio.create_task(self._link.pass_on_outputs(self._service.relay.deliver))
+        self._settings, self._recorder = settings, EventTraceRecorder() if settings.enable_tracing else None
+        receiver = DeltaReceiver(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address())
+        self._links = [ServeLink(*each, receiver.address) for each in zip(settings.each_model(), groups, strict=True)]
+        self._catalog = Catalog([self._offer(link) for link in self._links])
+        self._listening = asyncio.create_task(self._pass_on_outputs(receiver))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        app = openai_app(self._service, self._link, self._settings)
+        app = openai_app(self._catalog, self._settings)
         app.get("/health")(self.health)
         app.get("/debug/workers")(self.workers)
         app.post("/debug/dump_event_trace")(self.dump_event_trace)
@@ -43,11 +48,17 @@ class Ingress:
             app.post("/debug/cuda_profiler_{action}")(self.cuda_profiler)
         return app
 
+    async def drain(self) -> None:
+        """For `shardserve serve` to call before it deletes the application. Serve would cut streams without a word."""
+        await asyncio.gather(*(offer.admission.drain(self._settings.grace_period_s) for offer in self._catalog))
+
     async def health(self) -> Response:
-        replicas = await ask_shards("replica_if_serving", STATUS_TIMEOUT_S)
-        serving = Counter(filter(None, replicas.values()))
-        if self._settings.shards not in serving.values():
-            raise HTTPException(503, "No engine has all its shards ready.")
+        if not all(offer.admission.is_open for offer in self._catalog):
+            raise HTTPException(503, "The server is shutting down.")
+        for link in self._links:
+            replicas = await link.ask_shards("replica_if_serving", STATUS_TIMEOUT_S)
+            if link.settings.shards not in Counter(filter(None, replicas.values())).values():
+                raise HTTPException(503, "A model has no engine with all its shards ready.")
         return json_response({"status": "ok"})
 
     async def workers(self) -> Response:
@@ -64,7 +75,7 @@ class Ingress:
         )
 
     async def reset_engine(self) -> Response:
-        return json_response(await self._engines.reset.remote())
+        return await self._call_every_group("reset")
 
     async def cuda_profiler(self, action: str) -> Response:
         if action not in ("start", "stop"):
@@ -73,5 +84,22 @@ class Ingress:
             shard and shard["device"] == "cpu" for shard in (await ask_shards("describe", STATUS_TIMEOUT_S)).values()
         ):
             raise RequestError("The shards are not on GPUs.")
-        await self._engines.debug_call_func_on_all_workers.remote(f"shardserve.cuda_profiler_{action}")
+        return await self._call_every_group("debug_call_func_on_all_workers", f"shardserve.cuda_profiler_{action}")
+
+    def _offer(self, link: ServeLink) -> Offer:
+        own = link.settings
+        model, name = ServedModel(find_checkpoint(own), own.chat_template), own.served_model_name or own.model
+        service = Service(model, name, link, self._recorder, own.enable_debug, own.engine_wait_s)
+        return Offer(service, Admission(own, lambda: own.sequences * link.engines))
+
+    async def _pass_on_outputs(self, receiver: DeltaReceiver) -> NoReturn:
+        relays = [offer.service.relay for offer in self._catalog]
+        while True:
+            outputs = await receiver.receive()
+            for relay in relays:
+                relay.deliver(outputs)
+
+    async def _call_every_group(self, method: str, *arguments: str) -> Response:
+        for link in self._links:
+            await link.groups.broadcast(method, *arguments).results_async()
         return json_response(None)

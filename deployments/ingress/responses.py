@@ -1,28 +1,29 @@
-"""HTTP plumbing: reading bodies, and writing JSON, event streams and errors."""
+"""HTTP plumbing: reading bodies, and writing JSON and errors."""
 
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing
+from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 import msgspec
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
+from deployments.ingress.catalog import UnknownModelError
 from deployments.openai.answer import GenerationError
 from deployments.openai.body import Json
-from deployments.openai.relay import EngineLostError
-from deployments.openai.replies import Reply, error_object
+from deployments.openai.engine_link import EngineLostError
+from deployments.openai.replies import error_object
 from engine_worker.errors import RequestError
 
 MAX_BODY_BYTES = 4 * 2**20
 
 
 async def read_body(request: Request) -> bytes:
-    body = bytearray()
+    body, declared = bytearray(), request.headers.get("Content-Length", "")
+    _check_size(int(declared) if declared.isdecimal() else 0)
     async for part in request.stream():
         body += part
-        if len(body) > MAX_BODY_BYTES:
-            raise HTTPException(413, f"The request body is larger than the limit of {MAX_BODY_BYTES} bytes.")
+        _check_size(len(body))
     return bytes(body)
 
 
@@ -30,25 +31,21 @@ def json_response(content: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(content), status, media_type="application/json")
 
 
-async def event_stream(reply: Reply, steps: AsyncGenerator[list[Json]], has_named_events: bool) -> AsyncIterator[bytes]:
-    def encode(event: Json) -> bytes:
-        name = b"event: %b\n" % event["type"].encode() if has_named_events else b""
-        return b"%bdata: %b\n\n" % (name, msgspec.json.encode(event))
+class HeldResponse(Response):
+    """Stays in the context that gives it until it is sent, or until the client has gone."""
 
-    try:
-        async with aclosing(steps):
-            async for events in steps:
-                if events:
-                    yield b"".join(map(encode, events))
-    except (GenerationError, RequestError) as error:
-        yield b"".join(map(encode, reply.failure(_explain(error)[0])))
-    if not has_named_events:
-        yield b"data: [DONE]\n\n"
+    def __init__(self, context: AbstractAsyncContextManager[Response]) -> None:
+        super().__init__()
+        self._context = context
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self._context as response:
+            await response(scope, receive, send)
 
 
 def answer_errors_as_openai_does(app: FastAPI) -> None:
     async def handle(_: Request, error: Exception) -> Response:
-        response = json_response(*_explain(error))
+        response = json_response(*explain(error))
         response.headers.update(error.headers or {} if isinstance(error, HTTPException) else {})
         return response
 
@@ -56,11 +53,18 @@ def answer_errors_as_openai_does(app: FastAPI) -> None:
         app.add_exception_handler(kind, handle)
 
 
-def _explain(error: Exception) -> tuple[Json, int]:
+def explain(error: Exception) -> tuple[Json, int]:
     if isinstance(error, RequestError):
-        return error_object(error.message, 400, error.param, error.code), 400
+        status = 404 if isinstance(error, UnknownModelError) else 400
+        return error_object(error.message, status, error.param, error.code), status
     if isinstance(error, HTTPException):
-        return error_object(error.detail, error.status_code), error.status_code
+        code = "rate_limit_exceeded" if error.status_code == 429 else None
+        return error_object(error.detail, error.status_code, code=code), error.status_code
     status = 503 if isinstance(error, EngineLostError) else 500
     message = str(error) if isinstance(error, GenerationError) else "The server failed; its log has the cause."
     return error_object(message, status), status
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise HTTPException(413, f"The request body is larger than the limit of {MAX_BODY_BYTES} bytes.")

@@ -46,14 +46,21 @@ class Answer:
         self._prompt_scores = [ScoredToken(tokenizer.token_bytes(prompt[0]), None, [], 0)] * config.prompt_logprobs
         self._behind_echo: list[Piece] | None = [] if echo else None
         self.prompt_tokens = len(prompt)
-        self.completion_tokens = self.reasoning_tokens = self.cached_tokens = 0
+        self.completion_tokens = self.reasoning_tokens = 0
+        self._cached_tokens: int | None = None
         self.timings: Json = {}
+
+    @property
+    def cached_tokens(self) -> int:
+        """On the engine that began the answer."""
+        return self._cached_tokens or 0
 
     def read(self, output: RequestStreamOutput) -> list[Piece]:
         if final := output.outputs[0].request_final_usage_json_str:
-            usage = json.loads(final)
-            self.cached_tokens, self.timings = usage["prompt_tokens_details"]["cached_tokens"], usage["extra"]
+            self.timings = json.loads(final)["extra"]
             return []
+        if self._cached_tokens is None:
+            self._cached_tokens = output.outputs[0].cached_tokens
         if failed := next((delta for delta in output.outputs if delta.grammar_failed), None):
             raise RequestError(str(failed.error))
         pieces = [piece for choice in list(self._open) if (piece := self._read_choice(choice, output.outputs[choice]))]

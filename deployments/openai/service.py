@@ -1,7 +1,6 @@
 """Answers request bodies, for the HTTP routes and for Python callers alike."""
 
 import asyncio
-import json
 import uuid
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,13 +8,16 @@ from contextlib import aclosing
 from typing import Any, TypeVar
 
 from deployments.openai.body import Json, read_json
+from deployments.openai.engine_link import EngineLink, EngineLostError, EngineProfile
 from deployments.openai.grammars import check_grammar
-from deployments.openai.relay import EngineInfo, EngineLink, Job, Relay
+from deployments.openai.job import Job
+from deployments.openai.relay import Relay
 from deployments.openai.replies import ChatReply, CompletionReply, Reply
 from deployments.openai.requests import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeChat, TokenizeText
 from deployments.openai.responses_reply import ResponsesReply
 from deployments.openai.responses_request import ResponsesRequest
 from deployments.openai.served_model import ServedModel
+from engine_worker.metrics import added_up
 from engine_worker.trace import EventTraceRecorder, mark, span
 
 Result = TypeVar("Result")
@@ -34,9 +36,10 @@ class Service:
         engine: EngineLink,
         recorder: EventTraceRecorder | None,
         shows_timings: bool,
+        engine_wait_s: float,
     ) -> None:
-        self.name, self.relay = name, Relay(engine, recorder)
-        self._model, self._engine, self._recorder, self._shows_timings = model, engine, recorder, shows_timings
+        self.name, self.engine, self.relay = name, engine, Relay(engine, recorder, engine_wait_s)
+        self._model, self._recorder, self._shows_timings = model, recorder, shows_timings
         # Large bodies must not hold up the streams, nor slow schemas the requests that have none.
         self._text_workers, self._grammar_workers = ThreadPoolExecutor(4, "text"), ThreadPoolExecutor(2, "schemas")
 
@@ -44,12 +47,13 @@ class Service:
         """Raises `RequestError`. Nothing runs until the job is given to `whole` or `stream`."""
         request_id = ID_PREFIXES[kind] + uuid.uuid4().hex
         mark(self._recorder, request_id, "receive request")
-        reply = await self.off_loop(self._prepare, request_id, kind, content, await self._engine.describe())
+        engine = await self.engine.describe()
+        reply = await self.off_loop(self._prepare, request_id, kind, content, engine)
         if not reply.answers:
-            reply.engine_metrics = json.loads(await self._engine.json_metrics())
+            reply.engine_metrics = await self.metrics()
         elif lark := reply.answers[0].request.generation_config.grammar:
             await asyncio.wrap_future(self._grammar_workers.submit(check_grammar, lark, reply.answers[0].expected))
-        return Job(reply)
+        return Job(reply, engine.context)
 
     async def whole(self, job: Job) -> Json:
         pieces = [piece async for step in self.relay.run(job) for piece in step]
@@ -69,15 +73,20 @@ class Service:
             kind = TokenizeChat if isinstance(fields, dict) and fields.get("messages") is not None else TokenizeText
             return self._model.tokenize(kind.from_fields(fields), context)
 
-        return await self.off_loop(work, (await self._engine.describe()).context)
+        return await self.off_loop(work, (await self.engine.describe()).context)
 
     async def detokenize(self, content: bytes) -> Json:
         return await self.off_loop(lambda: self._model.detokenize(DetokenizeRequest.parse(content)))
 
+    async def metrics(self) -> Json:
+        if not (reports := await self.engine.metrics()):
+            raise EngineLostError("No engine is running.")
+        return added_up(reports)
+
     async def off_loop(self, function: Callable[..., Result], *args: Any) -> Result:
         return await asyncio.wrap_future(self._text_workers.submit(function, *args))
 
-    def _prepare(self, request_id: str, kind: RequestKind, content: bytes, engine: EngineInfo) -> Reply:
+    def _prepare(self, request_id: str, kind: RequestKind, content: bytes, engine: EngineProfile) -> Reply:
         with span(self._recorder, request_id, "tokenization"):
             given = kind.parse(content)
             body = given.as_chat() if isinstance(given, ResponsesRequest) else given

@@ -8,7 +8,15 @@ import psutil
 import pytest
 
 from tests.support import reference, tiny
-from tests.support.servers import assert_hanging_up_aborts, events, is_running, serve_run, wait_until
+from tests.support.servers import (
+    START_TIMEOUT_S,
+    assert_hanging_up_aborts,
+    events,
+    is_running,
+    metric,
+    serve_run,
+    wait_until,
+)
 
 CASE = reference.TINY_CASES["plain"]
 LONG = {"prompt": [1], "max_tokens": 30_000, "temperature": 0, "ignore_eos": True, "stream": True, "logprobs": 0}
@@ -17,7 +25,7 @@ LONG = {"prompt": [1], "max_tokens": 30_000, "temperature": 0, "ignore_eos": Tru
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     model = tiny.write_checkpoint(tmp_path_factory.mktemp("model"), tiny.poison, max_position_embeddings=32768)
-    layout = {"tensor_parallel_shards": 2, "pipeline_parallel_stages": 2}
+    layout = {"tensor_parallel_shards": 2, "pipeline_parallel_stages": 2, "engine_wait_s": START_TIMEOUT_S}
     with serve_run(model=model, quantization="q0f32", served_model_name="tiny", enable_debug=True, **layout) as server:
         server.wait_for_output("is ready at")
         yield server
@@ -96,15 +104,18 @@ def test_the_cuda_profiler_is_refused_on_cpus(server):
     assert server.post("/debug/cuda_profiler_start").status_code == 400
 
 
-def test_a_group_that_loses_a_shard_is_replaced_whole(server):
-    expected = complete(server, logprobs=3).json()
+def test_a_group_that_loses_a_shard_is_replaced_whole_and_its_stream_goes_on(server):
+    def run(response):
+        return [(event["choices"], event["system_fingerprint"]) for event in events(response)]
+
+    body = LONG | {"prompt": [[1], [2]], "max_tokens": 500, "temperature": 1, "seed": 3}
+    body |= {"logit_bias": {tiny.POISON_TOKEN: -100}}
+    expected = sorted(run(server.post("/v1/completions", body)), key=lambda event: event[0][0]["index"])
     shards = [psutil.Process(worker["pid"]) for worker in server.get("/debug/workers").json()]
-    response = server.post("/v1/completions", LONG, stream=True)
-    wait_until(lambda: server.metrics()["running_sequences"] == 1)
+    response = server.post("/v1/completions", body, stream=True)
+    wait_until(lambda: server.metrics()["running_sequences"] == 2)
     shards[0].kill()
-    assert events(response)[-1]["error"]["type"] == "server_error"
-    assert server.get("/health").status_code == 503
-    wait_until(lambda: server.get("/health").ok, 120)
-    assert not any(map(is_running, shards))
-    reply = complete(server, logprobs=3).json()
-    assert (reply["choices"], reply["system_fingerprint"]) == (expected["choices"], expected["system_fingerprint"])
+    wait_until(lambda: server.get("/health").status_code == 503)
+    assert sorted(run(response), key=lambda event: event[0][0]["index"]) == expected
+    assert metric(server.get("/metrics"), "interrupted_requests") == [2]
+    assert server.get("/health").ok and not any(map(is_running, shards))

@@ -77,11 +77,40 @@ def test_overrides_set_engine_settings_and_survive_a_dump(from_flags):
         (["--speculative-mode", "eagle"], "speculative_mode: 'eagle' is not supported"),
         (["--additional-models", "draft,draft.so"], "additional_models"),
         (["--embedding-model", "bert"], "embedding_model"),
+        (["--replicas", "0"], "replicas"),
+        (["--replicas", "3-2"], "a range such as 1-4"),
+        (["--other-models", '{"model": "b", "api_key": "k"}'], "api_key is for the whole application"),
     ],
 )
 def test_refusals_name_the_setting(from_flags, arguments, message):
     with pytest.raises(ValidationError, match=message):
         from_flags(*arguments)
+
+
+def test_replicas_are_a_number_or_a_range(from_flags):
+    assert from_flags("--replicas", "2-5").replica_range == (2, 5)
+    assert ServeSettings(model="m", replicas=3).replica_range == (3, 3)
+
+
+def test_other_models_take_the_first_ones_settings_but_not_its_name_or_key(from_flags):
+    third = '{"model": "c", "quantization": "q8", "replicas": "1-4"}'
+    options = ["--quantization", "q4", "--replicas", "2", "--served-model-name", "first", "--api-key", "secret"]
+    models = from_flags(*options, "--other-models", "b", "--other-models", third).each_model()
+    assert [(each.model, each.served_model_name, each.quantization, each.replicas) for each in models] == [
+        ("m", "first", "q4", "2"),
+        ("b", None, "q4", "2"),
+        ("c", None, "q8", "1-4"),
+    ]
+    assert {(each.most_groups, each.api_key) for each in models} == {(8, None)}
+
+
+def test_pinning_several_models_twice_changes_nothing(tiny_model):
+    other = {"model": str(tiny_model), "served_model_name": "small", "quantization": "q4"}
+    pinned = ServeSettings(model=str(tiny_model), other_models=[other], api_key="secret").pinned()
+    assert ServeSettings(**pinned.model_dump()).pinned().model_dump() == pinned.model_dump()
+    assert [each.quantization for each in pinned.each_model()] == [None, "q4"] and pinned.api_key == "secret"
+    with pytest.raises(ValueError, match="same name"):
+        ServeSettings(model=str(tiny_model), other_models=[str(tiny_model)]).pinned()
 
 
 def test_the_json_of_a_default_mlc_engine_config_is_accepted():

@@ -12,6 +12,8 @@ import uvicorn
 
 from deployments.api_settings import ApiSettings
 from deployments.embedded.runtime import Runtime
+from deployments.ingress.admission import Admission
+from deployments.ingress.catalog import Catalog, Offer
 from deployments.ingress.openai_routes import openai_app
 from engine_worker.config import EngineConfig
 from engine_worker.generation import Generation
@@ -21,8 +23,12 @@ HI = [{"role": "user", "content": "Hi"}]
 
 
 class LocalApi:
-    def __init__(self, url):
+    def __init__(self, url, catalog):
+        self.catalog = catalog
         self.url, self.client = url, openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+
+    def get(self, path, **options):
+        return requests.get(self.url + path, timeout=60, **options)
 
     def post(self, path, body=None, **options):
         return requests.post(self.url + path, json=body, timeout=60, **options)
@@ -45,15 +51,26 @@ class LocalApi:
 @contextmanager
 def serving(model, api_settings=None, **settings):
     runtime = Runtime(EngineConfig(model=str(model), **settings), "cpu", enable_tracing=False)
-    app = openai_app(runtime.service, runtime.link, api_settings or ApiSettings())
+    try:
+        with listening(runtime, api_settings or ApiSettings(), [runtime.service]) as api:
+            yield api
+    finally:
+        runtime.close()
+
+
+@contextmanager
+def listening(runtime, api_settings, services):
+    """The services must be for the runtime's loop."""
+    sequences = runtime.link.info.config.max_num_sequence
+    catalog = Catalog([Offer(service, Admission(api_settings, lambda: sequences)) for service in services])
+    app = openai_app(catalog, api_settings)
     server, listener = uvicorn.Server(uvicorn.Config(app, log_level="error")), socket.create_server(("127.0.0.1", 0))
     running = runtime.submit(server.serve([listener]))
     try:
-        yield LocalApi(f"http://127.0.0.1:{listener.getsockname()[1]}")
+        yield LocalApi(f"http://127.0.0.1:{listener.getsockname()[1]}", catalog)
     finally:
         server.should_exit = True
         running.result()
-        runtime.close()
 
 
 def saying(text):

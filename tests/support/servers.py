@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 import requests
+from prometheus_client.parser import text_string_to_metric_families
 
 from deployments.private_ray import free_port, isolating_settings
 
@@ -38,6 +39,7 @@ def is_running(process):
 class Server:
     def __init__(self, command, port, environment, folder):
         self.url, self.environment, self._log = f"http://127.0.0.1:{port}", environment, folder / "log"
+        self.headers = {}
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
 
@@ -57,18 +59,24 @@ class Server:
         return self.process.wait(90)
 
     def get(self, path):
-        return requests.get(self.url + path, timeout=120)
+        return requests.get(self.url + path, headers=self.headers, timeout=120)
 
     def post(self, path, body=None, **options):
-        return requests.post(self.url + path, json=body, **{"timeout": 120} | options)
+        return requests.post(self.url + path, json=body, **{"headers": self.headers, "timeout": 120} | options)
 
     def metrics(self):
         return self.post("/debug/dump_engine_metrics").json()["metrics"]
 
 
+def metric(response, name):
+    """Its values in a reply from /metrics."""
+    families = text_string_to_metric_families(response.text)
+    return [sample.value for family in families for sample in family.samples if sample.name == name]
+
+
 def events(response):
     """The JSON events of a whole stream, which must end properly."""
-    *lines, last = [line.removeprefix(b"data: ") for line in response.iter_lines() if line]
+    *lines, last = [line.removeprefix(b"data: ") for line in response.iter_lines() if line.startswith(b"data: ")]
     assert last == b"[DONE]"
     return [json.loads(line) for line in lines]
 

@@ -3,6 +3,7 @@ import io
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -10,7 +11,7 @@ import tvm
 
 from deployments import AsyncMLCEngine, EngineConfig, MLCEngine
 from deployments.chat import chat
-from deployments.openai.relay import EngineLostError
+from deployments.openai.engine_link import EngineLostError
 from engine_worker.errors import LoadError, RequestError
 from tests.support import mlc, reference
 from tests.support.local_api import HI, saying
@@ -79,6 +80,13 @@ def test_leaving_a_stream_aborts_it(engine):
         break
     wait_until(lambda: engine.metrics()["finished_requests"] == 1)
     assert engine.metrics()["completion_tokens_sum"] < 32 * 2047
+
+
+def test_terminate_aborts_a_call_that_is_not_streamed(tiny_model):
+    with ThreadPoolExecutor(1) as pool, MLCEngine(tiny_model, "cpu") as engine:
+        call = pool.submit(engine.completions.create, **ENDLESS | {"stream": False}, n=32)
+        wait_until(lambda: engine.metrics()["running_sequences"])
+    assert call.result().choices[-1].finish_reason == "abort"
 
 
 def test_the_async_engine_on_one_loop_after_another(tiny_model):

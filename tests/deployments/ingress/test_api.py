@@ -1,16 +1,18 @@
 """The real model on two shards, through `shardserve serve`."""
 
 import json
+import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
+from urllib.parse import urlsplit
 
 import openai
 import pydantic
 import pytest
 
 from tests.support import reference
-from tests.support.servers import BIN, assert_hanging_up_aborts, events, shardserve_serve
+from tests.support.servers import BIN, assert_hanging_up_aborts, events, is_running, shardserve_serve, wait_until
 
 STORY = [{"role": "user", "content": "Invent a short story"}]
 STORY_CASE, CHAT_CASE, *_ = reference.CASES
@@ -183,3 +185,15 @@ def test_bench(server):
     figures = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["solo"]
     assert set(figures) == {"tokens_per_s", "first_token_ms", "between_tokens_ms", "between_tokens_p99_ms"}
     assert server.metrics()["completion_tokens_sum"] - before == 2 * 8 + 128
+
+
+def test_nothing_outlives_sigkill_of_the_command_and_its_port_is_free(server):
+    """This ends the server, so it comes last."""
+    started = server.descendants()
+    server.process.kill()
+    try:
+        wait_until(lambda: not any(map(is_running, started)), 30)
+    finally:
+        for process in filter(is_running, started):
+            process.kill()
+    socket.create_server(("127.0.0.1", urlsplit(server.url).port)).close()

@@ -19,4 +19,5 @@ def test_schemathesis_finds_no_server_error(tiny_model, tmp_path):
         command = [BIN / "schemathesis", "run", f"{api.url}/openapi.json", *options, "--suppress-health-check=all"]
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout
+        assert api.metrics()["finished_requests"] > 0  # so not everything was refused
         assert api.chat(max_tokens=1).usage.completion_tokens == 1

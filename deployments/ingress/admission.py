@@ -1,0 +1,67 @@
+"""Bounds the requests that one ingress holds for one model."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from starlette.exceptions import HTTPException
+
+from deployments.api_settings import ApiSettings
+from deployments.openai.engine_link import EngineLostError
+from deployments.openai.job import Job
+
+RETRY_AFTER_S = 1
+LAST_WORD_S = 1  # for streams to send their error
+
+
+class Admission:
+    def __init__(self, settings: ApiSettings, running: Callable[[], int]) -> None:
+        """`running` gives the sequences that the engines can run at once."""
+        self._settings, self._running = settings, running
+        self._jobs: set[Job] = set()
+        self.held = self.refused = 0
+        self.is_open = True
+
+    @contextmanager
+    def slot(self) -> Iterator[None]:
+        if not self.is_open:
+            raise HTTPException(503, "The server is shutting down.")
+        room = math.ceil((self._running() + self._settings.max_queued_requests) / self._settings.ingress_replicas)
+        if self.held >= room:
+            self.refused += 1
+            raise HTTPException(429, "The server's queue is full.", {"Retry-After": str(RETRY_AFTER_S)})
+        with self._holding(1):
+            yield
+
+    @contextmanager
+    def running(self, job: Job) -> Iterator[None]:
+        """Each further choice takes a slot too, but is not refused: a large batch would otherwise never get in."""
+        self._jobs.add(job)
+        try:
+            with self._holding(max(0, job.choices - 1)):
+                yield
+        finally:
+            self._jobs.remove(job)
+
+    async def drain(self, grace_s: float) -> None:
+        """Turns new requests away, and ends with an error those that outlast the grace period."""
+        self.is_open = False
+        await self._wait_until_idle(grace_s)
+        for job in self._jobs:
+            job.fail(EngineLostError("The server shut down before it finished this request."))
+        await self._wait_until_idle(LAST_WORD_S)
+
+    @contextmanager
+    def _holding(self, slots: int) -> Iterator[None]:
+        self.held += slots
+        try:
+            yield
+        finally:
+            self.held -= slots
+
+    async def _wait_until_idle(self, timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
+        while self.held and time.monotonic() < deadline:
+            await asyncio.sleep(0.1)

@@ -1,0 +1,62 @@
+"""A reply as server-sent events."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import suppress
+
+import msgspec
+from fastapi.responses import StreamingResponse
+from starlette.types import Send
+
+from deployments.ingress.responses import explain
+from deployments.openai.answer import GenerationError
+from deployments.openai.body import Json
+from deployments.openai.replies import Reply
+from engine_worker.errors import RequestError
+
+KEEP_ALIVE_S = 10  # a stream is silent for less than twice this; load balancers allow 60
+STALLED_READER_S = 60
+
+
+class EventStream(StreamingResponse):
+    """Its caller closes `steps`."""
+
+    def __init__(self, reply: Reply, steps: AsyncGenerator[list[Json]], has_named_events: bool) -> None:
+        self._has_named_events, self._was_silent = has_named_events, False
+        super().__init__(self._body(reply, steps), 200, {"Cache-Control": "no-cache"}, "text/event-stream")
+
+    async def stream_response(self, send: Send) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None) as limit:
+                keeper = asyncio.create_task(self._keep_alive(send, limit))
+                try:
+                    await super().stream_response(send)
+                finally:
+                    keeper.cancel()
+
+    async def _keep_alive(self, send: Send, limit: asyncio.Timeout) -> None:
+        """Also drops a reader who has stopped, for then the comment cannot be sent either."""
+        try:
+            while True:
+                self._was_silent = True
+                await asyncio.sleep(KEEP_ALIVE_S)
+                if self._was_silent:
+                    async with asyncio.timeout(STALLED_READER_S):
+                        await send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
+        except OSError:  # which a timeout is, too
+            limit.reschedule(0)
+
+    async def _body(self, reply: Reply, steps: AsyncGenerator[list[Json]]) -> AsyncIterator[bytes]:
+        try:
+            async for events in steps:
+                if events:
+                    self._was_silent = False
+                    yield b"".join(map(self._encode, events))
+        except (GenerationError, RequestError) as error:
+            yield b"".join(map(self._encode, reply.failure(explain(error)[0])))
+        if not self._has_named_events:
+            yield b"data: [DONE]\n\n"
+
+    def _encode(self, event: Json) -> bytes:
+        name = b"event: %b\n" % event["type"].encode() if self._has_named_events else b""
+        return b"%bdata: %b\n\n" % (name, msgspec.json.encode(event))

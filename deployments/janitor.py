@@ -1,0 +1,35 @@
+"""Ends what a process has started once that process is gone, even by SIGKILL. HAProxy and Ray's agents would stay."""
+
+import os
+import secrets
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+MARK = "SHARDSERVE_STARTED_BY"
+
+
+@contextmanager
+def nothing_left_behind() -> Iterator[None]:
+    """Processes that are started inside inherit a mark in their environment, which outlasts their parents."""
+    owner = secrets.token_hex(16)
+    # In a session of its own, the janitor is spared the signals that go to this one's group.
+    with subprocess.Popen([sys.executable, "-P", __file__, owner], stdin=subprocess.PIPE, start_new_session=True):
+        os.environ.update({MARK: owner, "SPT_NOENV": "1"})  # or Ray would write process titles over the mark
+        yield
+
+
+def _sweep(owner: str) -> None:
+    sys.stdin.read()  # until the other end is closed
+    for _ in range(2):  # one may have started another meanwhile
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get(MARK) == owner:
+                    process.kill()
+
+
+if __name__ == "__main__":
+    _sweep(sys.argv[1])

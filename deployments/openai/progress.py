@@ -1,0 +1,40 @@
+"""How far an answer has got, which is all that another engine needs to go on with it."""
+
+from dataclasses import replace
+
+from engine_worker.data import Request, RequestStreamOutput
+
+
+class Progress:
+    def __init__(self, request: Request, prompt_tokens: int, context: int) -> None:
+        self._request, self._prompt_tokens, self._context = request, prompt_tokens, context
+        self._produced: list[list[int]] = [[] for _ in range(request.generation_config.n)]
+        self._scored = 0
+
+    def follow(self, output: RequestStreamOutput) -> bool:
+        """False, and changes nothing, if the output would repeat or skip a token."""
+        if any(delta.position not in (None, self._next(choice)) for choice, delta in enumerate(output.outputs)):
+            return False
+        self._scored += len(output.outputs[0].prompt_logprob_json_strs)
+        for tokens, delta in zip(self._produced, output.outputs, strict=False):
+            tokens += delta.delta_token_ids
+        return True
+
+    def remainder(self, tries: int) -> Request:
+        """Each try has an id of its own, so that late outputs of an earlier one are not taken for its."""
+        request, config = self._request, self._request.generation_config
+        if not tries:
+            return request
+        room = self._context - self._prompt_tokens  # the next engine may have more
+        limit = room if config.max_tokens is None else min(room, config.max_tokens)
+        return replace(
+            request,
+            id=f"{request.id}~{tries}",
+            generation_config=config.model_copy(update={"max_tokens": limit}),
+            produced=[list(tokens) for tokens in self._produced],
+            scored=self._scored,
+        )
+
+    def _next(self, choice: int) -> int:
+        is_scored = choice == 0 and self._request.generation_config.prompt_logprobs
+        return (1 + self._scored if is_scored else self._prompt_tokens) + len(self._produced[choice])

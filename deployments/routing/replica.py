@@ -1,0 +1,34 @@
+"""An engine group as `EngineRouter` and the ingress see it."""
+
+from dataclasses import asdict
+from typing import Any
+
+from deployments.cluster.group import EngineGroup
+from deployments.deltas import ReturnAddress
+from deployments.openai.engine_link import EngineBusyError, EngineProfile, Route
+from engine_worker.data import Request
+
+
+class RoutedGroup(EngineGroup):
+    """The router has read the arguments `model` and `route` by the time that they get here."""
+
+    _suspect: str | None = None
+
+    async def record_replica_metadata(self) -> dict[str, Any]:
+        """Serve hands this to every router."""
+        return asdict((await self.describe()).profile)
+
+    async def profile(self, *, model: str, route: Route) -> EngineProfile:
+        return (await self.describe()).profile
+
+    async def answer(self, request: Request, reply_to: ReturnAddress, *, model: str, route: Route) -> None:
+        """Runs one suspect at a time, whichever ingress it comes from."""
+        if route.is_suspect:
+            if self._suspect is not None:
+                raise EngineBusyError
+            self._suspect = request.id
+        try:
+            await self.generate(request, reply_to)
+        finally:
+            if self._suspect == request.id:
+                self._suspect = None

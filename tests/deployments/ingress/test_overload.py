@@ -1,0 +1,190 @@
+"""The queue, the limits, the key and the choice of a model, without Ray."""
+
+import http.client
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing, contextmanager
+from itertools import islice
+from unittest.mock import patch
+
+import openai
+import pytest
+import requests
+
+from deployments.api_settings import KEY_VARIABLE, ApiSettings
+from deployments.embedded.runtime import Runtime
+from deployments.ingress import event_stream
+from deployments.openai.served_model import ServedModel
+from deployments.openai.service import Service
+from engine_worker.checkpoints.source import find_checkpoint
+from engine_worker.config import EngineConfig
+from engine_worker.engine import Engine
+from tests.support import local_api, tiny
+from tests.support.servers import events, metric, wait_until
+
+LONG = {"prompt": [1], "max_tokens": 100, "temperature": 0, "ignore_eos": True, "stream": True}
+
+
+@pytest.fixture(scope="module")
+def runtime(tiny_model):
+    with closing(Runtime(EngineConfig(model=str(tiny_model), max_num_sequence=2), "cpu", False)) as runtime:
+        yield runtime
+
+
+@pytest.fixture
+def api(runtime):
+    with local_api.listening(runtime, ApiSettings(max_queued_requests=4), [runtime.service]) as api:
+        yield api
+
+
+@contextmanager
+def no_steps():
+    """The engine takes requests and answers calls, but gets nowhere."""
+    with patch.object(Engine, "step", lambda engine: threading.Event().wait(0.005)):
+        yield
+
+
+def held(api):
+    return metric(api.get("/metrics"), "held_requests")[0]
+
+
+def test_the_excess_gets_429_before_any_stream_and_the_admitted_finish(api):
+    with ThreadPoolExecutor(20) as pool, no_steps():
+        responses = list(pool.map(lambda _: api.post("/v1/completions", LONG, stream=True), range(20)))
+        assert (held(api), metric(api.get("/metrics"), "refused_requests")) == (6, [14])
+    refused = [response for response in responses if response.status_code == 429]
+    assert [(each.headers["Retry-After"], each.json()["error"]["code"]) for each in refused] == [
+        ("1", "rate_limit_exceeded")
+    ] * 14
+    assert [events(each)[-1]["choices"][0]["finish_reason"] for each in responses if each.ok] == ["length"] * 6
+    wait_until(lambda: held(api) == 0)
+
+
+def test_each_choice_holds_a_slot_until_the_client_hangs_up(api):
+    with no_steps():
+        with api.post("/v1/completions", LONG | {"n": 8}, stream=True):
+            assert (held(api), api.post("/v1/completions", LONG).status_code) == (8, 429)
+        wait_until(lambda: held(api) == 0)
+    assert api.post("/v1/completions", {"prompt": []}).status_code == 400 and held(api) == 0
+
+
+def test_draining_turns_new_requests_away_and_ends_late_ones_with_an_error(api, runtime):
+    (offer,) = api.catalog
+    with no_steps():
+        stream = api.post("/v1/completions", LONG, stream=True)
+        runtime.submit(offer.admission.drain(0.1)).result()
+        assert api.post("/v1/completions", LONG).status_code == 503
+    assert "shut down" in events(stream)[-1]["error"]["message"]
+
+
+def test_a_silent_stream_gets_comments(api, monkeypatch):
+    monkeypatch.setattr(event_stream, "KEEP_ALIVE_S", 0.02)
+    with no_steps():
+        lines = api.post("/v1/completions", LONG, stream=True).iter_lines(None)
+        assert list(islice(filter(None, lines), 2)) == [b": keep-alive"] * 2
+    assert list(filter(None, lines))[-1] == b"data: [DONE]"
+
+
+def test_a_reader_who_stops_is_dropped_and_delays_nobody(api, monkeypatch):
+    monkeypatch.setattr(event_stream, "KEEP_ALIVE_S", 0.2)
+    monkeypatch.setattr(event_stream, "STALLED_READER_S", 0.2)
+    # Its echo is more than the sockets' buffers hold.
+    body = json.dumps(LONG | {"prompt": [1] * 1000, "echo": True, "logprobs": 20, "n": 24, "max_tokens": 20})
+    with closing(http.client.HTTPConnection(api.url.removeprefix("http://"))) as connection:
+        connection.request("POST", "/v1/completions", body)
+        response = connection.getresponse()
+        wait_until(lambda: held(api) == 0)
+        assert api.complete(max_tokens=1).usage.completion_tokens == 1
+        with pytest.raises(http.client.IncompleteRead):
+            response.read()
+
+
+def test_eight_streams_share_a_cache_of_512_tokens(tiny_model):
+    def stream(seed):
+        body = LONG | {"prompt": tiny.random_tokens(60, seed), "max_tokens": 140, "temperature": 1, "seed": seed}
+        *chunks, last = events(api.post("/v1/completions", body | {"stream_options": {"include_usage": True}}))
+        return [chunk["choices"] for chunk in chunks], last["usage"]["total_tokens"]
+
+    with local_api.serving(tiny_model, max_total_sequence_length=512) as api, ThreadPoolExecutor(8) as pool:
+        with pytest.raises(openai.BadRequestError, match="512 tokens"):
+            api.complete(prompt=[1] * 600)
+        reply = api.complete(prompt=[1] * 500, max_tokens=100, extra_body={"ignore_eos": True})
+        assert (reply.choices[0].finish_reason, reply.usage.total_tokens) == ("length", 512)
+        with no_steps():
+            crowd = pool.map(stream, range(8))
+            wait_until(lambda: api.metrics()["waiting_sequences"] == 8)
+        crowd = list(crowd)
+        assert api.metrics()["preemptions"] > 0 and api.metrics()["kv_pages_in_use"] == 0
+        assert crowd == list(map(stream, range(8))) and {total for _, total in crowd} == {200}
+
+
+def test_chats_that_share_a_system_prompt_outlive_the_first(tiny_model):
+    def chat(number):
+        messages = [{"role": "system", "content": "abc" * 100}, {"role": "user", "content": str(number)}]
+        return api.chat(messages=messages, max_tokens=1 + 4 * number, extra_body={"ignore_eos": True})
+
+    with local_api.serving(tiny_model) as api, ThreadPoolExecutor(16) as pool:
+        with no_steps():
+            calls = []
+            for number in range(16):
+                calls.append(pool.submit(chat, number))
+                wait_until(lambda: api.metrics()["waiting_sequences"] == len(calls))
+        assert sum(call.result().usage.prompt_tokens_details.cached_tokens >= 288 for call in as_completed(calls)) == 15
+        assert [call.result().choices for call in calls] == [chat(number).choices for number in range(16)]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ('"n": 33', "32"),
+        (f'"stop": {json.dumps(["a"] * 33)}', "32"),
+        (f'"stop": "{"a" * 257}"', "256"),
+        (f'"prompt": {json.dumps(["a"] * 257)}', "256"),
+        (f'"metadata": {"[" * 201}{"]" * 201}', "recursion limit"),
+        (f'"metadata": {"[" * 1_000_000}', "recursion limit"),
+    ],
+    ids=["n", "stops", "stop", "batch", "nesting", "endless nesting"],
+)
+def test_input_past_a_limit_is_refused(api, fields, message):
+    response = api.post("/v1/completions", data=f'{{"prompt": "a", {fields}}}')
+    assert response.status_code == 400 and message in response.json()["error"]["message"]
+
+
+def test_a_body_that_is_too_large_is_refused_before_it_is_sent(api):
+    with closing(http.client.HTTPConnection(api.url.removeprefix("http://"), timeout=30)) as connection:
+        connection.request("POST", "/v1/completions", headers={"Content-Length": 5_000_000})
+        assert connection.getresponse().status == 413
+    assert api.post("/v1/completions", data=iter([b" " * 1_000_000] * 5)).status_code == 413
+
+
+def test_the_key_guards_every_route(runtime, monkeypatch):
+    monkeypatch.setenv(KEY_VARIABLE, "sécret")
+    with local_api.listening(runtime, ApiSettings(), [runtime.service]) as api:
+        paths = api.get("/openapi.json", headers={"Authorization": "bearer sécret".encode()}).json()["paths"]
+        for path, methods in (paths | {"/openapi.json": ["get"], "/health/../metrics": ["get"]}).items():
+            for given in (None, "Bearer", "Bearer wrong", "Basic sécret".encode()):
+                response = requests.request(next(iter(methods)), api.url + path, headers={"Authorization": given})
+                assert (response.status_code, response.json()["error"]["code"]) == (401, "invalid_api_key")
+        preflight = {"Origin": "http://a.test", "Access-Control-Request-Method": "POST"}
+        assert requests.options(f"{api.url}/v1/completions", headers=preflight).ok
+    monkeypatch.setenv(KEY_VARIABLE, "")
+    with pytest.raises(ValueError, match="is empty"):
+        ApiSettings().required_key()
+
+
+def test_several_models_are_chosen_by_name(runtime, tiny_model):
+    model = ServedModel(find_checkpoint(EngineConfig(model=str(tiny_model))))
+    second = Service(model, "owner/second", runtime.link, None, False, 0)
+    second.relay = runtime.service.relay  # one engine stands in for two
+    with local_api.listening(runtime, ApiSettings(), [runtime.service, second]) as api:
+        assert [each.id for each in api.client.models.list()] == [str(tiny_model), "owner/second"]
+        assert api.client.models.retrieve("owner/second").id == api.complete(model="owner/second").model
+        assert api.post("/v1/completions", {"prompt": "a"}).json()["model"] == str(tiny_model)
+        marked = json.dumps({"model": "owner/second", "prompt": "a"}).encode("utf-8-sig")
+        assert api.post("/v1/completions", data=marked).json()["model"] == "owner/second"
+        for unknown in (api.post("/tokenize", {"model": "third", "prompt": "a"}), api.get("/v1/models/third")):
+            assert (unknown.status_code, unknown.json()["error"]["code"]) == (404, "model_not_found")
+        for bad in (b'{"model": 1, "prompt": "a"}', b'{"a": ' + b"[" * 1_000_000, b"[]"):
+            assert api.post("/v1/completions", data=bad).status_code == 400
+        assert 'held_requests{model="owner/second"}' in api.get("/metrics").text

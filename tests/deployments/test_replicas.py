@@ -1,0 +1,103 @@
+"""Two tiny models, one of them on two replicas, behind two ingresses and a key. The last test stops the server."""
+
+import ipaddress
+import json
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import psutil
+import pytest
+import requests
+
+from benchmarks import chaos
+from tests.support import tiny
+from tests.support.servers import events, is_running, metric, shardserve_serve, wait_until
+
+KEY = "open sesame"
+ENDLESS = {"model": "second", "prompt": [1], "max_tokens": 30_000, "ignore_eos": True, "stream": True}
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model, tmp_path_factory):
+    folder = tiny.write_checkpoint(tmp_path_factory.mktemp("second"), max_position_embeddings=32768)
+    second = {"model": str(folder), "served_model_name": "second", "replicas": "1-2"}
+    second |= {"max_num_sequence": 2, "max_queued_requests": 4}
+    options = ["--replicas", 2, "--ingress-replicas", 2, "--cpus-per-shard", 0.25, "--grace-period-s", 2]
+    with shardserve_serve(tiny_model, *options, "--api-key", KEY, "--other-models", json.dumps(second)) as server:
+        server.headers = {"Authorization": f"Bearer {KEY}"}
+        server.wait_for_output("Press Ctrl-C")
+        yield server
+
+
+def test_only_health_is_open(server):
+    assert requests.get(f"{server.url}/health").ok and KEY not in server.output
+    for path in ("/debug/workers", "/metrics", "/v1/models"):
+        assert (requests.get(server.url + path).status_code, server.get(path).status_code) == (401, 200)
+
+
+def test_what_listens_beyond_loopback_wants_rays_token(server):
+    listeners = [
+        (process, connection.laddr.port)
+        for process in [psutil.Process(server.process.pid), *server.descendants()]
+        for connection in process.net_connections()
+        if connection.status == psutil.CONN_LISTEN
+        and not ipaddress.ip_address(connection.laddr.ip.removeprefix("::ffff:")).is_loopback
+    ]
+    assert listeners
+    for process, port in listeners:
+        if process.cmdline()[0].startswith("ray::HAProxyManager"):
+            assert requests.get(f"http://127.0.0.1:{port}/metrics", timeout=30).status_code == 401
+            continue
+        assert process.cmdline()[0].startswith("ray::ServeReplica")
+        with grpc.insecure_channel(f"127.0.0.1:{port}") as channel, pytest.raises(grpc.RpcError) as raised:
+            channel.unary_unary("/ray.serve.ASGIService/HandleRequest")(b"", timeout=30)
+        assert raised.value.code() == grpc.StatusCode.UNAUTHENTICATED
+
+
+def test_each_model_has_its_own_engines(server):
+    assert [model["max_model_len"] for model in server.get("/v1/models").json()["data"]] == [2048, 32768]
+    assert server.post("/v1/completions", {"model": "second", "prompt": [1] * 3000, "max_tokens": 1}).ok
+    assert server.post("/v1/completions", {"model": "third", "prompt": [1]}).status_code == 404
+    assert sorted(metric(server.get("/metrics"), "prompt_tokens_sum")) == [0, 0, 3000]
+    names = [event["args"]["name"] for event in server.post("/debug/dump_event_trace").json() if event["ph"] == "M"]
+    assert len(names) == len(set(names)) == 4
+
+
+def test_a_shared_prefix_stays_on_one_replica_and_other_prompts_spread(server):
+    def finished():
+        return [each["finished_requests"] for each in server.metrics()["replicas"].values()]
+
+    shared = tiny.random_tokens(200)
+    assert server.post("/v1/completions", {"prompt": [[*shared, last] for last in range(4)], "max_tokens": 50}).ok
+    assert sorted(finished()) == [0, 4]
+    assert server.post("/v1/completions", {"prompt": [[1]] * 8, "max_tokens": 50, "ignore_eos": True}).ok
+    assert min(finished()) > 0
+
+
+def test_the_excess_gets_429_while_health_answers(server):
+    with ThreadPoolExecutor(20) as pool:
+        responses = list(pool.map(lambda _: server.post("/v1/completions", ENDLESS, stream=True), range(20)))
+    assert sorted(response.status_code for response in responses) == [200] * 6 + [429] * 14
+    assert server.get("/health").ok and server.get("/metrics").ok
+    for response in responses:
+        response.close()
+    wait_until(lambda: not any(metric(server.get("/metrics"), "kv_pages_in_use")))
+
+
+def test_streams_move_to_the_spare_replica(server):
+    with (crowd := chaos.Crowd(server, streams=8, tokens=200)).running():
+        chaos.strike(server, crowd, replicas=2, rank=0, kill=chaos.kill_shard)
+    assert set(crowd.outcomes) == {"same"}
+    assert any("~" in str(event["tid"]) for event in server.post("/debug/dump_event_trace").json())
+
+
+def test_sigterm_turns_new_requests_away_ends_streams_and_leaves_nothing(server):
+    started, stream = server.descendants(), server.post("/v1/completions", ENDLESS | {"n": 2}, stream=True)
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(events, stream)
+        server.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: server.post("/v1/completions", {"prompt": [1], "max_tokens": 1}).status_code == 503)
+        assert "shut down" in reading.result()[-1]["error"]["message"]
+    assert server.process.wait(90) == 0
+    wait_until(lambda: not any(map(is_running, started)), 10)
