@@ -52,9 +52,15 @@ async def reserve(settings: ServeSettings, device: str, groups: int) -> Placemen
     """One bundle for each shard. `groups` is how many like this one share the cluster's CPUs."""
     began = remind_at = time.monotonic()
     demand: PlacementGroup | None = None  # which any nodes may meet, so an autoscaler acts on it
+    is_met = False
     while True:
         nodes = await _reachable_nodes()
         bundle, free = _bundle(settings, device, groups, nodes), available_resources_per_node()
+        if demand and demand.bundle_specs[0] != bundle:  # new nodes allow another share of CPUs
+            remove_placement_group(demand)
+            demand = None
+        elif demand and is_met:
+            return _placement(settings, demand)
         plan = _assign(settings, {node: room_for(bundle, free.get(node, {})) for node in nodes})
         if plan and (group := await _reserve_on(plan, bundle)):
             if demand:
@@ -72,10 +78,10 @@ async def reserve(settings: ServeSettings, device: str, groups: int) -> Placemen
         if time.monotonic() >= remind_at and not plan:
             logger.info("Waiting for %s: %s", "the autoscaler" if demand else "room", shortage)
             remind_at += REMINDER_S
-        if demand is None:
+        if demand:
+            is_met = await asyncio.to_thread(demand.wait, ATTEMPT_S)
+        else:
             await asyncio.sleep(0.25)
-        elif await asyncio.to_thread(demand.wait, ATTEMPT_S):
-            return _placement(settings, demand)
 
 
 async def _reachable_nodes() -> dict[str, Node]:

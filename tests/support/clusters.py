@@ -41,13 +41,13 @@ class Nodes:
         return _running(command, port, lambda folder: self.environment)
 
     def run(self, code):
-        """Runs code as a Ray driver, and gives what it prints."""
-        script = f"import ray\nray.init(log_to_driver=False)\n{code}"
-        result = subprocess.run(
-            [sys.executable, "-c", script], env=self.environment, capture_output=True, text=True, timeout=200
-        )
-        assert result.returncode == 0, result.stderr
-        return result.stdout
+        """Runs code as a Ray driver, and gives what it prints. Ray's own remarks on stdout are left out."""
+        with tempfile.NamedTemporaryFile("r") as printed:
+            redirect = f"print = functools.partial(print, file=open({printed.name!r}, 'w'), flush=True)"
+            command = [sys.executable, "-c", f"import functools, ray\nray.init()\n{redirect}\n{code}"]
+            result = subprocess.run(command, env=self.environment, capture_output=True, text=True, timeout=200)
+            assert result.returncode == 0, result.stdout + result.stderr
+            return printed.read()
 
 
 @contextmanager

@@ -18,7 +18,7 @@ SAMPLED = {"temperature": 1.0, "seed": 7, "max_tokens": 20}
 
 # Starts groups without Serve, which takes seconds less.
 PRELUDE = """
-import asyncio, json
+import asyncio, json, os
 from deployments.cluster.group import ShardGroup
 from deployments.settings import ServeSettings
 
@@ -66,13 +66,15 @@ def is_replaced(server, old):
 
 
 def test_ranks_on_two_nodes_give_one_hosts_bits_and_outlive_a_hang(nodes, tiny_model):
-    expected, segments = on_one_host(tiny_model, 1, 2), set(Path("/dev/shm").iterdir())
+    expected = on_one_host(tiny_model, 1, 2)
     with nodes.serve(tiny_model, "--tensor-parallel-shards", 2) as server:
         server.wait_for_output("Press Ctrl-C")
         assert {worker["node"] for worker in server.get("/debug/workers").json()} == set(nodes.workers)
         first, second = old = shards(server)
         assert {each.raddr for each in second.net_connections()} & {each.laddr for each in first.net_connections()}
+        # Nothing of theirs has a name that could be left behind.
         assert not any(each.laddr.startswith("/") for shard in old for each in shard.net_connections("unix"))
+        assert all("/memfd:shardserve (deleted)" in Path(f"/proc/{shard.pid}/maps").read_text() for shard in old)
         assert logprobs(server) == expected
 
         second.send_signal(signal.SIGSTOP)
@@ -83,7 +85,6 @@ def test_ranks_on_two_nodes_give_one_hosts_bits_and_outlive_a_hang(nodes, tiny_m
         old = shards(server)
         assert server.press_ctrl_c() == 0
     wait_until(lambda: not any(map(is_running, old)))
-    assert not any("shardserve" in path.name for path in set(Path("/dev/shm").iterdir()) - segments)
 
 
 def test_stages_on_two_nodes_give_one_hosts_bits_and_outlive_a_node(nodes, tiny_model):
@@ -107,7 +108,9 @@ async def main():
     group = await answering_group()
     signal_test()
     await group.wait_for_loss()
-    await answering_group()
+    group = await answering_group()
+    print(await group.debug_call_func_on_all_workers("shardserve.process_id"))
+    os._exit(0)  # with no more tidying up than after SIGKILL
 
 asyncio.run(main())
 """
@@ -115,7 +118,9 @@ asyncio.run(main())
     with signalled(nodes, code) as printed:
         nodes.workers.append(nodes.add(num_cpus=1))
         nodes.kill(nodes.workers.pop(0))
-    assert [json.loads(line) for line in printed.result().splitlines()] == [expected, expected]
+    before, after, pids = map(json.loads, printed.result().splitlines())
+    assert before == after == expected
+    wait_until(lambda: not any(map(psutil.pid_exists, pids)))
 
 
 def test_a_node_that_lacks_the_folder_is_named(nodes, tiny_model):
@@ -148,11 +153,10 @@ print({group["state"] for group in ray.util.placement_group_table().values()} - 
 def test_an_autoscaling_cluster_is_asked_for_nodes_and_waited_for(nodes):
     nodes.add(num_cpus=0, labels={"ray.io/node-group": "workers"})
     code = """
-import logging, sys
 from deployments.cluster import placement
 
 async def main():
-    logging.basicConfig(stream=sys.stdout, level=logging.INFO, format="%(message)s")
+    placement.logger.info = lambda message, *values: print(message % values)
     placement.TOO_SMALL_TIMEOUT_S = 0
     settings = ServeSettings(model="m", pipeline_parallel_stages=2, tensor_parallel_shards=2, cpus_per_shard=1)
     reserving = asyncio.create_task(placement.reserve(settings, "cpu", groups=1))
