@@ -23,9 +23,11 @@ from deployments.settings import ServeSettings
 from engine_worker.data import Request
 from engine_worker.errors import LoadError
 from engine_worker.models.layout import Place
-from engine_worker.runtime.watchdog import Watchdog
+from engine_worker.runtime.watchdog import HungError, Watchdog
 
 logger = logging.getLogger(__name__)
+
+ACTOR_START_TIMEOUT_S = 600  # a node may first have to install a runtime environment
 
 
 def _start_shards(settings: ServeSettings, replica: str | None, device: str, placement: Placement) -> dict[Place, Any]:
@@ -53,7 +55,7 @@ class ShardGroup:
     async def start(self, settings: ServeSettings, replica: str | None = None) -> EngineInfo:
         """The shards of a Serve replica get names, by which an ingress finds them."""
         device = choose_device(settings)
-        self._placement = await reserve(settings, device, groups=1)
+        self._placement = await reserve(settings, device)
         self._shards = _start_shards(settings, replica, device, self._placement)
         self._leader: Any = next(shard for place, shard in self._shards.items() if place.is_leader)
         own_node = ray.get_runtime_context().get_node_id()
@@ -103,7 +105,10 @@ class ShardGroup:
 
     async def _watch(self, watchdog: Watchdog) -> None:
         """Raises when a shard dies, fails or hangs."""
-        await self._ask_all("report_to", watchdog.address)
+        try:
+            await asyncio.wait_for(self._ask_all("report_to", watchdog.address), ACTOR_START_TIMEOUT_S)
+        except TimeoutError:
+            raise HungError(f"Ray did not start every shard within {ACTOR_START_TIMEOUT_S} s") from None
         await _first(watchdog.watch(), self._ask_all("watch"))
 
     async def _load(self) -> EngineInfo:

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 # How long a cluster of a fixed size gets to make room.
 TOO_SMALL_TIMEOUT_S = 3
-BUSY_TIMEOUT_S = 60  # a group that is stopping holds its share until its requests end
+BUSY_TIMEOUT_S = 40  # beyond the grace period, in which a group that is stopping may hold its share
 ATTEMPT_S = 2
 REMINDER_S = 30
 
@@ -48,14 +48,14 @@ def choose_device(settings: ServeSettings) -> Literal["cpu", "cuda"]:
     return "cuda" if settings.device == "cuda" else "cpu"
 
 
-async def reserve(settings: ServeSettings, device: str, groups: int) -> Placement:
-    """One bundle for each shard. `groups` is how many like this one share the cluster's CPUs."""
+async def reserve(settings: ServeSettings, device: str) -> Placement:
+    """One bundle for each shard."""
     began = remind_at = time.monotonic()
     demand: PlacementGroup | None = None  # which any nodes may meet, so an autoscaler acts on it
     is_met = False
     while True:
         nodes = await _reachable_nodes()
-        bundle, free = _bundle(settings, device, groups, nodes), available_resources_per_node()
+        bundle, free = _bundle(settings, device, nodes), available_resources_per_node()
         if demand and demand.bundle_specs[0] != bundle:  # new nodes allow another share of CPUs
             remove_placement_group(demand)
             demand = None
@@ -73,7 +73,7 @@ async def reserve(settings: ServeSettings, device: str, groups: int) -> Placemen
             demand = demand or placement_group([bundle] * settings.shards, strategy="PACK")
         else:
             could_fit = sum(room_for(bundle, node["Resources"]) for node in nodes.values()) >= settings.shards
-            if waited > (BUSY_TIMEOUT_S if could_fit else TOO_SMALL_TIMEOUT_S):
+            if waited > (settings.grace_period_s + BUSY_TIMEOUT_S if could_fit else TOO_SMALL_TIMEOUT_S):
                 raise PlacementError(f"{shortage}; add nodes, or lower the shard counts or cpus_per_shard")
         if time.monotonic() >= remind_at and not plan:
             logger.info("Waiting for %s: %s", "the autoscaler" if demand else "room", shortage)
@@ -101,10 +101,10 @@ async def _reachable_nodes() -> dict[str, Node]:
     return {node["NodeID"]: node for node, answer in zip(nodes, answers, strict=True) if answer}
 
 
-def _bundle(settings: ServeSettings, device: str, groups: int, nodes: dict[str, Node]) -> dict[str, float]:
+def _bundle(settings: ServeSettings, device: str, nodes: dict[str, Node]) -> dict[str, float]:
     totals, wanted = [node["Resources"] for node in nodes.values()], settings.cpus_per_shard
     if device == "cpu":
-        stages, ranks = groups * settings.pipeline_parallel_stages, settings.tensor_parallel_shards
+        stages, ranks = settings.most_groups * settings.pipeline_parallel_stages, settings.tensor_parallel_shards
         return {"CPU": rounded_cpus(wanted or cpus_to_compute(totals, stages, ranks))}
     # A sliver of this resource is how Ray asks for a kind of GPU.
     kind = {f"accelerator_type:{settings.accelerator_type}": 0.001} if settings.accelerator_type else {}

@@ -159,7 +159,7 @@ async def main():
     placement.logger.info = lambda message, *values: print(message % values)
     placement.TOO_SMALL_TIMEOUT_S = 0
     settings = ServeSettings(model="m", pipeline_parallel_stages=2, tensor_parallel_shards=2, cpus_per_shard=1)
-    reserving = asyncio.create_task(placement.reserve(settings, "cpu", groups=1))
+    reserving = asyncio.create_task(placement.reserve(settings, "cpu"))
     while "PENDING" not in {group["state"] for group in ray.util.placement_group_table().values()}:
         await asyncio.sleep(0.1)
     signal_test()
