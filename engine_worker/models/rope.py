@@ -1,7 +1,6 @@
 """The table of rotary position embeddings."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
@@ -18,13 +17,13 @@ class Rotations:
             self.first_column[rope] = self.width
             self.width += rope.dimensions(model.head_dim)
 
-    def table(self, context: int, allocate: Callable[[tuple[int, int], str], np.ndarray] = np.empty) -> np.ndarray:
-        table = allocate((context, self.width), "float32")
+    def rows(self, positions: range) -> np.ndarray:
+        table = np.empty((len(positions), self.width), np.float32)
         for rope, first in self.first_column.items():
             frequencies = _frequencies(rope, rope.dimensions(self._model.head_dim))
             cosines, sines = np.split(table[:, first : first + 2 * len(frequencies)], 2, axis=1)
             # Angles are rounded to float32, as they were in training.
-            np.outer(np.arange(context, dtype=np.float32), frequencies.astype(np.float32), out=sines)
+            np.outer(np.array(positions, np.float32), frequencies.astype(np.float32), out=sines)
             for function, out in ((np.cos, cosines), (np.sin, sines)):
                 function(sines, out=out, dtype=np.float64)
                 out *= _amplitude(rope, self._model.max_position_embeddings)

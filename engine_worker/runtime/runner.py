@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import numpy as np
-import tvm
 import tvm_ffi
 from tvm import relax
 from tvm_ffi import Tensor
@@ -31,6 +30,8 @@ from engine_worker.sockets import Host
 from engine_worker.trace import EventTraceRecorder, span
 
 logger = logging.getLogger(__name__)
+
+POSITIONS_AT_ONCE = 1024
 
 
 class ShardRunner:
@@ -102,7 +103,7 @@ class ShardRunner:
             device.forget_decodes()
             shape, dtype = (pages, *model.page_shape), model.kernels.cache_dtype
             self._caches = tvm_ffi.Array([device.allocate(shape, dtype) for _ in model.layers])
-            self._rotations = tvm.runtime.tensor(model.rotations.table(context), device.tvm_device)
+            self._rotations = self._rotation_table(context)
             self._tables = StepTables(device, context)
             self._results = {
                 part.place.index: device.allocate(self._largest_result(part), "float32")
@@ -173,6 +174,14 @@ class ShardRunner:
             if self._libraries.is_precompiled(Recipe.of_model(model)):
                 return kernels
         return usable[0]
+
+    def _rotation_table(self, context: int) -> Tensor:
+        """Filled in pieces, because a second copy can take hundreds of megabytes."""
+        table = self.device.allocate((context, self.model.rotations.width), "float32")
+        for start in range(0, context, POSITIONS_AT_ONCE):
+            rows = self.model.rotations.rows(range(start, min(start + POSITIONS_AT_ONCE, context)))
+            table._create_view(rows.shape, "float32", start * rows[0].nbytes).copyfrom(rows)
+        return table
 
     def _wait_if_tracing(self) -> None:
         """Makes a span last as long as the device's work, rather than as long as queueing it."""
