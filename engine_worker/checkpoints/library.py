@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import logging
+import mmap
 import platform
 import shutil
 import time
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+import psutil
 import tvm
 from tvm.relax import transform
 
@@ -77,6 +79,7 @@ class Libraries:
 
     def load(self, recipe: Recipe) -> Library:
         path = self.find(recipe)
+        _release_the_compilers_memory()
         return Library(tvm.runtime.load_module(str(path)), path)
 
     def _build(self, recipe: Recipe, path: Path) -> None:
@@ -110,10 +113,19 @@ def _compile(recipe: Recipe, path: Path) -> None:
     began = time.monotonic()
     with cuda_as_cubins():
         compile_module(recipe.export(), recipe.kernels.target).export_library(str(path), cc=linker)
-    # Otherwise the compiler's freed memory stays with this process, and the weights come on top of it.
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
     logger.info("Compiled %s in %.1f s", recipe.purpose, time.monotonic() - began)
+
+
+def _release_the_compilers_memory() -> None:
+    """Otherwise its freed heap and its code stay resident, and the weights come on top of them."""
+    gc.collect()
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)
+    for mapping in psutil.Process().memory_maps(grouped=False):
+        # Code is never written to, so it comes back from its file if it is needed again.
+        if mapping.perms == "r-xp" and Path(mapping.path).name == "libtvm_compiler.so":
+            start, end = (int(address, 16) for address in mapping.addr.split("-"))
+            libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
 
 def compile_module(module: tvm.IRModule, target: tvm.target.Target) -> tvm.runtime.Executable:
