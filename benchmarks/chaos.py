@@ -158,13 +158,19 @@ def _spread(seconds: list[float]) -> str:
 
 
 def main(
-    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", kills: int = 20, streams: int = 8, tokens: int = 200
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    replicas: list[int] | None = None,
+    kills: int = 10,
+    streams: int = 8,
+    tokens: int = 200,
 ) -> None:
-    """Half of the kills are made with a spare replica."""
-    with several_nodes(fast_proxy_settings) as nodes:
-        for cpus in (0, 2, 2, 2):  # the head, a node for each replica, and one to take a lost node's place
-            nodes.add(num_cpus=cpus)
-        passed = [run(nodes, model, replicas, kills // 2, streams, tokens) for replicas in (2, 1)]
+    """Makes the kills once for each number of replicas, which is 2 and then 1 unless given."""
+    passed = []
+    for count in replicas or (2, 1):
+        with several_nodes(fast_proxy_settings) as nodes:
+            for cpus in (0, *[2] * (count + 1)):  # the head, and a node to spare
+                nodes.add(num_cpus=cpus)
+            passed.append(run(nodes, model, count, kills, streams, tokens))
     raise typer.Exit(0 if all(passed) else 1)
 
 

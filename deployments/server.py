@@ -22,8 +22,7 @@ logger = logging.getLogger(__name__)
 
 APP_NAME = "shardserve"
 PROXY_TIMEOUT_S = 30
-DRAIN_MARGIN_S = 5
-DELETE_TIMEOUT_S = 15
+STOP_MARGIN_S = 10
 
 
 class StartupError(RuntimeError):
@@ -80,32 +79,35 @@ def _deployed(settings: ServeSettings, host: str, port: int) -> Iterator[None]:
         serve.start(http_options={"host": host, "port": port})
     except RayError as error:
         raise StartupError(f"Serve's proxy did not start: {error}") from error
+    has_started = False
     try:
         try:
             serve.run(build(settings.model_dump()), name=APP_NAME)
         except RuntimeError as error:
             deployments = serve.status().applications[APP_NAME].deployments.values()
             raise StartupError(_root_cause([each.message for each in deployments]) or str(error)) from error
-        try:
-            yield
-        finally:
-            logger.info("Stopping. Running requests have %g s to finish.", settings.grace_period_s)
-            asyncio.run(_drain(settings.grace_period_s + DRAIN_MARGIN_S))
+        has_started = True
+        yield
     finally:
-        # Serve would wait long for a client that has stopped reading or writing.
-        serve.delete(APP_NAME, _blocking=False)
-        deadline = time.monotonic() + DELETE_TIMEOUT_S
-        while APP_NAME in serve.status().applications and time.monotonic() < deadline:
-            time.sleep(0.1)
+        asyncio.run(_take_down(settings.grace_period_s, has_started))
 
 
-async def _drain(timeout_s: float) -> None:
+async def _take_down(grace_s: float, has_started: bool) -> None:
     from ray import serve
     from ray.serve.exceptions import RayServeException
 
-    with suppress(RayServeException, TimeoutError):  # an ingress that is lost has nothing to drain
-        async with asyncio.timeout(timeout_s):
-            await serve.get_app_handle(APP_NAME).broadcast("drain").results_async(return_exceptions=True)
+    try:
+        if has_started:
+            logger.info("Stopping. Running requests have %g s to finish.", grace_s)
+            with suppress(RayServeException, TimeoutError):  # an ingress that is lost has nothing to drain
+                async with asyncio.timeout(grace_s + STOP_MARGIN_S):
+                    await serve.get_app_handle(APP_NAME).broadcast("drain").results_async(return_exceptions=True)
+    finally:
+        serve.delete(APP_NAME, _blocking=False)
+    # Serve gives a group that is still starting the grace period too, and a stalled client far longer.
+    deadline = time.monotonic() + grace_s + STOP_MARGIN_S
+    while APP_NAME in serve.status().applications and time.monotonic() < deadline:
+        await asyncio.sleep(0.1)
 
 
 @contextmanager

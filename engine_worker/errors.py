@@ -1,4 +1,4 @@
-"""The two ways in which the engine says no."""
+"""The ways in which the engine says no."""
 
 import time
 from collections.abc import Iterator
@@ -62,6 +62,10 @@ class RequestError(ValueError):
 
     def __str__(self) -> str:
         return self.message
+
+
+class PreparationError(RuntimeError):
+    """A sound engine failed to take a request on, as any other would."""
 
 
 @contextmanager

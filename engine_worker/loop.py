@@ -3,12 +3,14 @@
 import asyncio
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from engine_worker.data import Request, RequestStreamCallback, RequestStreamOutput
 from engine_worker.engine import Engine
+from engine_worker.errors import PreparationError, RequestError
 
 Result = TypeVar("Result")
 
@@ -41,11 +43,13 @@ class EngineLoop:
         """Lasts as long as the request, and aborts it if cancelled. `on_accepted` runs on the engine's thread."""
         grammar, finished = None, _past_cancelling()
         if request.generation_config.grammar is not None:
-            grammar = await asyncio.wrap_future(self._compilers.submit(self._engine.compile_grammar, request))
+            with _preparing():
+                grammar = await asyncio.wrap_future(self._compilers.submit(self._engine.compile_grammar, request))
 
         def add(engine: Engine) -> None:
             # Whatever can fail comes before the engine has the request: its outputs must have somewhere to go.
-            generation = engine.prepare(request, grammar)
+            with _preparing():
+                generation = engine.prepare(request, grammar)
             on_accepted()
             self._finished[request.id] = finished
             engine.start(generation)
@@ -92,6 +96,17 @@ class EngineLoop:
         for output in outputs:
             if output.is_last:
                 self._finished.pop(output.request_id).set_result(None)
+
+
+@contextmanager
+def _preparing() -> Iterator[None]:
+    """So that no caller takes a fault here for the loss of the engine."""
+    try:
+        yield
+    except RequestError:
+        raise
+    except Exception as error:
+        raise PreparationError(f"The engine could not prepare this request: {error!r}") from error
 
 
 def _past_cancelling() -> Future[Any]:

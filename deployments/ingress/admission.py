@@ -28,16 +28,15 @@ class Admission:
     def slot(self) -> Iterator[None]:
         if not self.is_open:
             raise HTTPException(503, "The server is shutting down.")
-        room = math.ceil((self._running() + self._settings.max_queued_requests) / self._settings.ingress_replicas)
-        if self.held >= room:
-            self.refused += 1
-            raise HTTPException(429, "The server's queue is full.", {"Retry-After": str(RETRY_AFTER_S)})
+        self._check_room(self.held)
         with self._holding(1):
             yield
 
     @contextmanager
     def running(self, job: Job) -> Iterator[None]:
-        """Each further choice takes a slot too, but is not refused: a large batch would otherwise never get in."""
+        """Each further choice takes a slot too. Room for one is enough, or a large batch would never get in."""
+        if job.choices > 1:  # others may have grown while this one was tokenized
+            self._check_room(self.held - 1)
         self._jobs.add(job)
         try:
             with self._holding(max(0, job.choices - 1)):
@@ -52,6 +51,12 @@ class Admission:
         for job in self._jobs:
             job.fail(EngineLostError("The server shut down before it finished this request."))
         await self._wait_until_idle(LAST_WORD_S)
+
+    def _check_room(self, held_by_others: int) -> None:
+        room = math.ceil((self._running() + self._settings.max_queued_requests) / self._settings.ingress_replicas)
+        if held_by_others >= room:
+            self.refused += 1
+            raise HTTPException(429, "The server's queue is full.", {"Retry-After": str(RETRY_AFTER_S)})
 
     @contextmanager
     def _holding(self, slots: int) -> Iterator[None]:

@@ -60,6 +60,7 @@ class Route:
     replica: str | None = None
     engine: EngineProfile | None = None
     engines: int = 1  # that there were to choose from
+    asked: int = 0  # times that a replica has been chosen for it
     is_taken: bool = False
     is_over: bool = False
 

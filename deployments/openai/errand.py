@@ -14,7 +14,7 @@ from deployments.openai.engine_link import EngineBusyError, EngineLink, EngineLo
 from deployments.openai.job import Job
 from deployments.openai.progress import Progress
 from engine_worker.data import Request, RequestStreamOutput
-from engine_worker.errors import RequestError
+from engine_worker.errors import PreparationError, RequestError
 
 logger = logging.getLogger(__name__)
 
@@ -99,9 +99,9 @@ class Errand:
             await self._dispatch.engine.generate(request, route)
             if not ending.done():
                 await asyncio.wait([ending], timeout=LAST_OUTPUT_TIMEOUT_S)
-        except RequestError as error:
+        except (RequestError, PreparationError) as error:
             if not ending.done():
-                ending.set_exception(error)
+                ending.set_exception(error if isinstance(error, RequestError) else GenerationError(str(error)))
         except EngineBusyError:
             reason = _Ending.BUSY
         except Exception as error:

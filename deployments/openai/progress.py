@@ -23,13 +23,11 @@ class Progress:
     def remainder(self, tries: int) -> Request:
         """Each try has an id of its own, so that late outputs of an earlier one are not taken for its."""
         request, config = self._request, self._request.generation_config
-        if not tries:
-            return request
-        room = self._context - self._prompt_tokens  # the next engine may have more
+        room = self._context - self._prompt_tokens  # the engine that takes it may have more
         limit = room if config.max_tokens is None else min(room, config.max_tokens)
         return replace(
             request,
-            id=f"{request.id}~{tries}",
+            id=f"{request.id}~{tries}" if tries else request.id,
             generation_config=config.model_copy(update={"max_tokens": limit}),
             produced=[list(tokens) for tokens in self._produced],
             scored=self._scored,

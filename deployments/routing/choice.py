@@ -10,6 +10,7 @@ from deployments.openai.engine_link import EngineProfile, Route
 BLOCK = 64  # tokens. A shorter prefix is not worth a detour.
 REMEMBERED_BLOCKS = 4096  # for each replica
 SPARE_REQUESTS = 4  # a replica is much busier once it has this many more than twice the idlest one's
+PATIENT_ASKS = 3  # Serve asks again if a replica has not answered, at first within a mere 0.1 s
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Chooser:
         )
         self._remember(chosen.replica, prefixes)
         route.replica, route.engine, route.engines = chosen.replica, chosen.engine, len(able)
+        route.asked += 1
         return chosen
 
     def _blocks_held(self, replica: str, prefixes: list[int]) -> int:
@@ -57,9 +59,11 @@ def _may_serve(engine: EngineProfile, model: str, route: Route) -> bool:
 
 
 def _drawbacks(candidate: Candidate, route: Route) -> tuple[bool, ...]:
-    """The worst first. A route that already names a replica is here again because that one did not answer."""
+    """The worst first."""
+    is_silent = candidate.replica == route.replica and route.asked >= PATIENT_ASKS
     gives_other_bits = route.begun_on is not None and candidate.engine.fingerprint != route.begun_on.fingerprint
-    return candidate.replica in route.lost, candidate.replica == route.replica, gives_other_bits
+    has_less_room = route.begun_on is not None and candidate.engine.context < route.begun_on.context
+    return candidate.replica in route.lost, is_silent, has_less_room, gives_other_bits
 
 
 def _prefixes(prompt: Sequence[int]) -> list[int]:

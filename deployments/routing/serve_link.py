@@ -14,7 +14,7 @@ from deployments.openai.body import Json
 from deployments.openai.engine_link import EngineBusyError, EngineLostError, EngineProfile, Route, model_version
 from deployments.settings import ServeSettings
 from engine_worker.data import Request
-from engine_worker.errors import RequestError
+from engine_worker.errors import PreparationError, RequestError
 
 METRICS_TIMEOUT_S = 30  # a leader answers between two steps
 
@@ -43,7 +43,9 @@ class ServeLink:
         try:
             await self._call(self._answer, route, request, self._reply_to)
         except RayTaskError as error:
-            raise error.cause if isinstance(error.cause, RequestError | EngineBusyError) else error from None
+            if isinstance(error.cause, RequestError | PreparationError | EngineBusyError):
+                raise error.cause from None
+            raise
         finally:
             if route.is_taken:
                 self._profile, self.engines = route.engine, route.engines

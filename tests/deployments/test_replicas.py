@@ -69,8 +69,8 @@ def test_a_shared_prefix_stays_on_one_replica_and_other_prompts_spread(server):
         return [each["finished_requests"] for each in server.metrics()["replicas"].values()]
 
     shared = tiny.random_tokens(200)
-    assert server.post("/v1/completions", {"prompt": [[*shared, last] for last in range(4)], "max_tokens": 50}).ok
-    assert sorted(finished()) == [0, 4]
+    assert server.post("/v1/completions", {"prompt": [[*shared, last] for last in range(3)], "max_tokens": 50}).ok
+    assert sorted(finished()) == [0, 3]
     assert server.post("/v1/completions", {"prompt": [[1]] * 8, "max_tokens": 50, "ignore_eos": True}).ok
     assert min(finished()) > 0
 

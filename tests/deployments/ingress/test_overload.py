@@ -1,5 +1,6 @@
 """The queue, the limits, the key and the choice of a model, without Ray."""
 
+import asyncio
 import http.client
 import json
 import threading
@@ -67,6 +68,26 @@ def test_each_choice_holds_a_slot_until_the_client_hangs_up(api):
             assert (held(api), api.post("/v1/completions", LONG).status_code) == (8, 429)
         wait_until(lambda: held(api) == 0)
     assert api.post("/v1/completions", {"prompt": []}).status_code == 400 and held(api) == 0
+
+
+def test_a_burst_of_batches_cannot_overfill_the_queue(api, runtime):
+    async def accept_together(kind, content):
+        job = await accept(kind, content)
+        await all_are_in.wait()
+        return job
+
+    accept, all_are_in = runtime.service.accept, asyncio.Barrier(6)
+    with ThreadPoolExecutor(6) as pool, no_steps(), patch.object(runtime.service, "accept", accept_together):
+        responses = list(pool.map(lambda _: api.post("/v1/completions", LONG | {"n": 8}, stream=True), range(6)))
+        assert sorted(response.status_code for response in responses) == [200] + [429] * 5
+    for response in responses:
+        response.close()
+
+
+def test_a_fault_in_preparing_a_request_is_not_taken_for_a_lost_engine(api):
+    with patch.object(Engine, "prepare", side_effect=MemoryError):
+        response = api.post("/v1/completions", {"prompt": [1]})
+    assert response.status_code == 500 and "MemoryError" in response.json()["error"]["message"]
 
 
 def test_draining_turns_new_requests_away_and_ends_late_ones_with_an_error(api, runtime):

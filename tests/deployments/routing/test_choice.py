@@ -37,11 +37,18 @@ def test_old_prompts_are_forgotten():
 def test_resuming_avoids_the_lost_prefers_the_fingerprint_and_keeps_to_the_weights():
     def resume(**loads):
         engines = {"other": replace(ENGINE, fingerprint="fp_b"), "alien": replace(ENGINE, weights="other")}
+        engines["short"] = replace(ENGINE, context=50)
         return choose(Chooser(), loads, route=Route(1, ENGINE, lost=("lost",)), **engines)
 
     assert resume(lost=0, alien=0, other=0, same=50) == "same"
     assert resume(lost=0, alien=0, other=50) == "other"
+    assert resume(short=0, same=50) == "same"
     assert resume(alien=0) is None
+
+
+def test_a_replica_that_does_not_answer_is_passed_over_at_last():
+    chooser, route = Chooser(), Route(1)
+    assert [choose(chooser, {"a": 0, "b": 1}, SHARED, route) for _ in range(4)] == ["a", "a", "a", "b"]
 
 
 def test_a_new_request_never_goes_to_another_model():
