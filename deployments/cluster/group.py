@@ -164,5 +164,8 @@ class EngineGroup(ShardGroup):
 
     async def _exit_on_loss(self) -> None:
         """Serve replaces a dead replica sooner than a sick one."""
-        await self.wait_for_loss()
+        try:
+            await self.wait_for_loss()
+        except Exception:
+            logger.exception("Its shards are left for Ray to stop")
         os._exit(1)

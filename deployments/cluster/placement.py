@@ -54,7 +54,8 @@ async def reserve(settings: ServeSettings, device: str) -> Placement:
     demand: PlacementGroup | None = None  # which any nodes may meet, so an autoscaler acts on it
     is_met = False
     while True:
-        nodes = await _reachable_nodes()
+        alive = [node for node in ray.nodes() if node["Alive"]]
+        nodes = await _reachable(alive)
         bundle, free = _bundle(settings, device, nodes), available_resources_per_node()
         if demand and demand.bundle_specs[0] != bundle:  # new nodes allow another share of CPUs
             remove_placement_group(demand)
@@ -69,10 +70,10 @@ async def reserve(settings: ServeSettings, device: str) -> Placement:
 
         waited, shortage = time.monotonic() - began, _shortage(settings, bundle, nodes, free)
         # The cluster launcher and KubeRay label every node with the group that they scale it in.
-        if any("ray.io/node-group" in node["Labels"] for node in nodes.values()):
+        if any("ray.io/node-group" in node["Labels"] for node in alive):
             demand = demand or placement_group([bundle] * settings.shards, strategy="PACK")
         else:
-            could_fit = sum(room_for(bundle, node["Resources"]) for node in nodes.values()) >= settings.shards
+            could_fit = sum(room_for(bundle, node["Resources"]) for node in alive) >= settings.shards
             if waited > (settings.grace_period_s + BUSY_TIMEOUT_S if could_fit else TOO_SMALL_TIMEOUT_S):
                 raise PlacementError(f"{shortage}; add nodes, or lower the shard counts or cpus_per_shard")
         if time.monotonic() >= remind_at and not plan:
@@ -84,10 +85,12 @@ async def reserve(settings: ServeSettings, device: str) -> Placement:
             await asyncio.sleep(0.25)
 
 
-async def _reachable_nodes() -> dict[str, Node]:
+async def _reachable(nodes: list[Node]) -> dict[str, Node]:
     """Ray goes on listing a lost node for many seconds. They are shuffled, so that replicas choose differently."""
 
     async def is_reachable(node: Node) -> bool:
+        if node["NodeID"] == ray.get_runtime_context().get_node_id():
+            return True
         try:
             async with asyncio.timeout(1):
                 (await asyncio.open_connection(node["NodeManagerAddress"], node["NodeManagerPort"]))[1].close()
@@ -95,8 +98,7 @@ async def _reachable_nodes() -> dict[str, Node]:
             return False
         return True
 
-    nodes = [node for node in ray.nodes() if node["Alive"]]
-    random.shuffle(nodes)
+    nodes = random.sample(nodes, len(nodes))
     answers = await asyncio.gather(*map(is_reachable, nodes))
     return {node["NodeID"]: node for node, answer in zip(nodes, answers, strict=True) if answer}
 

@@ -66,7 +66,7 @@ class Shard:
 
         config = self._settings.engine_config()
         # Ray shows an actor only its own GPU, so that is always the first.
-        device = open_device(self._device, config, self._threads)
+        device = open_device(self._device, config, self._threads, self._settings.most_groups)
         self._runner = runner = await asyncio.to_thread(ShardRunner, config, self._place, device, self._recorder, hosts)
         self._progress = runner.progress
         identity = key_digest((runner.checkpoint.model, runner.quantization))

@@ -14,13 +14,13 @@ from engine_worker.kernels.cpu.processors import PROCESSORS
 from engine_worker.kernels.gpu.hardware import cuda_gpu
 
 
-def open_device(device: str | tvm.runtime.Device, config: EngineConfig, threads: int) -> Device:
+def open_device(device: str | tvm.runtime.Device, config: EngineConfig, threads: int, groups: int = 1) -> Device:
     """Never falls back to the CPU: `auto` means CUDA wherever an NVIDIA GPU is present."""
     name = device if isinstance(device, str) else str(device).replace("cpu:0", "cpu")
     if not re.match(DEVICE_PATTERN, name):
         raise ValueError(f"the device {name!r} is not supported; use auto, cpu, cuda or cuda:N")
     if name == "cpu" or (name == "auto" and not any(Path("/dev").glob("nvidia[0-9]*"))):
-        return CpuDevice(threads)
+        return CpuDevice(threads, groups)
     with loading("library"):
         try:
             from engine_worker.devices.cuda import CudaDevice

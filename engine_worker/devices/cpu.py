@@ -46,7 +46,9 @@ class CpuDevice(Device):
     prefill_beside_decoding = 64
     patience = 10
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, groups: int = 1) -> None:
+        """`groups` is how many may come to share this host's memory."""
+        self._cache_share = SHARE_OF_FREE_MEMORY / groups
         self.targets, self.threads = [*map(CpuTarget, usable_processors())], threads
 
     def check_weights_fit(self, own_bytes: int, host_bytes: int) -> None:
@@ -57,7 +59,7 @@ class CpuDevice(Device):
 
     def cache_room(self, own_bytes_per_token: int, host_bytes_per_token: int) -> CacheRoom:
         most = host.free_memory() // host_bytes_per_token
-        return CacheRoom(most, int(most * SHARE_OF_FREE_MEMORY))
+        return CacheRoom(most, int(most * self._cache_share))
 
     def load_library(self, model: Decoder, libraries: Libraries) -> Library:
         library = super().load_library(model, libraries)

@@ -28,6 +28,11 @@ def test_memory_is_counted_by_host(tiny_model, monkeypatch):
         first_rank("aa")
 
 
+def test_groups_share_the_memory_that_caches_take_by_default(monkeypatch):
+    monkeypatch.setattr(host, "free_memory", lambda: 8000)
+    assert [CpuDevice(1, groups).cache_room(10, 10).by_default for groups in (1, 4)] == [400, 100]
+
+
 def slowest_kernels_on_followers(config):
     device = CpuDevice(2)
     if multiprocessing.parent_process():
