@@ -108,6 +108,8 @@ async def _take_down(grace_s: float, has_started: bool) -> None:
     deadline = time.monotonic() + grace_s + STOP_MARGIN_S
     while APP_NAME in serve.status().applications and time.monotonic() < deadline:
         await asyncio.sleep(0.1)
+    # The handle's poller outlives this event loop, and would report that as an error.
+    logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
 
 
 @contextmanager
