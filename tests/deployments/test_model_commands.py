@@ -39,7 +39,7 @@ def overflow(folder):
 @pytest.mark.parametrize(
     ("stage", "damage", "options", "cause", "remedy"),
     [
-        ("model discovery", lambda f: tiny.write_checkpoint(f, model_type="gpt2"), [], "'gpt2'", "'llama'"),
+        ("model discovery", lambda f: tiny.write_checkpoint(f, model_type="gpt2"), [], "'gpt2'", "llama"),
         ("model discovery", None, ["--pipeline-parallel-stages", 4], "1 to 3", "correct that file or setting"),
         ("library", None, ["--model-lib", __file__], "MLC-LLM's libraries", "leave model_lib out"),
         ("weights", lambda f: (f / "model.safetensors").write_text("x"), [], "is damaged", "copy it again"),

@@ -16,6 +16,8 @@ def launch(threads: int, *blocks: Expr) -> Iterator[tuple[Expr, ...]]:
     with ExitStack() as scopes:
         bindings = [*zip(blocks, ("blockIdx.x", "blockIdx.y", "blockIdx.z"), strict=False), (threads, "threadIdx.x")]
         *block, thread = (scopes.enter_context(T.launch_thread(axis, T.Cast("int32", n))) for n, axis in bindings)
+        # Otherwise ptxas spills registers, to fit as many blocks on a multiprocessor as it can.
+        scopes.enter_context(T.attr(0, "tirx.launch_bounds_min_blocks_per_sm", 1))
         yield tuple(let(index(number)) for number in (thread, *block))
 
 

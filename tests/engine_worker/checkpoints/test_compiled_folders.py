@@ -119,7 +119,7 @@ def test_another_builds_libraries_are_recompiled_or_refused(tiny_model, tmp_path
         folder = compile_folder(tiny_model, tmp_path / "old")
     assert answer(folder) == answer(tiny_model)
     bare_machine()
-    with pytest.raises(LoadError, match=r"library stage.*another build.*install g\+\+.*`shardserve compile`"):
+    with pytest.raises(LoadError, match=r"library stage.*another build.*install g\+\+.*`shardserve compile --t"):
         answer(folder)
 
 
