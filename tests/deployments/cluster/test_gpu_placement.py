@@ -22,7 +22,8 @@ try:
     serve.run(build({"model": sys.argv[1], "tensor_parallel_shards": 2, "accelerator_type": "H100"}))
 except RuntimeError:
     message = serve.status().applications["default"].deployments["EngineGroup"].message
-actors = {actor.name: actor.required_resources for actor in list_actors(ray.get_runtime_context().gcs_address, detail=True)}
+address = ray.get_runtime_context().gcs_address  # another test may have a Ray of its own
+actors = {actor.name: actor.required_resources for actor in list_actors(address, detail=True)}
 groups = [list(group["bundles"].values()) for group in ray.util.placement_group_table().values()]
 print("RESULT", json.dumps([message, actors, groups]))
 """
