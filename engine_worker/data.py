@@ -1,8 +1,12 @@
 """What goes into the engine, and what comes out."""
 
+import hashlib
+import operator
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
 
 from engine_worker.errors import RequestError
 from engine_worker.generation_config import GenerationConfig
@@ -20,7 +24,47 @@ class TokenData:
     token_ids: Sequence[int]
 
 
-Data = TextData | TokenData
+class ImageData:
+    """One tile of the vision encoder's input size, which takes `embed_size` positions of the prompt."""
+
+    def __init__(self, image: Any, embed_size: int) -> None:
+        """`image` is a TVM tensor or a numpy array: uint8 RGB, of the shape (1, height, width, 3). It is copied."""
+        self.pixels: np.ndarray = np.array(image.numpy() if hasattr(image, "numpy") else image, order="C")
+        shape, kind, self.embed_size = self.pixels.shape, self.pixels.dtype, operator.index(embed_size)
+        if kind != np.uint8 or len(shape) != 4 or (shape[0], shape[3]) != (1, 3):
+            raise ValueError(f"an image must be uint8 of the shape (1, height, width, 3), not {kind} of {shape}")
+        if self.embed_size < 1:
+            raise ValueError(f"embed_size must be positive, not {embed_size}")
+        self.pixels.flags.writeable = False
+        # Caches that all users share go by this, so nobody may be able to make up a collision.
+        hashed = hashlib.sha256(repr(shape).encode())
+        hashed.update(self.pixels.data)
+        self.digest = int.from_bytes(hashed.digest()[:16])
+
+    def __len__(self) -> int:
+        return self.embed_size
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ImageData) and (self.digest, self.embed_size) == (other.digest, other.embed_size)
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __repr__(self) -> str:
+        return f"ImageData({self.pixels.shape} {self.digest:032x}, embed_size={self.embed_size})"
+
+    @property
+    def image(self) -> np.ndarray:
+        """MLC-LLM's name for `pixels`."""
+        return self.pixels
+
+    @property
+    def stand_ins(self) -> list[int]:
+        """For whatever compares prompts: a number for each position, which no token and no other tile has."""
+        return [-1 - self.digest] * self.embed_size
+
+
+Data = TextData | TokenData | ImageData
 
 
 @dataclass(frozen=True)
@@ -32,6 +76,16 @@ class Request:
     # To go on from where another engine stopped: each choice's tokens so far, and the prompt logprobs already given.
     produced: Sequence[Sequence[int]] = ()
     scored: int = 0
+
+    @property
+    def prefix_key(self) -> list[int]:
+        """Requests whose keys begin alike can share cached pages. Text that is not yet tokenized ends it."""
+        key: list[int] = []
+        for data in self.inputs:
+            if isinstance(data, TextData):
+                break
+            key += data.stand_ins if isinstance(data, ImageData) else data.token_ids
+        return key
 
 
 @dataclass
