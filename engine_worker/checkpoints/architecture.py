@@ -9,9 +9,11 @@ from engine_worker.checkpoints.json_files import read_object
 from engine_worker.checkpoints.mlc_config import MLC_CONFIG, read_mlc_config
 from engine_worker.errors import Fixable, describe
 from engine_worker.models.architectures import ARCHITECTURES
-from engine_worker.models.config import ModelConfig
+from engine_worker.models.architectures.multimodal import MULTIMODAL
+from engine_worker.models.config import Fields, ModelConfig
 
 HF_CONFIG = "config.json"
+PROCESSOR_CONFIGS = ("processor_config.json", "preprocessor_config.json")
 
 
 def read_model_config(folder: Path) -> ModelConfig:
@@ -24,12 +26,30 @@ def read_model_config(folder: Path) -> ModelConfig:
     if isinstance(scheme := fields.get("quantization_config"), dict):
         cause = f"the checkpoint is already quantized, with {scheme.get('quant_method', 'a method')!r}"
         raise Fixable(f"{cause}, which is not supported", "use the original model, and set quantization to q8 or q4")
-    if not isinstance(kind := fields.get("model_type"), str) or kind not in ARCHITECTURES:
-        cause = f"the architecture is not supported: model_type is {kind!r}"
-        raise Fixable(cause, f"use a model of one of the types {', '.join(ARCHITECTURES)}")
+    kind = _model_type(fields, [*ARCHITECTURES, *MULTIMODAL], "model_type")
     if (classes := fields.get("architectures")) and not re.search("ForCausalLM|ForConditionalGeneration", str(classes)):
         raise Fixable(f"the model does not generate text: architectures is {classes}", "use a causal language model")
+    if kind in MULTIMODAL:
+        fields = MULTIMODAL[kind](fields, read_image_processor(folder))
+        kind = _model_type(fields, [*ARCHITECTURES], "text_config.model_type")
     try:
         return ARCHITECTURES[kind].model_validate(fields)
     except ValidationError as error:
         raise ValueError(f"{path}: {describe(error)}") from error
+
+
+def read_image_processor(folder: Path) -> Fields:
+    """Its settings. Transformers 5 nests them in the processor's, and earlier versions gave them a file."""
+    outer, own = (folder / name for name in PROCESSOR_CONFIGS)
+    if outer.exists() and isinstance(nested := read_object(outer).get("image_processor"), dict):
+        return nested
+    if not own.exists():
+        raise Fixable(f"{folder} has a model for images, but no {own.name}", "copy that file from the original model")
+    return read_object(own)
+
+
+def _model_type(fields: Fields, supported: list[str], name: str) -> str:
+    if (kind := fields.get("model_type")) not in supported:
+        cause = f"the architecture is not supported: {name} is {kind!r}"
+        raise Fixable(cause, f"use a model of one of the types {', '.join(supported)}")
+    return str(kind)

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from engine_worker.checkpoints.architecture import HF_CONFIG, read_model_config
+from engine_worker.checkpoints.architecture import HF_CONFIG, PROCESSOR_CONFIGS, read_model_config
 from engine_worker.checkpoints.generation_defaults import default_generation
 from engine_worker.checkpoints.hub import Snapshot, fetch_snapshot
 from engine_worker.checkpoints.manifest import MANIFEST, CompiledFolder
@@ -29,6 +29,8 @@ SETTINGS_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
+    *PROCESSOR_CONFIGS,
 ]
 INDEXES = [MANIFEST, WEIGHTS_INDEX, *TENSOR_INDEXES]
 

@@ -5,8 +5,16 @@ from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
+from engine_worker.models.vision_config import Activation, VisionConfig
+
 Fields: TypeAlias = dict[str, Any]
-Activation: TypeAlias = Literal["silu", "gelu_pytorch_tanh"]
+
+# What a checkpoint calls a text model's body and its output head, by the kind of model that it is part of.
+TENSOR_NAMES = {
+    "text": ("model", "lm_head"),
+    "llava": ("language_model.model", "language_model.lm_head"),
+    "idefics3": ("model.text_model", "lm_head"),
+}
 
 
 class RopeConfig(BaseModel):
@@ -39,7 +47,7 @@ class ModelConfig(BaseModel):
 
     # Other architectures override these, and the methods below.
     defaults: ClassVar[Fields] = {}
-    tensor_prefix: ClassVar[str] = ""
+    named_like: ClassVar[str] = "text"
     has_fused_matrices: ClassVar[bool] = False  # the checkpoint has qkv_proj and gate_up_proj
     has_qkv_bias: ClassVar[bool] = False
     has_head_norms: ClassVar[bool] = False  # of each query and key head, before RoPE
@@ -62,6 +70,7 @@ class ModelConfig(BaseModel):
     hidden_act: Activation = "silu"
     attention_bias: bool = False
     mlp_bias: Literal[False] = False
+    vision: VisionConfig | None = None  # if the model takes images
 
     @classmethod
     def normalized(cls, given: Fields) -> Fields:
@@ -76,6 +85,14 @@ class ModelConfig(BaseModel):
         if isinstance(rope, dict):
             rope = {key: given[key] for key in ("rope_theta", "partial_rotary_factor") if key in given} | rope
         return derived | given | {"rope_parameters": rope}
+
+    @property
+    def body_name(self) -> str:
+        return TENSOR_NAMES[self.vision.family if self.vision else self.named_like][0]
+
+    @property
+    def head_name(self) -> str:
+        return TENSOR_NAMES[self.vision.family if self.vision else self.named_like][1]
 
     @property
     def embedding_scale(self) -> float:

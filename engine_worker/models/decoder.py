@@ -20,18 +20,18 @@ class Decoder(nn.Module):
         self.declared = declare = Parameters(kernels)
 
         def vocabulary(name: str) -> nn.Parameter:
-            cut = Cut.of_rows(config.tensor_prefix + name, (config.vocab_size, config.hidden_size), part.vocabulary)
+            cut = Cut.of_rows(name, (config.vocab_size, config.hidden_size), part.vocabulary)
             return declare.matrix(cut, is_sensitive=True)  # its errors go straight into the logits
 
-        embedding = "model.embed_tokens.weight"
+        embedding = f"{config.body_name}.embed_tokens.weight"
         self.embedding = vocabulary(embedding) if part.place.is_first_stage else None
         self.layers = nn.ModuleList([Layer(config, part, number, self.rotations, declare) for number in part.layers])
         self.head = None
         if part.place.is_last_stage:
-            weights = Span.whole(f"{config.tensor_prefix}model.norm.weight", config.hidden_size)
+            weights = Span.whole(f"{config.body_name}.norm.weight", config.hidden_size)
             self.final_norm = RmsNorm(config, declare, weights)
             if not config.tie_word_embeddings:
-                self.head = vocabulary("lm_head.weight")
+                self.head = vocabulary(f"{config.head_name}.weight")
             elif self.embedding is None:
                 self.head = vocabulary(embedding)
 

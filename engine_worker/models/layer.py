@@ -20,7 +20,7 @@ class Layer(nn.Module):
     def __init__(
         self, config: ModelConfig, part: Slice, number: int, rotations: Rotations, declare: Parameters
     ) -> None:
-        self._config, self._name = config, f"{config.tensor_prefix}model.layers.{number}"
+        self._config, self._name = config, f"{config.body_name}.layers.{number}"
         hidden, size, name, rope = config.hidden_size, config.head_dim, self._name, config.rope(number)
         self.heads = Heads(
             size,

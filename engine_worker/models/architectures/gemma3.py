@@ -52,7 +52,7 @@ class Gemma3Text(MixedWindows):
 class Gemma3(Gemma3Text):
     """The text model inside a checkpoint that also has a vision encoder, which is left out."""
 
-    tensor_prefix = "language_model."
+    named_like = "llava"
 
     @classmethod
     def normalized(cls, given: Fields) -> Fields:
