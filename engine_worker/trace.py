@@ -1,19 +1,25 @@
 """The event trace of one process."""
 
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import tvm_ffi
 
 import engine_worker.native  # noqa: F401
+from engine_worker.journal import Journal, Note
 
 
 @tvm_ffi.register_object("shardserve.EventTraceRecorder")
 class EventTraceRecorder(tvm_ffi.Object):
-    """A thread-safe log that keeps the newest `capacity` events."""
+    """A thread-safe log that keeps the newest `capacity` events. Its journal holds what only the timeline shows."""
+
+    __slots__ = ("journal",)
 
     def __init__(self, capacity: int = 100_000) -> None:
         self.__ffi_init__(capacity)
+        self.journal = Journal()
 
     def add_event(self, request_id: str | Sequence[str], event: str) -> None:
         """Records one event, with one timestamp, for each request. `start x` and `finish x` make a span."""
@@ -24,10 +30,18 @@ class EventTraceRecorder(tvm_ffi.Object):
         return str(self._dump_json())
 
 
-def mark(recorder: EventTraceRecorder | None, request_id: str | Sequence[str], event: str) -> None:
-    """Records an event, unless tracing is off."""
+def note(recorder: EventTraceRecorder | None, request_id: str, event: str, **details: Any) -> None:
+    """Records an event for the timeline alone, unless tracing is off."""
+    if recorder is not None:
+        recorder.journal.add(Note(time.monotonic_ns(), request_id, event, details))
+
+
+def mark(recorder: EventTraceRecorder | None, request_id: str | Sequence[str], event: str, **details: Any) -> None:
+    """Records an event for the timeline and for `dump_json`, which has no details."""
     if recorder is not None and request_id:
         recorder.add_event(request_id, event)
+        for each in [request_id] if isinstance(request_id, str) else request_id:
+            note(recorder, each, event, **details)
 
 
 @contextmanager
@@ -37,3 +51,19 @@ def span(recorder: EventTraceRecorder | None, request_id: str | Sequence[str], n
         yield
     finally:
         mark(recorder, request_id, f"finish {name}")
+
+
+def token_span(recorder: EventTraceRecorder | None, request_id: str, name: str) -> AbstractContextManager[None]:
+    """For what happens at every token, which would crowd whole requests out of the journal."""
+    return nullcontext() if recorder is None else _TokenSpan(recorder, request_id, name)
+
+
+class _TokenSpan:
+    def __init__(self, recorder: EventTraceRecorder, request_id: str, name: str) -> None:
+        self._add, self._ids, self._name = recorder._add_event, (request_id,), name
+
+    def __enter__(self) -> None:
+        self._add(self._ids, "start " + self._name)
+
+    def __exit__(self, *error: object) -> None:
+        self._add(self._ids, "finish " + self._name)

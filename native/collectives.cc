@@ -20,6 +20,8 @@ namespace ffi = tvm::ffi;
 
 constexpr std::chrono::microseconds kSpin{500};
 
+int64_t NowNs() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+
 // One writer and one reader. The counters wrap, which is harmless because the capacity divides 2^32.
 class Pipe {
  public:
@@ -31,21 +33,27 @@ class Pipe {
       const uint32_t room = kCapacity - (at - read_.WaitPast(at - kCapacity, kSpin));
       const uint32_t piece = Piece(at, room, count);
       std::copy_n(source, piece, ring_ + at % kCapacity);
+      written_at_.store(NowNs(), std::memory_order_relaxed);
       written_.Advance(piece);
       source += piece;
       count -= piece;
     }
   }
 
-  void Read(float* target, size_t count) {
+  // Returns the nanoseconds for which the writer kept it waiting. A reader that is slow to wake has itself to blame.
+  int64_t Read(float* target, size_t count) {
+    int64_t waited = 0;
     while (count > 0) {
       const uint32_t at = read_.Value();
+      const int64_t asked_at = NowNs();
       const uint32_t piece = Piece(at, written_.WaitPast(at, kSpin) - at, count);
+      waited += std::max<int64_t>(0, written_at_.load(std::memory_order_relaxed) - asked_at);
       std::copy_n(ring_ + at % kCapacity, piece, target);
       read_.Advance(piece);
       target += piece;
       count -= piece;
     }
+    return waited;
   }
 
  private:
@@ -55,7 +63,8 @@ class Pipe {
 
   Counter written_;
   Counter read_;
-  float ring_[kCapacity];
+  std::atomic<int64_t> written_at_;
+  alignas(64) float ring_[kCapacity];
 };
 
 float* Floats(ffi::TensorView tensor) {
@@ -112,12 +121,15 @@ class Communicator : public ffi::Object {
         if (peer == shard_) {
           std::copy_n(own, count, target);
         } else {
-          BeginReceiving(peer, target, count);
+          waited_ += BeginReceiving(peer, target, count);
         }
       }
-      CompleteTransfers();
+      waited_ += CompleteTransfers();
     }
   }
+
+  // Nanoseconds that AllGather has waited for other ranks since the last call of this.
+  int64_t TakeWait() { return std::exchange(waited_, 0); }
 
   static constexpr bool _type_mutable = true;
   TVM_FFI_DECLARE_OBJECT_INFO_FINAL("shardserve.Communicator", Communicator, ffi::Object);
@@ -141,15 +153,19 @@ class Communicator : public ffi::Object {
     transfers_.push_back(transfer);
   }
 
-  void BeginReceiving(int from, float* target, size_t count) {
+  // This and CompleteTransfers return the nanoseconds that they have waited.
+  int64_t BeginReceiving(int from, float* target, size_t count) {
     if (!IsRemote(from)) return pipes_[from * shards_ + shard_].Read(target, count);
     transfers_.push_back({from, sockets_[from], POLLIN, reinterpret_cast<char*>(target), count * sizeof(float)});
+    return 0;
   }
 
-  void CompleteTransfers() {
-    if (transfers_.empty()) return;
+  int64_t CompleteTransfers() {
+    if (transfers_.empty()) return 0;
+    const int64_t began_at = NowNs();
     std::vector<Transfer> transfers = std::exchange(transfers_, {});
     Complete(transfers, kSpin);
+    return NowNs() - began_at;
   }
 
   const int shards_;
@@ -158,6 +174,7 @@ class Communicator : public ffi::Object {
   const std::vector<int> sockets_;
   std::vector<Transfer> transfers_;
   Pipe* pipes_;
+  int64_t waited_ = 0;
 };
 
 }  // namespace
@@ -166,7 +183,8 @@ TVM_FFI_STATIC_INIT_BLOCK() {
   ffi::reflection::ObjectDef<Communicator>()
       .def(ffi::reflection::init<int, ffi::Array<int>, int, int>())
       .def("send", &Communicator::Send)
-      .def("receive", &Communicator::Receive);
+      .def("receive", &Communicator::Receive)
+      .def("take_wait", &Communicator::TakeWait);
   ffi::reflection::GlobalDef().def_method("shardserve.all_gather", &Communicator::AllGather);
 }
 

@@ -9,6 +9,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <ranges>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -90,6 +91,28 @@ class EventTraceRecorder : public ffi::Object {
     return json + "]";
   }
 
+  // A JSON list of [request id, start, finish] for the finished spans of one name, which may not nest in each other.
+  ffi::String SpansJson(const std::string& name, const std::string& id_prefix, int64_t since_microseconds) {
+    const std::string finish = std::string(kFinish) + name;
+    std::vector<std::pair<Event, int64_t>> found;
+    {
+      std::lock_guard lock(mutex_);
+      for (const Event& event : events_ | std::views::reverse) {
+        if (event.microseconds < since_microseconds) break;
+        if (event.start_index >= dropped_ && *event.text == finish && event.lane->request_id.starts_with(id_prefix)) {
+          found.emplace_back(event, events_[event.start_index - dropped_].microseconds);
+        }
+      }
+    }
+    std::string json = "[";
+    for (const auto& [event, start] : found | std::views::reverse) {
+      if (json.size() > 1) json += ',';
+      json += "[" + Quoted(event.lane->request_id) + "," + std::to_string(start) + "," +
+              std::to_string(event.microseconds) + "]";
+    }
+    return json + "]";
+  }
+
   static constexpr bool _type_mutable = true;
   TVM_FFI_DECLARE_OBJECT_INFO_FINAL("shardserve.EventTraceRecorder", EventTraceRecorder, ffi::Object);
 
@@ -137,7 +160,8 @@ TVM_FFI_STATIC_INIT_BLOCK() {
   ffi::reflection::ObjectDef<EventTraceRecorder>()
       .def(ffi::reflection::init<int64_t>())
       .def("_add_event", &EventTraceRecorder::AddEvent)
-      .def("_dump_json", &EventTraceRecorder::DumpJson);
+      .def("_dump_json", &EventTraceRecorder::DumpJson)
+      .def("_spans_json", &EventTraceRecorder::SpansJson);
 }
 
 }  // namespace shardserve

@@ -11,8 +11,8 @@ from ray.actor import ActorHandle
 from engine_worker.models.layout import Place
 
 
-def shard_name(replica: str, place: Place) -> str:
-    return f"{_prefix()}{serve.get_replica_context().deployment}: replica {replica} {place}"
+def shard_name(replica: str, place: Place, model: str = "") -> str:
+    return f"{_prefix()}{serve.get_replica_context().deployment}: {model}: replica {replica} {place}"
 
 
 async def ask_shards(method: str, timeout_s: float, deployment: str | None = None) -> dict[str, Any]:

@@ -34,6 +34,9 @@ class NcclCommunicator:
     def all_gather(self, part: Tensor, parts: Tensor) -> None:
         calls.all_gather(part.data_ptr(), parts.data_ptr(), math.prod(part.shape), FLOAT32, self._stage, self._stream)
 
+    def take_wait(self) -> None:
+        """Ranks wait for each other inside NCCL's kernels, out of the host's sight."""
+
 
 class NcclMeeting:
     """Implements `device.Meeting`. Making the id opens the port at which the shards find each other."""

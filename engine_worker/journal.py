@@ -1,0 +1,75 @@
+"""What one process remembers for the merged timeline: its latest steps, and what befell each request.
+
+Times are nanoseconds of the host's monotonic clock, which setting the date does not move.
+"""
+
+import threading
+from collections import deque
+from typing import Any
+
+import msgspec
+
+CAPACITY_BYTES = 8 * 2**20
+ENTRY_OVERHEAD_BYTES = 48  # of a `bytes` object and its place in the queue
+
+
+class Note(msgspec.Struct, array_like=True, tag=True, gc=False):
+    """`start x` and `finish x` make a span."""
+
+    at: int
+    request_id: str
+    event: str
+    details: dict[str, Any]
+
+
+class Share(msgspec.Struct, array_like=True, gc=False):
+    """One sequence's part of a step."""
+
+    request_id: str
+    kind: str
+    start: int
+    tokens: int
+
+
+class Phase(msgspec.Struct, array_like=True, gc=False):
+    """Lasts until the next one begins."""
+
+    name: str
+    at: int
+    request_ids: list[str]
+
+
+class StepRecord(msgspec.Struct, array_like=True, tag=True, gc=False):
+    at: int  # its end
+    number: int
+    submitted_at: int  # on the leader's clock
+    free_since: int  # the end of the step before
+    began_at: int
+    collective_wait: int | None  # None where the device cannot tell
+    shares: list[Share]
+    phases: list[Phase]
+    counts: dict[str, int]
+
+
+Entry = Note | StepRecord
+
+
+class Journal:
+    """Thread-safe. Entries are kept encoded, so their size is known and the garbage collector has none to visit."""
+
+    def __init__(self, capacity_bytes: int = CAPACITY_BYTES) -> None:
+        self._entries: deque[bytes] = deque()
+        self._room, self._lock = capacity_bytes, threading.Lock()
+
+    def add(self, entry: Entry) -> None:
+        encoded = msgspec.msgpack.encode(entry)
+        with self._lock:
+            self._entries.append(encoded)
+            self._room -= len(encoded) + ENTRY_OVERHEAD_BYTES
+            while self._room < 0:
+                self._room += len(self._entries.popleft()) + ENTRY_OVERHEAD_BYTES
+
+    def entries(self) -> list[bytes]:
+        """Oldest first."""
+        with self._lock:
+            return list(self._entries)
