@@ -105,6 +105,7 @@ class SingleRequestStreamOutput:
     prompt_logprob_json_strs: list[str] = field(default_factory=list)
     position: int | None = None  # of the first token given or scored here, counted from the start of the prompt
     cached_tokens: int | None = None  # in the first choice's first output: what the usage will say
+    prefill_s: float | None = None  # there too: the time since the request first had a place in a step
 
 
 @dataclass

@@ -29,6 +29,7 @@ from engine_worker.generation import Generation
 from engine_worker.generation_config import GenerationConfig
 from engine_worker.metrics import EngineMetrics
 from engine_worker.models.layout import Place
+from engine_worker.request_trace import RequestTrace
 from engine_worker.runtime.executor import Executor
 from engine_worker.runtime.runner import ShardRunner
 from engine_worker.sampling.grammar import Grammar, GrammarCompiler
@@ -37,7 +38,7 @@ from engine_worker.scheduling.limits import Limits, choose_limits
 from engine_worker.scheduling.scheduler import Batch, Scheduler
 from engine_worker.scheduling.step import Chunk, Step
 from engine_worker.tokenizer import Tokenizer
-from engine_worker.trace import EventTraceRecorder, mark
+from engine_worker.trace import EventTraceRecorder
 
 logger = logging.getLogger(__name__)
 
@@ -102,7 +103,7 @@ class Engine:
     ) -> None:
         self.request_stream_callback = request_stream_callback
         self._config, self._limits, self._executor = config, limits, executor
-        self._tokenizer, self._recorder = tokenizer, recorder
+        self._tokenizer, self._trace = tokenizer, RequestTrace(recorder)
         self._vocab_size = executor.runner.checkpoint.model.vocab_size
         self.shard_fingerprint = executor.runner.fingerprint
         self.grammars = GrammarCompiler(tokenizer, self._vocab_size)
@@ -133,7 +134,7 @@ class Engine:
         self._generations[generation.request_id] = generation
         for sequence in generation.sequences:
             self._scheduler.add(sequence)
-        mark(self._recorder, generation.request_id, "request added to engine")
+        self._trace.added(generation.request_id, generation.metrics.prompt_tokens)
         if generation.already_ended:
             self.request_stream_callback(self._settle(generation, generation.already_ended))
 
@@ -141,7 +142,7 @@ class Engine:
         """Does nothing if the request has ended."""
         if (generation := self._generations.get(request_id)) is None:
             return
-        mark(self._recorder, request_id, "abort")
+        self._trace.aborted(request_id)
         outputs = {s.choice: SingleRequestStreamOutput(finish_reason="abort") for s in generation.unfinished}
         self.request_stream_callback(self._settle(generation, outputs))
 
@@ -204,8 +205,10 @@ class Engine:
 
     def _schedule(self) -> Batch | None:
         batch = self._scheduler.schedule()
-        mark(self._recorder, [sequence.request_id for sequence in batch.preempted], "preempt")
+        self._trace.scheduled(batch)
         self._metrics.preemptions += len(batch.preempted)
+        for sequence in batch.preempted:
+            self._generations[sequence.request_id].metrics.preemptions += 1
         for chunk in batch.step.chunks:
             self._generations[chunk.request_id].metrics.count_chunk(chunk)
         return batch if batch.sequences else None
@@ -240,6 +243,7 @@ class Engine:
         told = [RequestStreamOutput(generation.request_id, outputs)]
         if not generation.unfinished:
             del self._generations[generation.request_id]
+            self._trace.ended(generation.request_id, completion_tokens=generation.metrics.completion_tokens)
             self._metrics.count_request(generation.metrics)
             told.append(RequestStreamOutput(generation.request_id, [generation.usage()]))
         return told

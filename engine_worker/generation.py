@@ -76,6 +76,7 @@ class Generation:
             output.position = sequence.first_wanted + 1
         if self._cached_tokens is None and sequence.choice == 0:
             self._cached_tokens = output.cached_tokens = min(sequence.reused or 0, sequence.prompt_length)
+            output.prefill_s = time.monotonic() - (self.metrics.scheduled_at or self.metrics.added_at)
         if sample is None:
             output.error = f"The model gave logits that are not finite for position {sequence.first_wanted + 1}."
         elif sequence.unscored:

@@ -17,11 +17,14 @@ class RequestMetrics:
     completion_tokens: int = 0  # drawn by this engine, so without those that a request came with
     prefill_tokens: int = 0  # computed, so without cache hits and with what preemption repeats
     decode_tokens: int = 0
+    preemptions: int = 0
     added_at: float = field(default_factory=time.monotonic)
+    scheduled_at: float | None = None
     first_token_at: float | None = None
     last_token_at: float = 0
 
     def count_chunk(self, chunk: Chunk) -> None:
+        self.scheduled_at = self.scheduled_at or time.monotonic()
         if chunk.is_decode:
             self.decode_tokens += len(chunk.tokens)
         else:
@@ -38,6 +41,7 @@ class RequestMetrics:
             "prefill_tokens": self.prefill_tokens,
             "decode_tokens": self.decode_tokens,
             "jump_forward_tokens": 0,  # a grammar's fixed text is decoded like any other
+            "preemptions": self.preemptions,
             "end_to_end_latency_s": time.monotonic() - self.added_at,
         }
         if self.first_token_at is not None:

@@ -1,6 +1,8 @@
 """Runs steps on a whole group of shards, from its leader. One shard alone is a group without followers."""
 
+import itertools
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -72,12 +74,14 @@ class Executor:
         self.runner, self._call_followers = runner, call_followers
         self._followers = [connect_pusher(*address) for address in follower_addresses]
         self._submitted: deque[Step] = deque()
+        self._numbers = itertools.count()
 
     def allocate_cache(self, pages: int, context: int) -> None:
         self._broadcast(AllocateCache(pages, context))
         self.runner.allocate_cache(pages, context)
 
     def submit(self, step: Step) -> None:
+        step.number, step.submitted_at = next(self._numbers), time.monotonic_ns()
         self._broadcast(step)
         self._submitted.append(step)
 

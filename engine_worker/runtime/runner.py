@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -22,12 +22,13 @@ from engine_worker.kernels.operations import Kernels
 from engine_worker.models.decoder import Decoder
 from engine_worker.models.layout import Place, Slice, split_model
 from engine_worker.runtime.step_tables import StepTables, Tables
+from engine_worker.runtime.step_trace import StepTrace
 from engine_worker.runtime.watchdog import Progress
 from engine_worker.sampling.sampler import Draw, Sample
 from engine_worker.scheduling.limits import CacheRoom
 from engine_worker.scheduling.step import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, Step
 from engine_worker.sockets import Host
-from engine_worker.trace import EventTraceRecorder, span
+from engine_worker.trace import EventTraceRecorder
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,8 @@ class ShardRunner:
         hosts: Sequence[Host] = (),
     ) -> None:
         """Finds the model, and checks that its weights fit. No shard may `load` before all have done this."""
-        self.place, self.device, self._recorder, self._cache_root = place, device, recorder, config.cache_root
+        self.place, self.device, self._cache_root = place, device, config.cache_root
+        self.trace = StepTrace(recorder, device.wait)
         self.hosts = hosts or [Host()] * (place.stages * place.ranks)  # by shard
         self._neighbours = [shard for shard, host in enumerate(self.hosts) if host == self.hosts[place.index]]
         self._communicator: Communicator | None = None
@@ -74,6 +76,7 @@ class ShardRunner:
         """This may wait for the other shards."""
         with loading("library"), self.device.in_use(), self._stepping():
             self._communicator = self._meeting.join(invitations)
+        self.trace.take_collective_wait = self._communicator.take_wait
 
     def load(self) -> None:
         model, device = self.model, self.device
@@ -114,11 +117,14 @@ class ShardRunner:
     def run(self, step: Step, draws: list[Draw]) -> list[Sample | None]:
         """Only the leader has draws. A sample is None where the logits are not finite."""
         with self.device.in_use(), self._stepping():
+            self.trace.begin(step)
             logits, tables = self.compute(step, draws)
-            if not draws:
-                return []
-            with span(self._recorder, list({draw.request_id: None for draw in draws}), "sampling"):
-                return self.device.sample(self._vm, logits, self.model.config.vocab_size, draws, tables.draws)
+            samples: list[Sample | None] = []
+            if draws:
+                self.trace.enter("sampling", [draw.request_id for draw in draws])
+                samples = self.device.sample(self._vm, logits, self.model.config.vocab_size, draws, tables.draws)
+            self.trace.end()
+            return samples
 
     def compute(self, step: Step, draws: list[Draw]) -> tuple[list[Tensor], Tables]:
         """On the leader, gives each rank's columns of the logits, for the chunks that want them."""
@@ -127,28 +133,28 @@ class ShardRunner:
         padding = self.device.padded_batch(sequences) - sequences if is_single_tokens else 0
         tables = self._tables.upload(step, draws, padding)
         rows, picks = tables.tokens.shape[0], tables.picks.shape[0]
-        x = tables.tokens if place.is_first_stage else self._receive(place.index - place.ranks, rows)
+        x = tables.tokens
+        if not place.is_first_stage:
+            self.trace.enter("receive")
+            x = self._receive(place.index - place.ranks, rows)
         result = self._result(place.index, picks if place.is_last_stage else rows)
         paging = tables.runs, tables.page_table, tables.picks
         forward = partial(
             self._step, x, *paging, self._rotations, self._caches, self._communicator, result, self._parameters
         )
 
-        with ExitStack() as spans:
-            self._wait_if_tracing()
-            for name, is_decode in (("prefill", False), ("decode", True)):
-                ids = {chunk.request_id: None for chunk in step.chunks if chunk.is_decode == is_decode}
-                spans.enter_context(span(self._recorder, list(ids), name))
-            if is_single_tokens:
-                self.device.decode(forward, result, sequences)
-            else:
-                forward()
-            self._wait_if_tracing()
+        self.trace.enter_forward()
+        if is_single_tokens:
+            self.device.decode(forward, result, sequences)
+        else:
+            forward()
 
         if place.is_leader:
-            others = range(place.index + 1, len(self._slices))
+            if others := range(place.index + 1, len(self._slices)):
+                self.trace.enter("gather logits")
             return [result, *(self._receive(shard, picks) for shard in others)], tables
         assert self._communicator is not None
+        self.trace.enter("send")
         self._communicator.send(place.index - place.rank if place.is_last_stage else place.index + place.ranks, result)
         return [], tables
 
@@ -182,11 +188,6 @@ class ShardRunner:
             rows = self.model.rotations.rows(range(start, min(start + POSITIONS_AT_ONCE, context)))
             table._create_view(rows.shape, "float32", start * rows[0].nbytes).copyfrom(rows)
         return table
-
-    def _wait_if_tracing(self) -> None:
-        """Makes a span last as long as the device's work, rather than as long as queueing it."""
-        if self._recorder is not None:
-            self.device.wait()
 
     def _holds_results_of(self, other: Place) -> bool:
         """Its own, those of its rank in the stage before, and on the leader the logits of the other ranks."""

@@ -34,3 +34,6 @@ class Step(msgspec.Struct, array_like=True, tag=True):
     """One pass through the model. It is complete in itself: shards remember nothing but their KV pages."""
 
     chunks: list[Chunk]
+    # For traces. The executor sets both.
+    number: int = 0
+    submitted_at: int = 0
