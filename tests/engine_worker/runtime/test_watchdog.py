@@ -1,6 +1,7 @@
 import asyncio
 import threading
 import time
+from concurrent.futures import Future
 
 import pytest
 import zmq
@@ -59,6 +60,39 @@ def test_a_silent_shard_is_named():
 def test_a_collective_that_nobody_works_towards_is_given_up(follower):
     second, reason = verdict(lambda second: {0: follower, 1: stepping(3)})
     assert second == 1 + PATIENCE and "no shard has made progress" in reason
+
+
+def test_a_leader_whose_loop_stops_answering_between_steps_is_given_up():
+    def answered():
+        (future := Future()).set_result(None)
+        return future
+
+    def pulses_of(progress):
+        return lambda second: {0: None, 1: progress()}
+
+    assert verdict(pulses_of(module.LoopProgress(lambda: None, answered))) is None
+    long_step = map(stepping, range(500))
+    assert verdict(pulses_of(module.LoopProgress(lambda: next(long_step), Future))) is None
+    assert verdict(pulses_of(module.LoopProgress(lambda: None, Future)))[0] == 1 + module.BETWEEN_STEPS_PULSES
+
+
+@pytest.mark.parametrize("ip", [None, "127.0.0.1"])
+def test_a_shard_that_hangs_up_is_missed_without_waiting_for_its_silence(ip, monkeypatch):
+    async def watch():
+        watchdog = Watchdog(PLACES, ip)
+        watchdog.is_starting, watching = False, asyncio.create_task(watchdog.watch())
+        shard = module.Pulses(watchdog.address, 1, lambda: None)
+        with connect_pusher(watchdog.address.endpoint):  # one that sends no pulse may come and go
+            await asyncio.sleep(0.3)
+        await asyncio.sleep(0.1)
+        assert not watching.done()
+        shard.stopped.set()
+        await watching
+
+    monkeypatch.setattr(module, "PULSE_S", 0.01)
+    monkeypatch.setattr(module, "SILENT_PULSES", 3000)
+    with pytest.raises(HungError, match="stage 1 rank 0 has died"):
+        asyncio.run(watch())
 
 
 def test_a_cpu_shows_work_while_it_computes():
