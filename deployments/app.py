@@ -7,19 +7,20 @@ from ray import serve
 
 from deployments.ingress.ingress import Ingress
 from deployments.routing.replica import RoutedGroup
-from deployments.settings import ServeSettings
+from deployments.settings import KEYS, ServeSettings
 from engine_worker.errors import describe
 
 # The ingress bounds the queue. Serve's own bound, 5, would keep requests out of batches and health checks waiting.
 MAX_ONGOING_REQUESTS = 100_000
 # An ingress that is being replaced keeps its streams, which move to new groups if they outlast the old ones.
 INGRESS_DRAIN_S = 3600
+# Serve gives up a deploy after this many failures, or three for each replica. A lost node must not be enough.
+START_TRIES = 20
 
 _SHARED_OPTIONS: dict[str, Any] = {
     # No CPU, so the shards can have them all. On the head node, so that the loss of a worker node takes only shards.
     "ray_actor_options": {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}},
     "max_ongoing_requests": MAX_ONGOING_REQUESTS,
-    "max_constructor_retry_count": 1,
     "graceful_shutdown_wait_loop_s": 0.2,
     "logging_config": {"enable_access_log": False},
 }
@@ -27,22 +28,31 @@ _SHARED_OPTIONS: dict[str, Any] = {
 
 def build(args: dict[str, Any]) -> serve.Application:
     """Runs before Ray is connected, and refuses whatever can be seen to be wrong from here."""
+    for name in KEYS:
+        if args.get(name) is not None:
+            raise ValueError(f"{name}: Ray's dashboard shows these arguments, so set SHARDSERVE_{name.upper()} instead")
     try:
         settings = ServeSettings.model_validate(args).pinned()
     except ValidationError as error:
         raise ValueError(describe(error)) from None
-    groups = [_groups(own, number) for number, own in enumerate(settings.each_model(), start=1)]
+    return application(settings.with_keys(), START_TRIES)
+
+
+def application(settings: ServeSettings, start_tries: int) -> serve.Application:
+    """Takes pinned settings."""
+    options = _SHARED_OPTIONS | {"max_constructor_retry_count": start_tries}
+    groups = [_groups(own, number, options) for number, own in enumerate(settings.each_model(), start=1)]
     ingress = serve.deployment(
         serve.ingress()(Ingress),
         num_replicas=settings.ingress_replicas,
         max_surge_percent=100,  # the old one answers until the new one can
         graceful_shutdown_timeout_s=INGRESS_DRAIN_S,
-        **_SHARED_OPTIONS,
+        **options,
     )
-    return ingress.bind(settings.model_copy(update={"api_key": settings.required_key()}), *groups)
+    return ingress.bind(settings, *groups)
 
 
-def _groups(settings: ServeSettings, number: int) -> serve.Application:
+def _groups(settings: ServeSettings, number: int, options: dict[str, Any]) -> serve.Application:
     fewest, most = settings.replica_range
     target = min(settings.target_ongoing_requests, settings.sequences)
     scaling = {"min_replicas": fewest, "max_replicas": most, "target_ongoing_requests": target}
@@ -54,5 +64,5 @@ def _groups(settings: ServeSettings, number: int) -> serve.Application:
         graceful_shutdown_timeout_s=settings.grace_period_s,
         health_check_period_s=1,  # Serve learns that a group has exited only from this
         health_check_timeout_s=10,
-        **_SHARED_OPTIONS | size,
+        **options | size,
     ).bind(settings)

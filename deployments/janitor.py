@@ -1,7 +1,8 @@
-"""Ends what a process has started once that process is gone, even by SIGKILL. HAProxy and Ray's agents would stay."""
+"""Clears up after a process once it is gone, even by SIGKILL. HAProxy and Ray's agents would stay."""
 
 import os
 import secrets
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -13,23 +14,28 @@ MARK = "SHARDSERVE_STARTED_BY"
 
 
 @contextmanager
-def nothing_left_behind() -> Iterator[None]:
-    """Processes that are started inside inherit a mark in their environment, which outlasts their parents."""
+def nothing_left_behind(folder: str) -> Iterator[None]:
+    """Ends the processes that are started inside, and then removes the folder.
+
+    They inherit a mark in their environment, which outlasts their parents.
+    """
     owner = secrets.token_hex(16)
+    command = [sys.executable, "-P", __file__, owner, folder]
     # In a session of its own, the janitor is spared the signals that go to this one's group.
-    with subprocess.Popen([sys.executable, "-P", __file__, owner], stdin=subprocess.PIPE, start_new_session=True):
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
         os.environ.update({MARK: owner, "SPT_NOENV": "1"})  # or Ray would write process titles over the mark
         yield
 
 
-def _sweep(owner: str) -> None:
+def _sweep(owner: str, folder: str) -> None:
     sys.stdin.read()  # until the other end is closed
     for _ in range(2):  # one may have started another meanwhile
         for process in psutil.process_iter():
             with suppress(psutil.Error):
                 if process.environ().get(MARK) == owner:
                     process.kill()
+    shutil.rmtree(folder)
 
 
 if __name__ == "__main__":
-    _sweep(sys.argv[1])
+    _sweep(*sys.argv[1:])

@@ -14,7 +14,6 @@ from contextlib import contextmanager, suppress
 from urllib.request import ProxyHandler, build_opener
 
 from deployments.api_settings import KEY_VARIABLE
-from deployments.janitor import nothing_left_behind
 from deployments.private_ray import private_cluster, running_cluster
 from deployments.settings import ServeSettings
 
@@ -32,11 +31,11 @@ class StartupError(RuntimeError):
 def serve_until_signalled(settings: ServeSettings, host: str, port: int) -> None:
     """Leaves by KeyboardInterrupt, whichever signal came, or by an error."""
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    settings, address = settings.model_copy(update={"api_key": settings.required_key()}), running_cluster()
+    settings, address = settings.with_keys(), running_cluster()
     if address is None:
         _check_port_is_free(host, port)
         settings = _with_gpus_from_the_named_one(settings)
-    with _joined_cluster(address) if address else _own_cluster() as dashboard:
+    with _joined_cluster(address) if address else private_cluster() as dashboard:
         _interrupt_on_signals()  # only now, because connecting to Ray sets a handler of its own
         with _deployed(settings, host, port):
             _wait_for_proxy(url)
@@ -71,7 +70,7 @@ def _deployed(settings: ServeSettings, host: str, port: int) -> Iterator[None]:
     from ray import serve
     from ray.exceptions import RayError
 
-    from deployments.app import build
+    from deployments.app import application
 
     if APP_NAME in serve.status().applications:
         raise StartupError(f"this cluster already has an application named {APP_NAME}")
@@ -82,7 +81,8 @@ def _deployed(settings: ServeSettings, host: str, port: int) -> Iterator[None]:
     has_started = False
     try:
         try:
-            serve.run(build(settings.model_dump()), name=APP_NAME)
+            # Somebody is waiting for the error. Once a group has run, Serve replaces it however often that fails.
+            serve.run(application(settings, start_tries=1), name=APP_NAME)
         except RuntimeError as error:
             deployments = serve.status().applications[APP_NAME].deployments.values()
             raise StartupError(_root_cause([each.message for each in deployments]) or str(error)) from error
@@ -110,12 +110,6 @@ async def _take_down(grace_s: float, has_started: bool) -> None:
         await asyncio.sleep(0.1)
     # The handle's poller outlives this event loop, and would report that as an error.
     logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
-
-
-@contextmanager
-def _own_cluster() -> Iterator[str | None]:
-    with nothing_left_behind(), private_cluster() as dashboard:
-        yield dashboard
 
 
 @contextmanager

@@ -16,8 +16,9 @@ from engine_worker.scheduling.limits import SEQUENCES_BY_MODE
 
 # The settings that have another name in MLC-LLM's overrides.
 _RENAMED = {"max_total_seq_length": "max_total_sequence_length", "context_window_size": "max_single_sequence_length"}
+KEYS = [name for name, field in ApiSettings.model_fields.items() if not field.repr]
 # What the other models do not take from the first, and what they cannot set for themselves.
-_NOT_INHERITED = {"model", "model_lib", "revision", "served_model_name", "chat_template", "other_models", "api_key"}
+_NOT_INHERITED = {"model", "model_lib", "revision", "served_model_name", "chat_template", "other_models", *KEYS}
 _APPLICATION_WIDE = {"other_models", "grace_period_s", *ApiSettings.model_fields} - {
     "served_model_name",
     "chat_template",
@@ -98,7 +99,7 @@ class ServeSettings(ApiSettings, EngineConfig):
     def each_model(self) -> list[Self]:
         """The settings of each model by itself. They hold no key."""
         inherited = self.model_dump(exclude_unset=True, exclude=_NOT_INHERITED)
-        models = [self.model_copy(update={"other_models": [], "api_key": None})]
+        models = [self.model_copy(update={"other_models": [], **dict.fromkeys(KEYS)})]
         models += (type(self)(**inherited | own) for own in self.other_models)
         for each in models:
             each._groups_beside = sum(other.replica_range[1] for other in models if other is not each)
@@ -110,7 +111,11 @@ class ServeSettings(ApiSettings, EngineConfig):
         if len({each.served_model_name for each in models}) < len(models):
             raise ValueError("two models have the same name; give each a served_model_name of its own")
         dumps = [each.model_dump(exclude=_APPLICATION_WIDE) for each in others]
-        return first.model_copy(update={"other_models": dumps, "api_key": self.api_key})
+        return first.model_copy(update={"other_models": dumps, **self.model_dump(include=set(KEYS))})
+
+    def with_keys(self) -> Self:
+        """From this process's environment, for an ingress that may run in another."""
+        return self.model_copy(update={"api_key": self.required_key()})
 
     def engine_config(self) -> EngineConfig:
         return EngineConfig(**self.model_dump(include=set(EngineConfig.model_fields)))

@@ -21,10 +21,10 @@ class Nodes:
     def __init__(self, pipe, folder, environment):
         self._pipe, self._folder, self._environment, self._raylets, self.homes = pipe, folder, environment, {}, {}
 
-    def add(self, **options):
-        """Takes the options of `Cluster.add_node`, and gives the node's id. The first is the head."""
+    def add(self, env=None, **options):
+        """Takes further variables and the options of `Cluster.add_node`. Gives the id. The first is the head."""
         home = Path(tempfile.mkdtemp(dir=self._folder))
-        self._pipe.send((isolating_settings(home), options))
+        self._pipe.send(((env or {}) | isolating_settings(home), options))
         node, raylet, address = self._pipe.recv()
         self._raylets[node], self.homes[node] = psutil.Process(raylet), home
         self.environment = self._environment | {"RAY_ADDRESS": address}

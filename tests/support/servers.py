@@ -100,9 +100,9 @@ def _running(command, port, settings):
                         process.kill()
 
 
-def shardserve_serve(*arguments):
+def shardserve_serve(*arguments, port=None):
     """The command isolates Ray by itself."""
-    port = free_port()
+    port = port or free_port()
     return _running(
         [BIN / "shardserve", "serve", *arguments, "--device", "cpu", "--port", port], port, lambda folder: {}
     )
