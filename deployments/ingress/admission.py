@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from starlette.exceptions import HTTPException
@@ -24,11 +24,18 @@ class Admission:
         self.held = self.refused = 0
         self.is_open = True
 
-    @contextmanager
-    def slot(self) -> Iterator[None]:
+    @property
+    def room(self) -> int:
+        return math.ceil((self._running() + self._settings.max_queued_requests) / self._settings.ingress_replicas)
+
+    def check(self) -> None:
         if not self.is_open:
             raise HTTPException(503, "The server is shutting down.")
         self._check_room(self.held)
+
+    @contextmanager
+    def slot(self) -> Iterator[None]:
+        self.check()
         with self._holding(1):
             yield
 
@@ -53,10 +60,9 @@ class Admission:
         await self._wait_until_idle(LAST_WORD_S)
 
     def _check_room(self, held_by_others: int) -> None:
-        room = math.ceil((self._running() + self._settings.max_queued_requests) / self._settings.ingress_replicas)
-        if held_by_others >= room:
+        if held_by_others >= self.room:
             self.refused += 1
-            raise HTTPException(429, "The server's queue is full.", {"Retry-After": str(RETRY_AFTER_S)})
+            raise too_busy("The server's queue is full.")
 
     @contextmanager
     def _holding(self, slots: int) -> Iterator[None]:
@@ -70,3 +76,12 @@ class Admission:
         deadline = time.monotonic() + timeout_s
         while self.held and time.monotonic() < deadline:
             await asyncio.sleep(0.1)
+
+
+def check_any_room(admissions: Sequence[Admission]) -> None:
+    """Before the body is read, which names the model."""
+    max(admissions, key=lambda each: each.room - each.held).check()
+
+
+def too_busy(message: str) -> HTTPException:
+    return HTTPException(429, message, {"Retry-After": str(RETRY_AFTER_S)})
