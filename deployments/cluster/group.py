@@ -38,7 +38,7 @@ def _start_shards(settings: ServeSettings, replica: str | None, device: str, pla
     return {
         place: ray.remote(Shard)
         .options(
-            name=replica and shard_name(replica, place),
+            name=replica and shard_name(replica, place, settings.served_model_name or settings.model),
             num_cpus=bundle["CPU"],
             num_gpus=bundle.get("GPU", 0),
             max_concurrency=10_000,

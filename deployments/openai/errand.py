@@ -15,6 +15,7 @@ from deployments.openai.job import Job
 from deployments.openai.progress import Progress
 from engine_worker.data import Request, RequestStreamOutput
 from engine_worker.errors import PreparationError, RequestError
+from engine_worker.trace import EventTraceRecorder, note
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ class Dispatch:
     suspects_turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     last_served: float = 0  # when an engine was last known to take requests
     losses: int = 0
+    recorder: EventTraceRecorder | None = None
 
 
 class Errand:
@@ -75,6 +77,7 @@ class Errand:
             self._job.fail(error)
 
     async def _try(self, request: Request, route: Route) -> _Ending:
+        note(self._dispatch.recorder, request.id, "start attempt")
         ending: asyncio.Future[_Ending] = asyncio.get_running_loop().create_future()
 
         def take(output: RequestStreamOutput) -> None:
@@ -92,6 +95,8 @@ class Errand:
             route.is_over = True
             if reason is not _Ending.FINISHED:
                 call.cancel()
+            how, replica = reason.name.lower() if reason else "abandoned", route.replica if route.is_taken else None
+            note(self._dispatch.recorder, request.id, "finish attempt", ending=how, replica=replica, steps=self._steps)
 
     async def _call(self, request: Request, route: Route, ending: asyncio.Future[_Ending]) -> None:
         reason = _Ending.LOST

@@ -34,7 +34,7 @@ class EngineRouter(RequestRouter):
             Candidate(name, EngineProfile(**each.replica_metadata), max(own[name], reported.get(each.replica_id) or 0))
             for name, each in replicas.items()
         ]
-        prompt = pending_request.args[0].inputs[0].token_ids if pending_request.args else ()
+        prompt = pending_request.args[0].prefix_key if pending_request.args else ()
         chosen = self._chooser.choose(candidates, pending_request.kwargs["model"], route, prompt)
         return [[replicas[chosen.replica]]] if chosen else []
 
