@@ -5,12 +5,17 @@ Times are nanoseconds of the host's monotonic clock, which setting the date does
 
 import threading
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
-CAPACITY_BYTES = 8 * 2**20
+CAPACITY_BYTES = 16 * 2**20
 ENTRY_OVERHEAD_BYTES = 48  # of a `bytes` object and its place in the queue
+
+# Phases in which a shard only waits for what another one sends, and the one in which that is sent.
+RECEIVE, GATHER, SEND = "receive", "gather logits", "send"
+FORWARD = "forward"
 
 
 class Note(msgspec.Struct, array_like=True, tag=True, gc=False):
@@ -36,7 +41,7 @@ class Phase(msgspec.Struct, array_like=True, gc=False):
 
     name: str
     at: int
-    request_ids: list[str]
+    request_ids: list[str] | None  # None for all that the step has
 
 
 class StepRecord(msgspec.Struct, array_like=True, tag=True, gc=False):
@@ -49,6 +54,15 @@ class StepRecord(msgspec.Struct, array_like=True, tag=True, gc=False):
     shares: list[Share]
     phases: list[Phase]
     counts: dict[str, int]
+
+    def timed_phases(self) -> Iterator[tuple[Phase, int]]:
+        """Each with its end."""
+        return zip(self.phases, [*(phase.at for phase in self.phases[1:]), self.at], strict=False)
+
+    def waited(self) -> int:
+        """For other shards."""
+        receiving = sum(end - phase.at for phase, end in self.timed_phases() if phase.name in (RECEIVE, GATHER))
+        return receiving + (self.collective_wait or 0)
 
 
 Entry = Note | StepRecord

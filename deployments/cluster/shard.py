@@ -50,10 +50,12 @@ class Shard:
         self._failure: Future[None] = Future()
         self._progress: Callable[[], Progress | None] = lambda: None
         self._is_serving = False
+        self._holding: dict[str, Any] = {}
 
     def __repr__(self) -> str:
         """Ray puts this before each log line, and in the dashboard."""
-        return f"Shard {self._place}"
+        model = self._settings.served_model_name or self._settings.model
+        return f"Shard {model} replica {self._replica} {self._place}" if self._replica else f"Shard {self._place}"
 
     # Start-up, in the order of the calls.
 
@@ -73,11 +75,14 @@ class Shard:
         return Found(identity, runner.invite() if len(hosts) > 1 else None)
 
     async def load(self, invitations: list[object]) -> Loaded:
+        from engine_worker.checkpoints.weights import weight_bytes
         from engine_worker.runtime.executor import Follower
 
         if len(invitations) > 1:
             await asyncio.to_thread(self._runner.join, invitations)
         await asyncio.to_thread(self._runner.load)
+        layers = self._runner.model.part.layers
+        self._holding = {"layers": [layers[0], layers[-1]], "weight_bytes": weight_bytes(self._runner.model)}
         if self._place.is_leader:
             return Loaded(self._runner.fingerprint, None)
         follower = Follower(self._runner)
@@ -141,6 +146,12 @@ class Shard:
             "device": "cpu" if self._device == "cpu" else f"cuda:{ray.get_gpu_ids()[0]}",
             "pid": os.getpid(),
         }
+
+    async def status(self) -> dict[str, Any]:
+        """Never waits for a step. The times are running totals, which only grow while tracing is on."""
+        busy, waiting = (self._runner.trace.busy, self._runner.trace.waiting) if self._is_serving else (0, 0)
+        state = {"is_serving": self._is_serving, "busy_s": busy / 1e9, "waiting_s": waiting / 1e9}
+        return await self.describe() | self._holding | state
 
     async def replica_if_serving(self) -> str | None:
         return self._replica if self._is_serving else None

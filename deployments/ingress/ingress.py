@@ -2,13 +2,13 @@
 
 import asyncio
 from collections import Counter
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import ray
 from fastapi import FastAPI, HTTPException, Response
 from ray.serve.handle import DeploymentHandle
 
-from deployments.cluster.directory import ask_shards
+from deployments.cluster.directory import ask_shards, ingress_name
 from deployments.deltas import DeltaReceiver
 from deployments.ingress.admission import Admission
 from deployments.ingress.catalog import Catalog, Offer
@@ -51,6 +51,10 @@ class Ingress:
     async def drain(self) -> None:
         """For `shardserve serve` to call before it deletes the application. Serve would cut streams without a word."""
         await asyncio.gather(*(offer.admission.drain(self._settings.grace_period_s) for offer in self._catalog))
+
+    async def answer_by_name(self, method: str, *arguments: Any) -> tuple[str, Any]:
+        """The other end of `ask_ingresses`."""
+        return ingress_name(), await getattr(self, method)(*arguments)
 
     async def health(self) -> Response:
         if not all(offer.admission.is_open for offer in self._catalog):
