@@ -2,14 +2,22 @@
 
 import hashlib
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
 from engine_worker.errors import RequestError
 from engine_worker.generation_config import GenerationConfig
+from engine_worker.images.settings import ImageSettings
+
+if TYPE_CHECKING:
+    from engine_worker.config import EngineConfig
+    from engine_worker.images.single_tile import SingleTile
+
+    # The engine's config, or the fields of the model's config.json or mlc-chat-config.json.
+    AnyConfig = EngineConfig | Mapping[str, Any]
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -41,6 +49,20 @@ class ImageData:
         hashed.update(self.pixels.data)
         self.digest = int.from_bytes(hashed.digest()[:16])
 
+    @classmethod
+    def from_url(cls, url: str, config: "AnyConfig", settings: ImageSettings | None = None) -> Self:
+        """The whole picture as one tile."""
+        maker = _single_tile(config)
+        return cls(maker.pixels(url, settings or ImageSettings()), maker.vision.embed_size)
+
+    @staticmethod
+    def get_embed_size(config: "AnyConfig") -> int:
+        return _single_tile(config).vision.embed_size
+
+    @staticmethod
+    def get_input_size(config: "AnyConfig") -> int:
+        return _single_tile(config).vision.input_size
+
     def __len__(self) -> int:
         return self.embed_size
 
@@ -64,6 +86,12 @@ class ImageData:
         return [-1 - self.digest] * self.embed_size
 
 
+def _single_tile(config: "AnyConfig") -> "SingleTile":
+    from engine_worker.images.single_tile import SingleTile  # a shard has no use for the image decoders
+
+    return SingleTile(config)
+
+
 Data = TextData | TokenData | ImageData
 
 
@@ -76,6 +104,10 @@ class Request:
     # To go on from where another engine stopped: each choice's tokens so far, and the prompt logprobs already given.
     produced: Sequence[Sequence[int]] = ()
     scored: int = 0
+
+    @property
+    def image_bytes(self) -> int:
+        return sum(data.pixels.nbytes for data in self.inputs if isinstance(data, ImageData))
 
     @property
     def prefix_key(self) -> list[int]:

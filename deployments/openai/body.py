@@ -9,12 +9,24 @@ from engine_worker.errors import RequestError, describe
 
 Json = dict[str, Any]
 
+MAX_IMAGES = 256  # in a request
+
 
 def read_json(body: bytes) -> Any:
     try:
         return pydantic_core.from_json(body.decode("utf-8-sig"), allow_inf_nan=False)
     except ValueError as error:
         raise RequestError(f"The request body is not valid JSON in UTF-8: {error}") from None
+
+
+def data_url_bytes(body: bytes | bytearray) -> int:
+    """How much of a body is data URLs. Unlike other JSON, they cost little to parse."""
+    size = end = 0
+    for _ in range(MAX_IMAGES):
+        if (start := body.find(b'"data:', end)) < 0 or (end := body.find(b'"', start + 1)) < 0:
+            break
+        size += end - start
+    return size
 
 
 class Body(BaseModel):

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Literal
 
 from deployments.openai.body import Json
-from deployments.openai.chat_template import ChatTemplate
-from deployments.openai.messages import Function
+from deployments.openai.chat_template import IMAGE_MARK, ChatTemplate
+from deployments.openai.messages import Function, Part, TextPart
 from deployments.openai.mlc_template import MlcTemplate
 from deployments.openai.requests import ChatRequest, Conversation
 from engine_worker.checkpoints.mlc_config import MLC_CONFIG
@@ -26,6 +26,7 @@ INSTRUCTIONS = """You can call these tools:
 To call one or more of them, answer in this form and no other:
 <tool_call>[{{"name": "tool name", "arguments": {{"argument name": "value"}}}}]</tool_call>
 Once you have the results, or if no tool is needed, answer in plain words."""
+_PART_BREAK = IMAGE_MARK.replace("<", "</")
 
 
 @dataclass(frozen=True)
@@ -45,15 +46,20 @@ class Expected:
 
 
 class ChatFormat:
-    def __init__(self, folder: Path, replacement_template: str | None) -> None:
+    def __init__(self, folder: Path, replacement: str | None, image_placeholder: str | None = None) -> None:
         with loading("tokenizer"):
-            is_mlc = replacement_template is None and (folder / MLC_CONFIG).exists()
-            self._template = MlcTemplate(folder / MLC_CONFIG) if is_mlc else ChatTemplate(folder, replacement_template)
-        self.prefix_tokens, self.eos_text = self._template.prefix_tokens, self._template.eos_text
+            is_mlc = replacement is None and (folder / MLC_CONFIG).exists()
+            self._template = (
+                MlcTemplate(folder / MLC_CONFIG) if is_mlc else ChatTemplate(folder, replacement, image_placeholder)
+            )
+        self.prefix_tokens = self._template.prefix_tokens
+        self.bos_text, self.eos_text = self._template.bos_text, self._template.eos_text
+        self._takes_parts = image_placeholder is not None and self._shows_image_parts()
         self._own_convention = None if is_mlc else self._find_convention()
 
     def render(self, chat: Conversation) -> str:
-        messages = [message.for_template() for message in chat.messages]
+        """With `IMAGE_MARK` for each image."""
+        messages = [message.for_template(self._as_text) for message in chat.messages]
         opening = sum(1 for _ in takewhile(lambda message: message["role"] == "system", messages))
         messages[:opening] = _join_neighbours(messages[:opening])  # many templates show only the first
         tools = [] if chat.tool_choice == "none" else [tool.for_template() for tool in chat.tools]
@@ -63,10 +69,10 @@ class ChatFormat:
             messages = _spell_out_tools(messages, tools)
             tools = tools if isinstance(self._template, MlcTemplate) else []
         try:
-            return self._template.render(messages, tools, chat.template_variables)
+            return self._render(messages, tools, chat.template_variables)
         except RequestError:
             # Gemma's and Mistral's insist that user and assistant take turns, which agents do not.
-            return self._template.render(_join_neighbours(messages), tools, chat.template_variables)
+            return self._render(_join_neighbours(messages), tools, chat.template_variables)
 
     def expect(self, chat: ChatRequest, prompt: str) -> Expected:
         ending = prompt[-100:].rstrip()
@@ -80,6 +86,23 @@ class ChatFormat:
             thinking="has begun" if ending.endswith("<think>") else "may begin" if may_think else "no",
         )
 
+    def _as_text(self, content: list[Part]) -> str:
+        """Messages are joined and added to as text, which `_render` cuts into parts again if the template wants."""
+        texts = (part.text if isinstance(part, TextPart) else IMAGE_MARK for part in content)
+        return (_PART_BREAK if self._takes_parts else "\n").join(filter(None, texts))
+
+    def _render(self, messages: list[Json], tools: list[Json], variables: Json) -> str:
+        if self._takes_parts:
+            messages = [message | {"content": _as_parts(message["content"])} for message in messages]
+        return self._template.render(messages, tools, variables)
+
+    def _shows_image_parts(self) -> bool:
+        with suppress(RequestError):
+            return IMAGE_MARK in self._template.render(
+                [{"role": "user", "content": _as_parts(f"{IMAGE_MARK}?")}], [], {}
+            )
+        return False
+
     def _find_convention(self) -> Convention | None:
         """Has the template write a call. None if it cannot, or does so in some other way."""
         function = {"name": "probe", "description": "", "parameters": {"type": "object", "properties": {}}}
@@ -90,12 +113,17 @@ class ChatFormat:
             {"role": "tool", "content": "!", "tool_call_id": call["id"]},
         ]
         with suppress(RequestError):
-            text = self._template.render(messages, [{"type": "function", "function": function}], {})
+            text = self._render(messages, [{"type": "function", "function": function}], {})
             if re.search(r'<tool_call>\s*\{\s*"name":\s*"probe"', text):
                 return "tagged"
             if re.search(r'\{"name": "probe", "parameters": \{\}\}', text):
                 return "bare"
         return None
+
+
+def _as_parts(text: str) -> list[Json]:
+    pieces = [piece for piece in re.split(f"({IMAGE_MARK})|{_PART_BREAK}", text) if piece] or [""]
+    return [{"type": "image"} if piece == IMAGE_MARK else {"type": "text", "text": piece} for piece in pieces]
 
 
 def _join_neighbours(messages: list[Json]) -> list[Json]:

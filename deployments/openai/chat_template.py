@@ -1,6 +1,7 @@
 """Renders messages with a model's own Jinja template, as Transformers does."""
 
 import json
+import secrets
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,6 +15,9 @@ from pydantic import BaseModel
 from deployments.openai.body import Json
 from engine_worker.checkpoints.json_files import read_settings
 from engine_worker.errors import RequestError
+
+# A template writes this where its source has the image placeholder. Unlike that, no user's text can hold it.
+IMAGE_MARK = f"<{secrets.token_hex(16)}>"
 
 
 class _AddedToken(BaseModel):
@@ -36,7 +40,7 @@ class _TokenizerSettings(BaseModel):
 class ChatTemplate:
     prefix_tokens: tuple[int, ...] = ()
 
-    def __init__(self, folder: Path, replacement: str | None = None) -> None:
+    def __init__(self, folder: Path, replacement: str | None = None, image_placeholder: str | None = None) -> None:
         settings: dict[str, Any] = {}
         for path in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
             if path.exists():
@@ -44,12 +48,18 @@ class ChatTemplate:
         source = settings.pop("chat_template", None)
         if replacement is not None:
             source = replacement
+        elif image_placeholder and (folder / "chat_template.json").exists():  # a processor's, and not a tokenizer's
+            source = read_settings(folder / "chat_template.json", _TokenizerSettings).chat_template
         elif (folder / "chat_template.jinja").exists():
             source = (folder / "chat_template.jinja").read_text(encoding="utf-8-sig")
         named = {each.name: each.template for each in source} if isinstance(source, list) else {"default": source}
         used = {name: text for name in ("default", "tool_use") if (text := named.get(name))}
         self._tokens = {name: getattr(token, "content", token) for name, token in settings.items()}
         self.eos_text: str = self._tokens.get("eos_token", "")
+        self.bos_text: str = self._tokens.get("bos_token", "")
+        if image_placeholder:
+            used = {name: text.replace(image_placeholder, IMAGE_MARK) for name, text in used.items()}
+            self._tokens["image_token"] = IMAGE_MARK
         self._templates = {name: compile_template(text) for name, text in used.items()}
         self.knows_thinking = any("</think>" in text for text in used.values())
 
@@ -61,7 +71,8 @@ class ChatTemplate:
         try:
             return template.render(self._tokens | variables | {"messages": messages, "tools": tools or None})
         except Exception as error:  # a template is a program, and can fail in any way
-            raise RequestError(f"The model's chat template refused these messages: {error}", "messages") from None
+            cause = str(error).replace(IMAGE_MARK, "")
+            raise RequestError(f"The model's chat template refused these messages: {cause}", "messages") from None
 
 
 class _GenerationTag(jinja2.ext.Extension):

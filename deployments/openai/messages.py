@@ -1,9 +1,10 @@
 """The parts of a chat request: messages, tools and the format of the answer."""
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self, get_args
 
 import pydantic_core
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from deployments.openai.body import Body, Json
 
@@ -12,6 +13,8 @@ MAX_PARTS = 256
 MAX_TOOLS = 256
 
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+TextType = Literal["text", "input_text", "output_text", "reasoning_text"]
+Detail = Literal["auto", "low", "high", "original"]
 
 
 def _from_text(value: Any) -> Any:
@@ -22,6 +25,10 @@ def _as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
+def _as_image_url(given: Any) -> Any:
+    return {"url": given} if isinstance(given, str) else given
+
+
 JsonOrItsText = Annotated[Json, BeforeValidator(_from_text, json_schema_input_type=str | Json)]
 # A call that was cut short comes back in the history as it was, so text that is no JSON object stays text.
 Arguments = Annotated[JsonOrItsText | str, Field(union_mode="left_to_right")]
@@ -30,19 +37,50 @@ Arguments = Annotated[JsonOrItsText | str, Field(union_mode="left_to_right")]
 class TextPart(Body):
     ignored = {"cache_control", "annotations", "logprobs", "parsed", "id"}
 
-    type: Literal["text", "input_text", "output_text", "reasoning_text"]
+    type: TextType
     text: str
 
 
+class ImageUrl(Body):
+    ignored = {"format"}
+
+    url: str = Field(repr=False)
+    detail: Detail = "auto"
+
+
+class ImagePart(Body):
+    """The Responses API has a string for `image_url`, and `detail` beside it."""
+
+    ignored = {"cache_control"}
+
+    type: Literal["image_url", "input_image"]
+    image_url: Annotated[ImageUrl, BeforeValidator(_as_image_url, json_schema_input_type=str | ImageUrl)]
+    detail: Detail = "auto"
+
+    @property
+    def is_one_tile(self) -> bool:
+        return "low" in (self.detail, self.image_url.detail)
+
+
+def _kind_of_part(part: Any) -> str | None:
+    kind = part.get("type") if isinstance(part, dict) else getattr(part, "type", None)
+    return "image" if kind in ("image_url", "input_image") else "text" if kind in get_args(TextType) else None
+
+
+Part = Annotated[
+    Annotated[TextPart, Tag("text")] | Annotated[ImagePart, Tag("image")],
+    Discriminator(_kind_of_part, custom_error_type="part", custom_error_message="a part must be text or an image_url"),
+]
 Content = Annotated[
-    list[TextPart],
+    list[Part],
     Field(max_length=MAX_PARTS, fail_fast=True),
-    BeforeValidator(_as_parts, json_schema_input_type=str | list[TextPart]),
+    BeforeValidator(_as_parts, json_schema_input_type=str | list[Part]),
 ]
 
 
-def joined(content: list[TextPart]) -> str:
-    return "\n".join(part.text for part in content if part.text)
+def joined(content: list[Part]) -> str:
+    """Its text alone."""
+    return "\n".join(part.text for part in content if isinstance(part, TextPart) and part.text)
 
 
 class FunctionCall(Body):
@@ -79,9 +117,13 @@ class Message(Body):
             raise ValueError("only an assistant message can have tool_calls")
         return self
 
-    def for_template(self) -> Json:
+    @property
+    def images(self) -> list[ImagePart]:
+        return [part for part in self.content if isinstance(part, ImagePart)]
+
+    def for_template(self, as_text: Callable[[list[Part]], str] = joined) -> Json:
         """Templates test for the presence of a key, so what is unset is left out."""
-        message = {"role": "system" if self.role == "developer" else self.role, "content": joined(self.content)}
+        message = {"role": "system" if self.role == "developer" else self.role, "content": as_text(self.content)}
         optional = {
             "name": self.name,
             "tool_call_id": self.tool_call_id,

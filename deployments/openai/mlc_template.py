@@ -35,7 +35,7 @@ class _File(BaseModel):
 class MlcTemplate:
     """It is never given messages of the role `tool`: their text comes as a user's."""
 
-    eos_text = ""  # its stops are all in the template
+    eos_text = bos_text = ""  # the template names its stops and its first tokens
 
     def __init__(self, path: Path) -> None:
         self._form = read_settings(path, _File).conv_template

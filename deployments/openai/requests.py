@@ -2,10 +2,27 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PlainValidator, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PlainValidator,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
-from deployments.openai.body import Body, Json
-from deployments.openai.messages import MAX_MESSAGES, MAX_TOOLS, Function, Message, NamedTool, ResponseFormat, Tool
+from deployments.openai.body import MAX_IMAGES, Body, Json
+from deployments.openai.messages import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    Function,
+    ImagePart,
+    Message,
+    NamedTool,
+    ResponseFormat,
+    Tool,
+)
 from engine_worker.generation_config import (
     ChoiceCount,
     LogitBias,
@@ -116,6 +133,17 @@ class Conversation(Body):
         if taken := {"messages", "tools", "add_generation_prompt"} & set(self.chat_template_kwargs):
             raise ValueError(f"chat_template_kwargs cannot set {min(taken)}; use the field of that name")
         return self
+
+    @field_validator("messages")
+    @classmethod
+    def _count_images(cls, messages: list[Message]) -> list[Message]:
+        if sum(len(message.images) for message in messages) > MAX_IMAGES:
+            raise ValueError(f"a request may have up to {MAX_IMAGES} images")
+        return messages
+
+    @property
+    def images(self) -> list[ImagePart]:
+        return [image for message in self.messages for image in message.images]
 
     @property
     def must_call(self) -> bool:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from deployments.openai.body import Body, Json
-from deployments.openai.messages import MAX_MESSAGES, MAX_TOOLS, Arguments, Content, Function, joined
+from deployments.openai.messages import MAX_MESSAGES, MAX_TOOLS, Arguments, Content, Function, Part, joined
 from deployments.openai.requests import HARMLESS_FIELDS, ChatRequest, ReasoningEffort
 from engine_worker.generation_config import Probability, Seed, Temperature
 
@@ -150,11 +150,15 @@ class ResponsesRequest(Body):
                 call = {"id": item.call_id, "function": {"name": item.name, "arguments": item.arguments}}
                 assistant().setdefault("tool_calls", []).append(call)
             elif isinstance(item, InputResult):
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": joined(item.output)})
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _dumped(item.output)})
             elif isinstance(item, InputReasoning):
                 assistant(without="reasoning")["reasoning"] = joined(item.content)
             elif item.role == "assistant":
-                assistant(without="content")["content"] = joined(item.content)
+                assistant(without="content")["content"] = _dumped(item.content)
             else:
-                messages.append({"role": item.role, "content": joined(item.content)})
+                messages.append({"role": item.role, "content": _dumped(item.content)})
         return messages
+
+
+def _dumped(content: list[Part]) -> list[Json]:
+    return [part.model_dump() for part in content]

@@ -1,15 +1,19 @@
 """Turns an OpenAI request into those for the engine."""
 
 import secrets
+from collections.abc import Sequence
 
 from deployments.openai.answer import Answer, Echo
-from deployments.openai.body import Json
+from deployments.openai.body import Body, Json
 from deployments.openai.chat_format import ChatFormat, Expected
 from deployments.openai.grammars import write_grammar
+from deployments.openai.image_loader import ImageLoader
+from deployments.openai.image_prompt import ImagePrompts, Shown
 from deployments.openai.pieces import token_text
 from deployments.openai.requests import (
     ChatRequest,
     CompletionRequest,
+    Conversation,
     DetokenizeRequest,
     GenerationRequest,
     Prompt,
@@ -20,8 +24,10 @@ from deployments.openai.requests import (
 from engine_worker.checkpoints.source import Checkpoint
 from engine_worker.data import Request, TokenData, check_prompt, check_tokens, context_exceeded
 from engine_worker.detokenizer import Detokenizer
-from engine_worker.errors import RequestError
+from engine_worker.errors import RequestError, loading
 from engine_worker.generation_config import GenerationConfig
+from engine_worker.images.picture import Picture
+from engine_worker.images.settings import ImageSettings
 from engine_worker.tokenizer import Tokenizer
 
 RANDOM_SEED = -1
@@ -33,14 +39,32 @@ MAX_ECHOED_LOGPROBS = 4_000_000
 class ServedModel:
     """The text side of a model. Its methods raise `RequestError` for anything that the engine would refuse."""
 
-    def __init__(self, checkpoint: Checkpoint, chat_template: str | None = None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, chat_template: str | None = None, image_settings: ImageSettings | None = None
+    ) -> None:
         self._vocab_size, self._defaults = checkpoint.model.vocab_size, checkpoint.default_generation
-        self._tokenizer, self._format = Tokenizer(checkpoint.folder), ChatFormat(checkpoint.folder, chat_template)
+        self._tokenizer, image_settings = Tokenizer(checkpoint.folder), image_settings or ImageSettings()
+        with loading("tokenizer"):
+            self._images = ImagePrompts(checkpoint, self._tokenizer) if checkpoint.model.vision else None
+        self._format = ChatFormat(checkpoint.folder, chat_template, self._images.placeholder if self._images else None)
+        self.image_loader = ImageLoader(image_settings)
+        self.max_image_bytes = image_settings.max_image_bytes if self._images else 0
 
-    def prepare(self, request_id: str, body: ChatRequest | CompletionRequest, context: int) -> list[Answer]:
+    def image_urls(self, body: Body, context: int | None = None) -> list[str]:
+        """Those whose pictures `prepare` or `tokenize` must be given. Refuses what no fetching could make fit."""
+        urls = [part.image_url.url for part in body.images] if isinstance(body, Conversation) else []
+        if urls and not self._images:
+            raise RequestError("This model takes no images.", "messages")
+        if self._images and context and (least := len(urls) * self._images.embed_size) >= context:
+            raise context_exceeded(context, f"more than {least}", "messages")
+        return urls
+
+    def prepare(
+        self, request_id: str, body: ChatRequest | CompletionRequest, context: int, pictures: Sequence[Picture] = ()
+    ) -> list[Answer]:
         """One for each prompt."""
         if isinstance(body, ChatRequest):
-            return [self._prepare_chat(request_id, body, context)]
+            return [self._prepare_chat(request_id, body, context, self._shown(body, pictures))]
         expected = Expected(schema=body.response_format.wanted_schema)
         is_scored = body.logprobs is not None
         scoring = {
@@ -62,14 +86,14 @@ class ServedModel:
             answers.append(Answer(request, prompt, self._tokenizer, expected, number * body.n, echo))
         return answers
 
-    def tokenize(self, body: TokenizeText | TokenizeChat, context: int) -> Json:
+    def tokenize(self, body: TokenizeText | TokenizeChat, context: int, pictures: Sequence[Picture] = ()) -> Json:
         text = body.prompt if isinstance(body, TokenizeText) else self._format.render(body)
         if len(text) > MAX_TOKENIZED_CHARACTERS:
             raise RequestError(f"Up to {MAX_TOKENIZED_CHARACTERS} characters can be tokenized at once.")
         if isinstance(body, TokenizeText):
             tokens = self._tokenizer.encode(text, add_special_tokens=body.add_special_tokens)
         else:
-            tokens = self._chat_tokens(text)
+            tokens = self._chat_tokens(text, self._shown(body, pictures))
         texts = [token_text(self._tokenizer.token_bytes(token)) for token in tokens] if body.return_token_strs else None
         return {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": texts}
 
@@ -77,18 +101,26 @@ class ServedModel:
         check_tokens(body.tokens, self._vocab_size, "tokens")
         return {"prompt": self._tokenizer.decode(body.tokens, keep_silent=True)}
 
-    def _prepare_chat(self, request_id: str, body: ChatRequest, context: int) -> Answer:
+    def _shown(self, chat: Conversation, pictures: Sequence[Picture]) -> list[Shown]:
+        self.image_urls(chat)
+        return [Shown(picture, part) for picture, part in zip(pictures, chat.images, strict=True)]
+
+    def _prepare_chat(self, request_id: str, body: ChatRequest, context: int, shown: Sequence[Shown]) -> Answer:
         text = self._format.render(body)
         self._refuse_if_far_too_long(text, context, "messages")
-        prompt, expected = self._chat_tokens(text), self._format.expect(body, text)
+        prompt, expected = self._chat_tokens(text, shown), self._format.expect(body, text)
         check_prompt(prompt, self._vocab_size, context, "messages")
         max_tokens = body.max_completion_tokens or body.max_tokens
         own = {"max_tokens": max_tokens, "logprobs": body.logprobs, "top_logprobs": body.top_logprobs}
-        request = Request(request_id, [TokenData(prompt)], self._generation_config(body, expected, own), False)
-        return Answer(request, prompt, self._tokenizer, expected)
+        config = self._generation_config(body, expected, own)
+        inputs = self._images.inputs(prompt, shown) if self._images else [TokenData(prompt)]
+        return Answer(Request(request_id, inputs, config, False), prompt, self._tokenizer, expected)
 
-    def _chat_tokens(self, text: str) -> list[int]:
-        """The template writes its own special tokens."""
+    def _chat_tokens(self, text: str, shown: Sequence[Shown]) -> list[int]:
+        """A tokenizer's template writes its own special tokens. A processor's, such as LLaVA's, may leave BOS out."""
+        if self._images:
+            has_bos = bool(self._format.bos_text) and text.startswith(self._format.bos_text)
+            return self._images.tokens(text, shown, add_special_tokens=not has_bos)
         return [*self._format.prefix_tokens, *self._tokenizer.encode(text, add_special_tokens=False)]
 
     def _completion_prompt(self, given: Prompt, context: int) -> list[int]:

@@ -1,0 +1,36 @@
+"""Fetches and decodes requests' images, few enough at a time that their memory is bounded."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from typing import TypeVar
+
+from engine_worker.images.files import ImageFiles
+from engine_worker.images.picture import Picture, open_pictures
+from engine_worker.images.settings import ImageSettings
+
+Result = TypeVar("Result")
+
+FETCHING_REQUESTS = 16
+DECODING_REQUESTS = 2
+
+
+class ImageLoader:
+    """For use on one event loop. Its threads are its own, so that requests without images never wait for it."""
+
+    def __init__(self, settings: ImageSettings) -> None:
+        self._settings, self._fetching = settings, asyncio.Semaphore(FETCHING_REQUESTS)
+        self._workers = ThreadPoolExecutor(DECODING_REQUESTS, "images")
+
+    async def run(self, work: Callable[[Sequence[Picture]], Result], urls: Sequence[str]) -> Result:
+        """Calls `work` off the loop, where it may decode the pictures one by one."""
+        files = ImageFiles(urls, self._settings)
+
+        def open_and_work() -> Result:
+            return work(open_pictures(files.read(), self._settings.max_image_pixels))
+
+        async with self._fetching if files.needs_fetching else nullcontext():  # for as long as its files are held
+            if files.needs_fetching:
+                await files.fetch()
+            return await asyncio.wrap_future(self._workers.submit(open_and_work))
