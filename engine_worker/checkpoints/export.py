@@ -25,7 +25,7 @@ from engine_worker.config import EngineConfig
 from engine_worker.devices.device import Target
 from engine_worker.errors import Fixable, loading
 from engine_worker.models.decoder import Decoder
-from engine_worker.models.layout import split_model
+from engine_worker.models.layout import split_model, whole_groups
 from engine_worker.models.parameters import Cut, VectorSource
 from engine_worker.tokenizer import Tokenizer
 
@@ -123,10 +123,10 @@ def _stored_tensors(model: Decoder, reader: Reader) -> Iterator[tuple[str, np.nd
             vectors.update({span.name: span.size for span in source.spans})
         else:
             matrices.update({cut.name: (cut.shape, model.kernels.weight_type(parameter)) for cut in source.cuts})
-    yield from ((name, reader.read_vector(name, size)) for name, size in vectors.items())
+    yield from ((name, reader.read_vector(name, size, range(size))) for name, size in vectors.items())
     for name, (shape, kind) in matrices.items():
         pieces = defaultdict(list)
-        for values in read_in_pieces(reader, Cut.of_rows(name, shape, range(shape[0])), kind):
+        for values in read_in_pieces(reader, Cut.of_columns(name, shape, range(whole_groups(shape[1]))), kind):
             for stored_name, piece in stored_form(name, values, kind):
                 pieces[stored_name].append(piece)
         yield from ((stored_name, np.concatenate(parts)) for stored_name, parts in pieces.items())

@@ -2,6 +2,7 @@
 
 They are safetensors under their Hugging Face names. A quantized matrix NAME is NAME.scales, with a float16 for each
 32 columns, and either NAME.levels8, an int8 for each weight, or NAME.codes4, a level plus 8 in each half of a byte.
+Every matrix is widened with zeros to a multiple of 32 columns.
 """
 
 from collections.abc import Iterator
@@ -42,6 +43,9 @@ class PortableReader(SafetensorsReader):
         return 4 if f"{name}.codes4" in self._file_of else 8 if f"{name}.levels8" in self._file_of else None
 
     def _read(self, name: str, shape: Shape, part: Part) -> Weights:
+        if len(shape) == 2:
+            (rows, columns), shape = part, (shape[0], shape[1] + -shape[1] % GROUP)
+            part = rows, slice(columns.start, columns.stop + -columns.stop % GROUP)
         if (bits := self.bits(name)) is None:
             return super()._read(name, shape, part)
         scales = self._stored(f"{name}.scales", *narrowed(shape, part, GROUP), ("F16",))

@@ -18,15 +18,16 @@ class Reader(ABC):
     files: list[Path]
 
     def read(self, name: str, shape: Shape, rows: range, *columns: range) -> Weights:
-        """As float32, or as it was quantized. Rows past the tensor's end read as zeros."""
-        part = (slice(rows.start, min(rows.stop, shape[0])), *(slice(each.start, each.stop) for each in columns))
+        """As float32, or as it was quantized. What lies past the tensor's end reads as zeros."""
+        wanted = (rows, *columns)
+        part = tuple(slice(each.start, min(each.stop, size)) for each, size in zip(wanted, shape, strict=True))
         values = self._read(name, shape, part)
         if isinstance(values, Quantized):
             return Quantized(_padded(values.levels, len(rows)), _padded(values.scales, len(rows)))
-        return _padded(values.astype(np.float32), len(rows))
+        return _padded(values.astype(np.float32), *map(len, wanted))
 
-    def read_vector(self, name: str, size: int) -> np.ndarray:
-        return as_floats(self.read(name, (size,), range(size)))
+    def read_vector(self, name: str, size: int, items: range) -> np.ndarray:
+        return as_floats(self.read(name, (size,), items))
 
     def bits(self, name: str) -> int | None:
         """Of each weight, if the matrix is quantized."""
@@ -53,7 +54,8 @@ def levels_from_nibbles(pairs: np.ndarray, zero_point: int) -> np.ndarray:
     return codes.reshape(len(pairs), -1, GROUP) - np.int8(zero_point)
 
 
-def _padded(values: np.ndarray, rows: int) -> np.ndarray:
-    if len(values) == rows:
+def _padded(values: np.ndarray, *sizes: int) -> np.ndarray:
+    """With zeros, up to these sizes along its first axes."""
+    if (shape := sizes + values.shape[len(sizes) :]) == values.shape:
         return values
-    return np.concatenate([values, np.zeros((rows - len(values), *values.shape[1:]), values.dtype)])
+    return np.pad(values, [(0, wanted - size) for wanted, size in zip(shape, values.shape, strict=True)])

@@ -1,6 +1,8 @@
 """Weights as Transformers saves them."""
 
-from functools import cached_property
+import math
+import re
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Self
 
@@ -16,6 +18,13 @@ from engine_worker.kernels.quantize import Weights
 
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 FLOATS = ("F32", "F16", "BF16")
+# Some versions of Transformers save a text model and its vision encoder under other names than these.
+OTHER_NAMES = (
+    (r"^model\.language_model\.", "language_model.model."),
+    (r"^model\.(?=vision_tower\.|multi_modal_projector\.)", ""),
+    (r"^vision_tower\.(?!vision_model\.)", "vision_tower.vision_model."),
+    (r"^lm_head\.", "language_model.lm_head."),
+)
 
 
 class _WeightsIndex(BaseModel):
@@ -38,20 +47,23 @@ class SafetensorsReader(Reader):
         return self._stored(name, shape, part, FLOATS)
 
     def _stored(self, name: str, shape: Shape, part: Part, dtypes: tuple[str, ...]) -> np.ndarray:
-        if name not in self._file_of:
-            # Some versions of Transformers saved a text model beside a vision encoder like this.
-            other = name.replace("language_model.model.", "model.language_model.").replace("language_model.lm_", "lm_")
-            if other in self._file_of:
-                return self._stored(other, shape, part, dtypes)
+        if (stored_name := name if name in self._file_of else self._renamed.get(name)) is None:
             raise ValueError(f"the checkpoint has no tensor {name}")
         # Opened for each read, so that the pages of a large file do not pile up in this process.
-        with safe_open(self._file_of[name], "numpy") as file:
-            tensor = file.get_slice(name)
+        with safe_open(self._file_of[stored_name], "numpy") as file:
+            tensor = file.get_slice(stored_name)
             if tensor.get_dtype() not in dtypes:
                 cause = f"{name} has the type {tensor.get_dtype()}, which is not supported"
                 raise Fixable(cause, f"use a checkpoint that has it in {' or '.join(dtypes)}")
-            check_shape(name, tuple(tensor.get_shape()), shape)
-            return tensor[part]
+            stored, last = tuple(tensor.get_shape()), len(shape) - 1
+            # A convolution is read as a matrix, and a table of positions as a vector.
+            check_shape(name, (*stored[:last], math.prod(stored[last:])), shape)
+            return tensor[part] if stored == shape else tensor[:].reshape(shape)[part]
+
+    @cached_property
+    def _renamed(self) -> dict[str, str]:
+        """Stored names, by the ones that models ask for."""
+        return {reduce(lambda name, rule: re.sub(*rule, name), OTHER_NAMES, each): each for each in self._file_of}
 
     @cached_property
     def _file_of(self) -> dict[str, Path]:

@@ -57,9 +57,6 @@ class Checkpoint:
             self.snapshot.download(name)
         return reader
 
-    def weight_files(self) -> list[Path]:
-        return self.reader().files
-
     def _reader_for_folder(self) -> Reader:
         if (self.folder / MANIFEST).exists():
             return PortableReader(CompiledFolder.open(self.folder))

@@ -78,7 +78,7 @@ def _pieces(model: Decoder, parameter: nn.Parameter, reader: Reader) -> Iterator
     source = model.declared.source(parameter)
     if isinstance(source, VectorSource):
         for span in source.spans:
-            yield reader.read_vector(span.name, span.size)[span.items] + np.float32(source.offset)
+            yield reader.read_vector(span.name, span.size, span.items) + np.float32(source.offset)
     elif source.interleaved:
         for pieces in zip(*map(packed, source.cuts), strict=True):
             yield np.stack(pieces, axis=1)

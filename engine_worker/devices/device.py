@@ -28,6 +28,9 @@ class Communicator(Protocol):
 
     def receive(self, shard: int, tensor: Tensor) -> None: ...
 
+    def take_wait(self) -> int | None:
+        """Nanoseconds spent waiting in `all_gather` since the last call, if the host can tell."""
+
 
 class Meeting(Protocol):
     """One shard's part in connecting a group. Invitations hold keys, so they must travel a trusted way."""

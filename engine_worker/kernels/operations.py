@@ -3,9 +3,9 @@
 Every operation gives a row the same bits whatever other rows are in the step.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,10 +14,11 @@ from tvm.relax.frontend import nn
 from tvm.target import Target
 
 from engine_worker.kernels import ir
+from engine_worker.kernels.activations import Nonlinearity
 from engine_worker.kernels.layouts import TILE, WeightFormat
 from engine_worker.kernels.quantize import Weights
-from engine_worker.models.config import Activation
 from engine_worker.models.layout import GROUP
+from engine_worker.models.vision_config import Activation
 
 # For each quantization, the usual weights and the sensitive ones: a float type, or the bits of a code.
 WEIGHT_TYPES: dict[str, tuple[str | int, str | int]] = {
@@ -27,7 +28,6 @@ WEIGHT_TYPES: dict[str, tuple[str | int, str | int]] = {
     "q8": (8, 8),
     "q4": (4, 8),
 }
-GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
 @dataclass(frozen=True)
@@ -59,18 +59,6 @@ class Norm(Protocol):
 
 
 @dataclass(frozen=True)
-class Gate:
-    """Makes a matmul's groups of outputs alternate a and b, and give `activation(a) * b`."""
-
-    activation: Activation
-    prepares_for: WeightFormat | None  # the result is stored as this format's inputs, rather than as floats
-
-    def sigmoid_argument(self, x: ir.Expr) -> ir.Expr:
-        """Both activations are x times a sigmoid."""
-        return x if self.activation == "silu" else x * (x * x * (0.044715 * GELU_SLOPE) + GELU_SLOPE)
-
-
-@dataclass(frozen=True)
 class Paging:
     """Where a step's rows lie in their sequences and in the KV cache. See `runtime/step_tables.py`."""
 
@@ -84,13 +72,16 @@ class Backend:
 
     format: Callable[[Any, str | int], WeightFormat]
     embed: ir.Kernel
+    fill_rows: ir.Kernel
     prepare: ir.Kernel
     prepare_normed: ir.Kernel
     normalize: ir.Kernel
+    layer_norm: ir.Kernel
     matmul: ir.Kernel
-    gate_prepares: bool  # whether its matmul can store a gate's result as the next one's inputs
+    matmul_prepares: bool  # whether its matmul can store activations as the next one's inputs
     store_kv: ir.Kernel
     attend: ir.Kernel
+    attend_to_all: Callable[[Any, nn.Tensor, int], nn.Tensor]
     take_rows: ir.Kernel
     copy: ir.Kernel
     sum_parts: ir.Kernel
@@ -135,30 +126,55 @@ class Kernels:
         shape = (tokens.shape[0], matrix.shape[1] * GROUP)
         return ir.call(self._backend.embed, (self._format_of(matrix), first_token, scale), [tokens, matrix], shape)
 
+    def fill_rows(self, x: nn.Tensor, tokens: nn.Tensor, table: nn.Tensor) -> nn.Tensor:
+        """Replaces the row of each negative token with the table's row `-1 - token`."""
+        return ir.update(self._backend.fill_rows, (), [tokens, table, x])
+
     def linear(
-        self, x: nn.Tensor, matrix: nn.Tensor, *, norm: Norm | None = None, plus: nn.Tensor | None = None
+        self,
+        x: nn.Tensor,
+        matrix: nn.Tensor,
+        *,
+        norm: Norm | None = None,
+        bias: nn.Tensor | None = None,
+        plus: nn.Tensor | None = None,
     ) -> nn.Tensor:
-        """`plus + norm(x) @ matrix.T`, where `plus` is a residual or a bias."""
-        operands = [self._prepared(x, matrix, norm), matrix, *([] if plus is None else [plus])]
-        options = (self._hardware, self._format_of(matrix), None)
-        return ir.call(self._backend.matmul, options, operands, (x.shape[0], matrix.shape[0] * TILE))
+        """`norm(x) @ matrix.T + bias + plus`."""
+        return self._multiply(self._prepared(x, matrix, norm), matrix, bias, plus)
 
     def logits(self, x: nn.Tensor, matrix: nn.Tensor, norm: Norm, into: nn.Tensor) -> nn.Tensor:
         """A `linear` whose result is too large to keep a second copy of."""
         options = (self._hardware, self._format_of(matrix), None)
         return ir.update(self._backend.matmul, options, [self._prepared(x, matrix, norm), matrix, into])
 
-    def gated(self, x: nn.Tensor, matrix: nn.Tensor, norm: Norm, activation: Activation, then: nn.Tensor) -> nn.Tensor:
-        """`norm(x) @ matrix.T` through a `Gate`. The result is only good for a `linear` with the matrix `then`."""
-        gate = Gate(activation, self._format_of(then) if self._backend.gate_prepares else None)
-        options, operands = (self._hardware, self._format_of(matrix), gate), [self._prepared(x, matrix, norm), matrix]
-        result = self._inputs_type(x, then) if gate.prepares_for else ((x.shape[0], then.shape[1] * GROUP), "float32")
-        return ir.call(self._backend.matmul, options, operands, *result)
+    def mlp(
+        self,
+        x: nn.Tensor,
+        up: nn.Tensor,
+        down: nn.Tensor,
+        activation: Activation,
+        *,
+        is_gated: bool = False,
+        norm: Norm | None = None,
+        biases: tuple[nn.Tensor | None, nn.Tensor | None] = (None, None),
+        plus: nn.Tensor | None = None,
+    ) -> nn.Tensor:
+        """A `linear` with `up`, a `Nonlinearity`, and a `linear` with `down`."""
+        prepares_for = self._format_of(down) if self._backend.matmul_prepares else None
+        options = (self._hardware, self._format_of(up), Nonlinearity(activation, is_gated, prepares_for))
+        first = partial(ir.call, self._backend.matmul, options, _given(self._prepared(x, up, norm), up, biases[0]))
+        if prepares_for:
+            inputs = first(*self._inputs_type(x, down))
+        else:
+            inputs = self._prepared(first((x.shape[0], down.shape[1] * GROUP)), down, None)
+        return self._multiply(inputs, down, biases[1], plus)
 
     def normalize(self, x: nn.Tensor, norm: Norm, plus: nn.Tensor | None = None) -> nn.Tensor:
         """`plus + norm(x)`. Columns past the norm's weights stay as they are."""
-        operands = [x, norm.weight, *([] if plus is None else [plus])]
-        return ir.call(self._backend.normalize, (norm.width, norm.epsilon), operands, x.shape)
+        return ir.call(self._backend.normalize, (norm.width, norm.epsilon), _given(x, norm.weight, plus), x.shape)
+
+    def layer_norm(self, x: nn.Tensor, weight: nn.Tensor, bias: nn.Tensor, epsilon: float) -> nn.Tensor:
+        return ir.call(self._backend.layer_norm, (epsilon,), [x, weight, bias], x.shape)
 
     def attend(self, qkv: nn.Tensor, cache: nn.Tensor, rotations: nn.Tensor, paging: Paging, heads: Heads) -> nn.Tensor:
         """Applies RoPE, writes keys and values into the cache, and attends causally over what the cache holds."""
@@ -166,6 +182,10 @@ class Kernels:
         cache = ir.update(self._backend.store_kv, (heads,), [*inputs, cache])
         shape = (qkv.shape[0], heads.queries * heads.size)
         return ir.call(self._backend.attend, (self._hardware, heads), [*inputs, cache], shape)
+
+    def attend_to_all(self, qkv: nn.Tensor, head_size: int) -> nn.Tensor:
+        """Attention with no mask, positions or cache, over a fixed number of rows."""
+        return self._backend.attend_to_all(self._hardware, qkv, head_size)
 
     def take_rows(self, x: nn.Tensor, picks: nn.Tensor) -> nn.Tensor:
         return ir.call(self._backend.take_rows, (), [x, picks], (picks.shape[0], x.shape[1]))
@@ -175,14 +195,18 @@ class Kernels:
 
     def all_reduce(self, communicator: nn.Object, part: nn.Tensor, ranks: int) -> nn.Tensor:
         """Sums in rank order, so every rank gets the same bits whoever arrives first."""
+        if ranks == 1:
+            return part
         room = nn.Tensor.placeholder((ranks, *part.shape), "float32")._expr.ty
         parts = relax.call_dps_packed(self._backend.all_gather, [communicator._expr, part._expr], room)
         return ir.call(self._backend.sum_parts, (), [nn.op.wrap_nested(parts, "parts")], part.shape)
 
+    def _multiply(self, inputs: nn.Tensor, matrix: nn.Tensor, *addends: nn.Tensor | None) -> nn.Tensor:
+        options, shape = (self._hardware, self._format_of(matrix), None), (inputs.shape[0], matrix.shape[0] * TILE)
+        return ir.call(self._backend.matmul, options, _given(inputs, matrix, *addends), shape)
+
     def _prepared(self, x: nn.Tensor, matrix: nn.Tensor, norm: Norm | None) -> nn.Tensor:
         """Activations in the form that a matmul with this matrix reads."""
-        if x.ndim == 3:
-            return x  # a gate has done it
         format, result = self._format_of(matrix), self._inputs_type(x, matrix)
         if norm is None:
             return ir.call(self._backend.prepare, (format,), [x], *result)
@@ -197,3 +221,7 @@ class Kernels:
 
     def _is_sensitive(self, matrix: nn.Tensor) -> bool:
         return bool(matrix.shape[2] != self._usual_format.block[0])
+
+
+def _given(*tensors: nn.Tensor | None) -> list[nn.Tensor]:
+    return [tensor for tensor in tensors if tensor is not None]

@@ -1,10 +1,14 @@
 """A decoder-only transformer, as one shard sees it. A whole model is the case of one stage and one rank."""
 
+from collections.abc import Callable
+from functools import partial
+
 from tvm.ir import IRModule
 from tvm.relax.frontend import nn
 
 from engine_worker.kernels.operations import Kernels, Paging
 from engine_worker.models.config import ModelConfig
+from engine_worker.models.encoder import encoder_parts
 from engine_worker.models.layer import Layer, RmsNorm
 from engine_worker.models.layout import Slice, split_model
 from engine_worker.models.parameters import Cut, Parameters, Span
@@ -34,6 +38,9 @@ class Decoder(nn.Module):
                 self.head = vocabulary(f"{config.head_name}.weight")
             elif self.embedding is None:
                 self.head = vocabulary(embedding)
+        self.encoder = nn.ModuleList([])
+        if config.vision and part.place.is_first_stage:
+            self.encoder = nn.ModuleList(encoder_parts(config.vision, config.hidden_size, part.place, kernels, declare))
 
     @property
     def page_shape(self) -> tuple[int, ...]:
@@ -48,36 +55,43 @@ class Decoder(nn.Module):
         picks: nn.Tensor,
         rotations: nn.Tensor,
         caches: list[nn.Tensor],
+        tiles: nn.Tensor,
         communicator: nn.Object,
         out: nn.Tensor,
     ) -> nn.Tensor:
         """Takes tokens or the previous stage's rows. Leaves in `out` rows or, for the picked ones, this rank's logits.
 
+        A negative token stands for row `-1 - token` of the encoded `tiles`.
         A result that TVM allocated would take a new buffer for each row count, and keep them all.
         """
         kernels, place, config = self.kernels, self.part.place, self.config
 
         def sum_ranks(part: nn.Tensor) -> nn.Tensor:
-            return part if place.ranks == 1 else kernels.all_reduce(communicator, part, place.ranks)
+            return kernels.all_reduce(communicator, part, place.ranks)
 
-        def add_projection(x: nn.Tensor, y: nn.Tensor, matrix: nn.Tensor, output_norm: RmsNorm | None) -> nn.Tensor:
+        def add_branch(x: nn.Tensor, branch: Callable[..., nn.Tensor], output_norm: RmsNorm | None) -> nn.Tensor:
             if output_norm is not None:
-                return kernels.normalize(sum_ranks(kernels.linear(y, matrix)), output_norm, plus=x)
-            return sum_ranks(kernels.linear(y, matrix, plus=x if place.rank == 0 else None))
+                return kernels.normalize(sum_ranks(branch()), output_norm, plus=x)
+            return sum_ranks(branch(plus=x if place.rank == 0 else None))
 
         if place.is_first_stage:
-            x = sum_ranks(kernels.embed(x, self.embedding, self.part.vocabulary.start, config.embedding_scale))
+            tokens = x
+            x = sum_ranks(kernels.embed(tokens, self.embedding, self.part.vocabulary.start, config.embedding_scale))
+            if self.encoder:
+                x = kernels.fill_rows(x, tokens, tiles)
         for layer, cache in zip(self.layers, caches, strict=True):
-            qkv = kernels.linear(x, layer.qkv, norm=layer.attention_norm, plus=layer.qkv_bias)
+            qkv = kernels.linear(x, layer.qkv, norm=layer.attention_norm, bias=layer.qkv_bias)
             if layer.head_norms is not None:
                 qkv = kernels.normalize(qkv, layer.head_norms)
             attended = kernels.attend(qkv, cache, rotations, Paging(runs, page_table), layer.heads)
             if place.is_last_stage and layer is self.layers[-1]:
                 # The other rows have left their keys and values, and nothing more is read from them.
                 x, attended = kernels.take_rows(x, picks), kernels.take_rows(attended, picks)
-            x = add_projection(x, attended, layer.out, layer.attention_output_norm)
-            gated = kernels.gated(x, layer.gate_up, layer.mlp_norm, config.hidden_act, then=layer.down)
-            x = add_projection(x, gated, layer.down, layer.mlp_output_norm)
+            x = add_branch(x, partial(kernels.linear, attended, layer.out), layer.attention_output_norm)
+            mlp = partial(
+                kernels.mlp, x, layer.gate_up, layer.down, config.hidden_act, is_gated=True, norm=layer.mlp_norm
+            )
+            x = add_branch(x, mlp, layer.mlp_output_norm)
         if place.is_last_stage:
             return kernels.logits(x, self.embedding if self.head is None else self.head, self.final_norm, into=out)
         return kernels.copy(x, into=out)
@@ -89,7 +103,7 @@ class Decoder(nn.Module):
     def export(self) -> IRModule:
         """A module whose `step` takes the arguments above, and then a list of the parameters.
 
-        On the leader of a device that samples, it has `sample` too.
+        On the leader of a device that samples, it has `sample` too. The first stage also has any encoder's functions.
         """
         tensor, hidden, place = nn.spec.Tensor, self.config.hidden_size, self.part.place
         spec = {
@@ -99,6 +113,7 @@ class Decoder(nn.Module):
             "picks": tensor(["picks"], "int32"),
             "rotations": tensor(["positions", self.rotations.width], "float32"),
             "caches": [tensor(["pages", *self.page_shape], self.kernels.cache_dtype) for _ in self.layers],
+            "tiles": tensor(["tile_rows", hidden], "float32"),
             "communicator": nn.spec.Object(nn.Object),
             "out": tensor(["picks", len(self.part.vocabulary)] if place.is_last_stage else ["rows", hidden], "float32"),
             "$": {"param_mode": "packed", "effect_mode": "none"},
@@ -111,7 +126,7 @@ class Decoder(nn.Module):
                 "draws": tensor(["draws", DRAW_FIELDS], "float32"),
                 "$": {"param_mode": "none", "effect_mode": "none"},
             }
-        module, _ = self.export_tvm(functions)
+        module, _ = self.export_tvm(functions | {each.function_name: each.function() for each in self.encoder})
         # With bounds, TVM reuses a few fixed buffers instead of keeping some for every row count it has seen.
         bounds = {"rows": MAX_STEP_TOKENS, "picks": MAX_STEP_SEQUENCES}
         for name in functions:

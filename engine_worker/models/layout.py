@@ -65,7 +65,7 @@ def split_model(config: ModelConfig, stages: int, ranks: int) -> list[Slice]:
     slices = []
     for stage, layers in enumerate(_balance_stages(config, stages)):
         for rank in range(ranks):
-            query_heads = _share(config.num_attention_heads, rank, ranks)
+            query_heads = share(config.num_attention_heads, rank, ranks)
             # A KV head whose queries fall to several ranks is held by each of them.
             sharing = Counter(head * config.num_key_value_heads // config.num_attention_heads for head in query_heads)
             slices.append(
@@ -75,8 +75,8 @@ def split_model(config: ModelConfig, stages: int, ranks: int) -> list[Slice]:
                     query_heads=query_heads,
                     kv_heads=range(min(sharing), max(sharing) + 1),
                     queries_per_kv=tuple(sharing.values()),
-                    intermediate=scaled(_share(config.intermediate_size // GROUP, rank, ranks), GROUP),
-                    vocabulary=scaled(_share(vocabulary_groups, rank, ranks), GROUP),
+                    intermediate=scaled(share(config.intermediate_size // GROUP, rank, ranks), GROUP),
+                    vocabulary=scaled(share(vocabulary_groups, rank, ranks), GROUP),
                 )
             )
     return slices
@@ -87,7 +87,12 @@ def scaled(items: range, size: int) -> range:
     return range(items.start * size, items.stop * size)
 
 
-def _share(count: int, part: int, parts: int) -> range:
+def whole_groups(size: int) -> int:
+    """The size, rounded up."""
+    return size + -size % GROUP
+
+
+def share(count: int, part: int, parts: int) -> range:
     return range(count * part // parts, count * (part + 1) // parts)
 
 

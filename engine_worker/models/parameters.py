@@ -10,7 +10,7 @@ from engine_worker.models.layout import GROUP
 
 @dataclass(frozen=True)
 class Cut:
-    """A rectangle of a checkpoint's matrix. Rows past its end read as zeros."""
+    """A rectangle of a checkpoint's matrix. Rows and columns past its end read as zeros."""
 
     name: str
     shape: tuple[int, int]  # of the whole matrix
@@ -36,7 +36,7 @@ class MatrixSource:
 
 @dataclass(frozen=True)
 class Span:
-    """Part of a checkpoint's vector."""
+    """Part of a checkpoint's vector. Items past its end read as zeros."""
 
     name: str
     size: int  # of the whole vector
@@ -71,6 +71,11 @@ class Parameters:
     def vector(self, *spans: Span, offset: float = 0) -> nn.Parameter:
         parameter = nn.Parameter((sum(len(span.items) for span in spans),), "float32")
         return self._declare(parameter, VectorSource(spans, offset))
+
+    def rows(self, name: str, size: int, shape: tuple[int, int]) -> nn.Parameter:
+        """Floats that are never quantized: a whole tensor of this size, and then zeros."""
+        span = Span(name, size, range(shape[0] * shape[1]))
+        return self._declare(nn.Parameter(shape, "float32"), VectorSource((span,), offset=0))
 
     def source(self, parameter: nn.Parameter) -> MatrixSource | VectorSource:
         return self._sources[id(parameter)]

@@ -85,6 +85,10 @@ class VisionConfig(BaseModel):
         return [layer % (self.tower.num_hidden_layers + 1) for layer in self.vision_feature_layer]
 
     @property
+    def kept_depths(self) -> list[int]:
+        return sorted(set(self.feature_depths))
+
+    @property
     def layers(self) -> int:
         """Those that are run."""
         return max(self.feature_depths)

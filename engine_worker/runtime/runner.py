@@ -23,6 +23,7 @@ from engine_worker.models.decoder import Decoder
 from engine_worker.models.layout import Place, Slice, split_model
 from engine_worker.runtime.step_tables import StepTables, Tables
 from engine_worker.runtime.step_trace import StepTrace
+from engine_worker.runtime.tile_encoder import TileEncoder
 from engine_worker.runtime.watchdog import Progress
 from engine_worker.sampling.sampler import Draw, Sample
 from engine_worker.scheduling.limits import CacheRoom
@@ -86,6 +87,7 @@ class ShardRunner:
         with loading("weights"), device.in_use():
             weights = converted_weights(model, self.checkpoint.reader(), self._cache_root)
             self._parameters = tvm_ffi.Array(device.load_weights(model, weights.path))
+            self.tiles = TileEncoder(model, self._vm, self._parameters, device)
 
         # With those of the other shards, this tells which groups give the same answers.
         self.fingerprint = f"{Recipe.of_model(model).digest} {weights.checksum}"
@@ -108,6 +110,7 @@ class ShardRunner:
             self._caches = tvm_ffi.Array([device.allocate(shape, dtype) for _ in model.layers])
             self._rotations = self._rotation_table(context)
             self._tables = StepTables(device, context)
+            self.tiles.allocate(slots=0)
             self._results = {
                 part.place.index: device.allocate(self._largest_result(part), "float32")
                 for part in self._slices
@@ -139,9 +142,8 @@ class ShardRunner:
             x = self._receive(place.index - place.ranks, rows)
         result = self._result(place.index, picks if place.is_last_stage else rows)
         paging = tables.runs, tables.page_table, tables.picks
-        forward = partial(
-            self._step, x, *paging, self._rotations, self._caches, self._communicator, result, self._parameters
-        )
+        stores = self._rotations, self._caches, self.tiles.table
+        forward = partial(self._step, x, *paging, *stores, self._communicator, result, self._parameters)
 
         self.trace.enter_forward()
         if is_single_tokens:

@@ -5,13 +5,16 @@ See docs/development.md for how to run it.
 
 import json
 import random
+import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
+from PIL import Image
 
-from tests.support import tiny
+from tests.support import drawings, tiny, tiny_vision
 
 MODEL, REVISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 CHATS = [
@@ -23,6 +26,13 @@ CHATS = [
         {"role": "user", "content": "Now one that finds the largest item."},
     ],
 ]
+VISION_MODEL, VISION_REVISION = "HuggingFaceTB/SmolVLM-256M-Instruct", "d039ab0d4b9311b617e8ffec1d06c8464364aeb3"
+# The drawings that are shown, in how much detail, and the question.
+PICTURE_CHATS = {
+    "one-tile": (["house"], "low", "Describe this picture."),
+    "many-tiles": (["shapes"], "high", "Which shapes are there, and in which colours?"),
+    "two-images": (["shapes", "house"], "low", "How do these two pictures differ? Explain."),
+}
 
 
 def harbour_log(tokenizer, length):
@@ -38,11 +48,12 @@ def harbour_log(tokenizer, length):
 
 
 @torch.no_grad()
-def continue_greedily(model, prompt, count):
+def continue_greedily(model, prompt, count, **images):
     """Ignores the end-of-text token, and recomputes everything at each step."""
     tokens, top_logprobs = [], []
     for _ in range(count):
-        best = model(torch.tensor([prompt + tokens]), logits_to_keep=1).logits[0, -1].log_softmax(-1).topk(5)
+        logits = model(torch.tensor([prompt + tokens]), logits_to_keep=1, **images).logits
+        best = logits[0, -1].log_softmax(-1).topk(5)
         tokens.append(int(best.indices[0]))
         top_logprobs.append([[int(token), round(float(value), 5)] for value, token in zip(*best, strict=True)])
     return {"prompt": prompt, "tokens": tokens, "top_logprobs": top_logprobs}
@@ -78,6 +89,40 @@ def tiny_cases():
                 yield {"variant": "phi3-short"} | continue_greedily(model, tiny.random_tokens(99), 8) | {"prompt": 99}
 
 
+def load_with_encoder(name, **options):
+    model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32, **options)
+    return model, transformers.AutoProcessor.from_pretrained(name, backend="pil", **options)
+
+
+def picture_cases():
+    model, processor = load_with_encoder(VISION_MODEL, revision=VISION_REVISION)
+    for name, (pictures, detail, question) in PICTURE_CHATS.items():
+        content = [*({"type": "image"} for _ in pictures), {"type": "text", "text": question}]
+        text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+        images = [Image.fromarray(getattr(drawings, picture)()) for picture in pictures]
+        inputs = processor(text=text, images=[images], do_image_splitting=detail != "low", return_tensors="pt")
+        with torch.no_grad():
+            encoded = model.get_image_features(inputs.pixel_values, inputs.pixel_attention_mask).pooler_output
+        case = continue_greedily(model, inputs.input_ids[0].tolist(), 32, image_hidden_states=encoded)
+        source = {"name": name, "pictures": pictures, "detail": detail, "question": question}
+        yield source | case | {"text": processor.decode(case["tokens"], skip_special_tokens=True)}
+
+
+def tiny_vision_cases():
+    """The prompts are not stored."""
+    for name in tiny_vision.CONFIGS:
+        with tempfile.TemporaryDirectory() as folder:
+            model, processor = load_with_encoder(tiny_vision.write_checkpoint(Path(folder), name))
+            pieces = tiny_vision.prompt_with_tiles(name)
+            tiles = [Image.fromarray(piece[0]) for piece in pieces if isinstance(piece, np.ndarray)]
+            as_they_are = {"do_resize": False} | ({"do_image_splitting": False} if name == "idefics3" else {})
+            pixels = processor.image_processor(tiles, return_tensors="pt", **as_they_are).pixel_values
+            rows = sum(map(len, model.get_image_features(pixels).pooler_output))
+            stand_ins = [tiny_vision.IMAGE_TOKEN] * (rows // len(tiles))
+            prompt = [token for piece in pieces for token in (piece if isinstance(piece, list) else stand_ins)]
+            yield {"variant": name} | continue_greedily(model, prompt, 8, pixel_values=pixels) | {"prompt": len(prompt)}
+
+
 def write(name, header, cases):
     """One line of header, then one for each case."""
     header |= {"transformers": transformers.__version__, "torch": torch.__version__}
@@ -86,5 +131,11 @@ def write(name, header, cases):
 
 
 if __name__ == "__main__":
-    write("smollm2.jsonl", {"model": MODEL, "revision": REVISION}, real_cases())
-    write("tiny.jsonl", {}, tiny_cases())
+    files = {
+        "smollm2.jsonl": ({"model": MODEL, "revision": REVISION}, real_cases()),
+        "smolvlm.jsonl": ({"model": VISION_MODEL, "revision": VISION_REVISION}, picture_cases()),
+        "tiny.jsonl": ({}, tiny_cases()),
+        "tiny-vision.jsonl": ({}, tiny_vision_cases()),
+    }
+    for name in sys.argv[1:] or files:
+        write(name, *files[name])

@@ -19,4 +19,4 @@ TINY_CASES = {
 }
 
 if __name__ == "__main__":
-    find_checkpoint(EngineConfig(model=MODEL, revision=REVISION)).weight_files()
+    find_checkpoint(EngineConfig(model=MODEL, revision=REVISION)).reader()

@@ -72,6 +72,12 @@ def random_tile(name, seed=0):
     return np.random.RandomState(seed).randint(0, 256, (1, size, size, 3), np.uint8)
 
 
+def prompt_with_tiles(name):
+    """Lists of tokens and tiles. Two of those are neighbours, and one comes twice."""
+    first, second = random_tile(name, 0), random_tile(name, 1)
+    return [tiny.random_tokens(5), first, second, tiny.random_tokens(21, seed=1), first, tiny.random_tokens(3, seed=2)]
+
+
 def write_checkpoint(folder, name, edit_weights=None):
     """With the tensor names that Transformers 4 saves."""
     config = CONFIGS[name]

@@ -1,11 +1,11 @@
 """The one matmul, for any row count. Each output is summed group by group, in order, in its own lane."""
 
 from collections.abc import Callable
-from typing import cast
 
 from tvm import DataType
 from tvm.tirx.script import builder as T
 
+from engine_worker.kernels.activations import Nonlinearity
 from engine_worker.kernels.cpu.formats import Format
 from engine_worker.kernels.cpu.planes import MOST_PLANES
 from engine_worker.kernels.cpu.processors import Processor
@@ -21,7 +21,6 @@ from engine_worker.kernels.cpu.vectors import (
 )
 from engine_worker.kernels.ir import Buffer, Expr, ceil_div, index, let, local, loop, store
 from engine_worker.kernels.layouts import TILE, Block
-from engine_worker.kernels.operations import Gate
 
 BAND = 96  # rows that stay in the L2 cache while all the weights pass by
 CACHE_LINE = 64
@@ -29,11 +28,16 @@ STREAMING_LEAD = 8  # blocks
 
 
 def matmul(
-    processor: Processor, format: Format, gate: Gate | None, inputs: Buffer, matrix: Buffer, *rest: Buffer
+    processor: Processor,
+    format: Format,
+    then: Nonlinearity[Format] | None,
+    inputs: Buffer,
+    matrix: Buffer,
+    *rest: Buffer,
 ) -> None:
-    """`rest` is a residual or a bias, if there is one, and the output."""
+    """`rest` is any bias and residual, and the output."""
     *addends, out = rest
-    parts = 2 if gate else 1
+    parts = 2 if then and then.is_gated else 1
     rows, tiles = out.shape[0], int(matrix.shape[0]) // parts
 
     with parallel(ceil_div(rows, BAND) * tiles) as task:
@@ -44,12 +48,14 @@ def matmul(
             band.multiply(tile * parts + part, products, part)
         with loop(band.height) as row:
             value, at = let(products[0, row, lanes(0, TILE)]), (first_row + row, lanes(tile * TILE, TILE))
-            if gate:
-                value = times_sigmoid(value, gate.sigmoid_argument(value)) * products[1, row, lanes(0, TILE)]
             for addend in addends:
-                value = addend[at[-len(addend.shape) :]] + value
-            if gate and gate.prepares_for:
-                cast(Format, gate.prepares_for).store_input(value, out, first_row + row, tile)
+                value = let(addend[at[-len(addend.shape) :]] + value)
+            if then:
+                value = times_sigmoid(value, then.sigmoid_argument(value))
+            if parts == 2:
+                value = value * products[1, row, lanes(0, TILE)]
+            if then and then.prepares_for:
+                then.prepares_for.store_input(value, out, first_row + row, tile)
             else:
                 store(out, at, value)
 

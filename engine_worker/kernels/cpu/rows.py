@@ -18,6 +18,12 @@ def embed(format: Format, first_token: int, scale: float, tokens: Buffer, matrix
             store(out, [row, group * GROUP + position], weight * scale)
 
 
+def fill_rows(tokens: Buffer, table: Buffer, x: Buffer) -> None:
+    with loop(x.shape[0]) as row, when(tokens[row] < 0), loop(int(x.shape[1]) // GROUP) as group:
+        at = lanes(group * GROUP, GROUP)
+        store(x, [row, at], table[-1 - index(tokens[row]), at])
+
+
 def prepare(format: Format, x: Buffer, inputs: Buffer) -> None:
     """Puts activations in the form that the matmul reads."""
 
@@ -56,6 +62,22 @@ def normalize(width: int, epsilon: float, x: Buffer, weight: Buffer, *rest: Buff
             store(out, [row, at], x[row, at])
 
     share_out(x.shape[0], x.shape[0], task)
+
+
+def layer_norm(epsilon: float, x: Buffer, weight: Buffer, bias: Buffer, out: Buffer) -> None:
+    count = int(x.shape[1])
+    with parallel(x.shape[0]) as row:
+        total = Sums([[splat(0.0, GROUP)]])
+        with loop(count // GROUP) as group:
+            total[0, 0] = total[0, 0] + x[row, lanes(group * GROUP, GROUP)]
+        mean = let(splat(reduce("fadd", total[0, 0]) / T.float32(count), GROUP))
+        with loop(count // GROUP) as group:
+            at = (row, lanes(group * GROUP, GROUP))
+            store(out, at, x[at] - mean)
+        scale = _inverse_rms(out, row, 0, count, epsilon)
+        with loop(count // GROUP) as group:
+            at = lanes(group * GROUP, GROUP)
+            store(out, [row, at], fma(out[row, at] * scale, weight[at], bias[at]))
 
 
 def _inverse_rms(x: Buffer, row: Expr, start: Expr, count: int, epsilon: float) -> Expr:

@@ -1,18 +1,21 @@
 """Kernels for GPUs."""
 
-from engine_worker.kernels.gpu import attention, formats, matmul, rows, sampling
+from engine_worker.kernels.gpu import attention, formats, full_attention, matmul, rows, sampling
 from engine_worker.kernels.operations import Backend
 
 GPU = Backend(
     format=formats.format_for,
     embed=rows.embed,
+    fill_rows=rows.fill_rows,
     prepare=rows.prepare,
     prepare_normed=rows.prepare_normed,
     normalize=rows.normalize,
+    layer_norm=rows.layer_norm,
     matmul=matmul.matmul,
-    gate_prepares=False,
+    matmul_prepares=False,
     store_kv=attention.store_kv,
     attend=attention.attend,
+    attend_to_all=full_attention.attend_to_all,
     take_rows=rows.take_rows,
     copy=rows.copy,
     sum_parts=rows.sum_parts,

@@ -7,12 +7,12 @@ two rows, as the tensor cores deal them out.
 
 from tvm.tirx.script import builder as T
 
+from engine_worker.kernels.activations import Nonlinearity
 from engine_worker.kernels.gpu.formats import Format
 from engine_worker.kernels.gpu.hardware import Gpu, Mma
 from engine_worker.kernels.gpu.threads import WARP, barrier, launch, own_items, shared
 from engine_worker.kernels.ir import Buffer, Expr, ceil_div, in_order, index, let, local, loop, store, when
 from engine_worker.kernels.layouts import TILE, Block
-from engine_worker.kernels.operations import Gate
 
 BAND, STRIP = 32, 8
 OWN_OUTPUTS, OWN_ROWS = 4, 2
@@ -20,10 +20,12 @@ OWN = [(output, row) for output in range(OWN_OUTPUTS) for row in range(OWN_ROWS)
 MMA_WORDS = 8
 
 
-def matmul(gpu: Gpu, format: Format, gate: Gate | None, inputs: Buffer, matrix: Buffer, *rest: Buffer) -> None:
-    """`rest` is a residual or a bias, if there is one, and the output."""
+def matmul(
+    gpu: Gpu, format: Format, then: Nonlinearity[Format] | None, inputs: Buffer, matrix: Buffer, *rest: Buffer
+) -> None:
+    """`rest` is any bias and residual, and the output."""
     *addends, out = rest
-    rows, threads, parts = out.shape[0], WARP * gpu.matmul_warps, 2 if gate else 1
+    rows, threads, parts = out.shape[0], WARP * gpu.matmul_warps, 2 if then and then.is_gated else 1
     share = BAND * TILE // threads
 
     with launch(threads, int(out.shape[1]) // TILE, ceil_div(rows, BAND)) as (thread, tile, band):
@@ -42,11 +44,11 @@ def matmul(gpu: Gpu, format: Format, gate: Gate | None, inputs: Buffer, matrix: 
             at = (band * BAND + item // TILE, tile * TILE + item % TILE)
             with when(at[0] < rows):
                 value = let(products[0, n])
-                if gate:
-                    value = value / (T.float32(1) + T.exp(-gate.sigmoid_argument(value))) * products[1, n]
                 for addend in addends:
-                    value = addend[at[-len(addend.shape) :]] + value
-                store(out, at, value)
+                    value = let(addend[at[-len(addend.shape) :]] + value)
+                if then:
+                    value = value / (T.float32(1) + T.exp(-then.sigmoid_argument(value)))
+                store(out, at, value * products[1, n] if parts == 2 else value)
 
 
 class _Thread:

@@ -22,6 +22,13 @@ def embed(format: Format, first_token: int, scale: float, tokens: Buffer, matrix
             store(out, [row, column], format.unpack(block, token % TILE, column % GROUP) * scale)
 
 
+def fill_rows(tokens: Buffer, table: Buffer, x: Buffer) -> None:
+    with launch(THREADS, x.shape[0]) as (thread, row):
+        source = let(-1 - index(tokens[row]))
+        with when(source >= 0), own_items(x.shape[1], thread, THREADS) as column:
+            store(x, [row, column], table[source, column])
+
+
 def prepare(format: Format, x: Buffer, inputs: Buffer) -> None:
     """Puts activations in the form that the matmul reads."""
     with launch(THREADS, x.shape[0]) as (thread, row), own_items(inputs.shape[1], thread, THREADS) as group:
@@ -50,6 +57,22 @@ def normalize(width: int, epsilon: float, x: Buffer, weight: Buffer, *rest: Buff
             store(out, at, x[at])
             with when(column < weight.shape[0]):
                 store(out, at, in_order([x[at] * scale * weight[column], *(each[at] for each in addends)]))
+
+
+def layer_norm(epsilon: float, x: Buffer, weight: Buffer, bias: Buffer, out: Buffer) -> None:
+    count = int(x.shape[1])
+    with launch(THREADS, x.shape[0]) as (thread, row):
+        own = local(1)
+        store(own, [0], T.float32(0))
+        with own_items(count, thread, THREADS) as column:
+            store(own, [0], own[0] + x[row, column])
+        (total,) = across_threads(operator.add, shared(1, THREADS), thread, [own[0]])
+        # Each thread reads back only what it has written itself.
+        with own_items(count, thread, THREADS) as column:
+            store(out, [row, column], x[row, column] - total / T.float32(count))
+        scale = _inverse_rms(out, row, 0, count, epsilon, thread)
+        with own_items(count, thread, THREADS) as column:
+            store(out, [row, column], fma(out[row, column] * scale, weight[column], bias[column]))
 
 
 def _inverse_rms(x: Buffer, row: Expr, start: Expr, count: int, epsilon: float, thread: Expr) -> Expr:

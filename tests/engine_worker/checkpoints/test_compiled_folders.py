@@ -83,7 +83,7 @@ def test_stored_weights_convert_to_what_the_original_would(
     compile_folder(tmp_path / "once", tmp_path / "twice")
     checkpoints = [find_checkpoint(EngineConfig(model=str(each))) for each in (original, tmp_path / "twice")]
     config, quantization = checkpoints[1].model, checkpoints[1].quantization
-    assert quantization == (source if is_ours else "q4") and len(checkpoints[1].weight_files()) > 1
+    assert quantization == (source if is_ours else "q4") and len(checkpoints[1].reader().files) > 1
     for part in split_model(config, 2, 3):
         model = Decoder(config, part, FASTEST.kernels(quantization))
         assert len({converted_weights(model, each.reader(), tmp_path).checksum for each in checkpoints}) == 1

@@ -26,7 +26,7 @@ class Mlp(nn.Module):
     def run(self, x, norm, matrix, residual, down):
         plain = self.kernels.linear(x, matrix, plus=residual)
         norm = SimpleNamespace(weight=norm, width=96, epsilon=1e-5)
-        return plain, self.kernels.linear(self.kernels.gated(x, matrix, norm, "silu", then=down), down)
+        return plain, self.kernels.mlp(x, matrix, down, "silu", is_gated=True, norm=norm)
 
 
 def compile_mlp(kernels):

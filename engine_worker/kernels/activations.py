@@ -1,0 +1,32 @@
+"""What a matmul can do to its results, between the two halves of an MLP."""
+
+import math
+from dataclasses import dataclass
+from functools import reduce
+from typing import Generic, TypeVar
+
+from engine_worker.kernels.ir import Expr, let
+from engine_worker.models.vision_config import Activation
+
+Format = TypeVar("Format")
+
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+# Every activation is x times the sigmoid of an odd polynomial in x. These are its coefficients, highest power first.
+_SERIES: dict[Activation, tuple[float, ...]] = {
+    "silu": (1.0,),
+    "quick_gelu": (1.702,),
+    "gelu_pytorch_tanh": (0.044715 * _GELU_SLOPE, _GELU_SLOPE),
+    # A minimax fit, which is within 1e-7 of the form with erf.
+    "gelu": (3.61123656e-9, -2.66892989e-7, 7.93822172e-6, -1.10480338e-4, -6.62599182e-5, 7.26685669e-2, 1.59576843),
+}
+
+
+@dataclass(frozen=True)
+class Nonlinearity(Generic[Format]):
+    activation: Activation
+    is_gated: bool  # groups of outputs alternate a and b, and give `activation(a) * b`
+    prepares_for: Format | None  # the result is stored as this format's inputs, rather than as floats
+
+    def sigmoid_argument(self, x: Expr) -> Expr:
+        square = let(x * x)
+        return x * reduce(lambda series, coefficient: square * series + coefficient, _SERIES[self.activation])

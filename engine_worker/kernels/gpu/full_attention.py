@@ -1,0 +1,73 @@
+"""Attention in which every row sees every other, as in a vision encoder.
+
+A block takes one head and a band of rows. Each thread keeps one row's query and running softmax in its registers, and
+all of them meet the same tile of keys and values in shared memory.
+"""
+
+import math
+
+from tvm.relax.frontend import nn
+from tvm.tirx.script import builder as T
+
+from engine_worker.kernels.gpu.hardware import Gpu
+from engine_worker.kernels.gpu.threads import barrier, fma, launch, own_items, shared
+from engine_worker.kernels.ir import Buffer, Expr, call, ceil_div, index, let, local, loop, store, when
+
+THREADS = 64
+KEYS = 32  # in a tile
+
+
+def attend_to_all(gpu: Gpu, qkv: nn.Tensor, head_size: int) -> nn.Tensor:
+    return call(full_attention, (head_size,), [qkv], (qkv.shape[0], qkv.shape[1] // 3))
+
+
+def full_attention(size: int, qkv: Buffer, out: Buffer) -> None:
+    rows, width = map(int, out.shape)
+    with launch(THREADS, ceil_div(rows, THREADS), width // size) as (thread, band, head):
+
+        def read(kind: int, row: Expr, dimension: Expr) -> Expr:
+            """Past the end, the last row is read again and the result ignored."""
+            return qkv[T.min(row, index(rows - 1)), kind * width + head * size + dimension]
+
+        row, state = let(band * THREADS + thread), _Recurrence(size)
+        for dimension in range(size):
+            store(state.query, [dimension], read(0, row, dimension) * T.float32(math.log2(math.e) * size**-0.5))
+        with loop(ceil_div(rows, KEYS)) as tile:
+            with own_items(KEYS * size, thread, THREADS) as item:
+                for kind, room in ((1, state.keys), (2, state.values)):
+                    store(room, [item // size, item % size], read(kind, tile * KEYS + item // size, item % size))
+            barrier()
+            with loop(T.min(rows - tile * KEYS, index(KEYS))) as key:
+                state.advance(key)
+            barrier()
+        with when(row < rows):
+            for dimension in range(size):
+                store(out, [row, head * size + dimension], state.mixed[dimension] / state.total[0])
+
+
+class _Recurrence:
+    """Loops over a head's dimensions are unrolled, since registers cannot be indexed."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.keys, self.values = size, shared(KEYS, size), shared(KEYS, size)
+        self.query, self.mixed, self.peak, self.total = local(size), local(size), local(1), local(1)
+        store(self.peak, [0], T.float32(-1e30))
+        store(self.total, [0], T.float32(0))
+        for dimension in range(size):
+            store(self.mixed, [dimension], T.float32(0))
+
+    def advance(self, key: Expr) -> None:
+        sums = [T.float32(0)] * 4  # so that each product need not wait for the one before
+        for dimension in range(self.size):
+            sums[dimension % 4] = let(fma(self.query[dimension], self.keys[key, dimension], sums[dimension % 4]))
+        score = let((sums[0] + sums[1]) + (sums[2] + sums[3]))
+        with when(score > self.peak[0]):
+            decay = let(T.exp2(self.peak[0] - score))
+            store(self.peak, [0], score)
+            store(self.total, [0], self.total[0] * decay)
+            for dimension in range(self.size):
+                store(self.mixed, [dimension], self.mixed[dimension] * decay)
+        weight = let(T.exp2(score - self.peak[0]))
+        store(self.total, [0], self.total[0] + weight)
+        for dimension in range(self.size):
+            store(self.mixed, [dimension], fma(weight, self.values[key, dimension], self.mixed[dimension]))
