@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, field_valida
 from deployments.openai.chat_template import compile_template
 
 KEY_VARIABLE = "SHARDSERVE_API_KEY"
+METRICS_KEY_VARIABLE = "SHARDSERVE_METRICS_KEY"
 
 
 class ApiSettings(BaseModel):
@@ -20,7 +21,10 @@ class ApiSettings(BaseModel):
     allow_headers: list[str] = Field(default=["*"], description="Headers that those pages may send.")
     allow_credentials: bool = Field(default=False, description="Let those pages send cookies.")
     api_key: str | None = Field(
-        default=None, min_length=1, repr=False, description=f"Guards every route but /health. Or set {KEY_VARIABLE}."
+        default=None, min_length=1, repr=False, description=f"Guards all but / and /health. Or set {KEY_VARIABLE}."
+    )
+    metrics_key: str | None = Field(
+        default=None, min_length=1, repr=False, description=f"A key for /metrics alone. Or set {METRICS_KEY_VARIABLE}."
     )
     max_queued_requests: NonNegativeInt = Field(
         default=256, description="Requests that may wait, beyond those that the engines can run. More get 429."
@@ -28,9 +32,10 @@ class ApiSettings(BaseModel):
     ingress_replicas: PositiveInt = Field(default=1, description="Processes that answer HTTP.")
 
     def required_key(self) -> str | None:
-        if (key := self.api_key or os.environ.get(KEY_VARIABLE)) == "":  # as from a secret that failed to load
-            raise ValueError(f"{KEY_VARIABLE} is empty; give it a key, or unset it to serve without one")
-        return key
+        return self.api_key or _key_in(KEY_VARIABLE)
+
+    def required_metrics_key(self) -> str | None:
+        return self.metrics_key or _key_in(METRICS_KEY_VARIABLE)
 
     @field_validator("chat_template")
     @classmethod
@@ -46,6 +51,12 @@ class ApiSettings(BaseModel):
             raise ValueError("the file holds no Jinja template")
         compile_template(text)
         return text
+
+
+def _key_in(variable: str) -> str | None:
+    if (key := os.environ.get(variable)) == "":  # as from a secret that failed to load
+        raise ValueError(f"{variable} is empty; give it a key, or unset it to serve without one")
+    return key
 
 
 def _is_jinja(text: str) -> bool:

@@ -16,25 +16,30 @@ class Metrics:
         return self.metrics[name]
 
     def prometheus_text(self) -> str:
-        return LabelledMetrics([({}, self.metrics)]).prometheus_text()
+        return exposition(report_families([({}, self.metrics)]))
+
+
+def exposition(families: list[Metric]) -> str:
+    return generate_latest(_Collected(families)).decode()
+
+
+def report_families(reports: list[tuple[dict[str, str], dict[str, Any]]]) -> list[Metric]:
+    """Each report comes with the labels of its source. Untyped, or the library would add `_total` to a name."""
+    families: dict[str, Metric] = {}
+    for source, report in reports:
+        for key, value in _flattened(report, ""):
+            name, _, labels = key.partition("{")
+            family = families.setdefault(name, Metric(name, name.replace("_", " "), "unknown"))
+            family.add_sample(name, source | dict(re.findall(r"(\w+)=(\w+)", labels)), value)
+    return list(families.values())
 
 
 @dataclass
-class LabelledMetrics:
-    reports: list[tuple[dict[str, str], dict[str, Any]]]  # each with the labels of its source
-
-    def prometheus_text(self) -> str:
-        return generate_latest(self).decode()
+class _Collected:
+    families: list[Metric]
 
     def collect(self) -> list[Metric]:
-        """Untyped, because the library would add `_total` to the name of a counter."""
-        families: dict[str, Metric] = {}
-        for source, report in self.reports:
-            for key, value in _flattened(report, ""):
-                name, _, labels = key.partition("{")
-                family = families.setdefault(name, Metric(name, name.replace("_", " "), "unknown"))
-                family.add_sample(name, source | dict(re.findall(r"(\w+)=(\w+)", labels)), value)
-        return list(families.values())
+        return self.families
 
 
 def _flattened(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, float]]:

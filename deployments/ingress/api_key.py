@@ -2,17 +2,21 @@
 
 import hmac
 
+from starlette.routing import get_route_path  # type: ignore[attr-defined]
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from deployments.ingress.responses import json_response
 from deployments.openai.replies import error_object
 
-OPEN_PATH = "/health"
+OPEN_PATHS = ("/health", "/")  # the console's page holds no data, and asks for the key
 
 
 class RequireKey:
-    def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app, self._key = app, key.encode()
+    """The API key opens every route, and the metrics key only `/metrics`."""
+
+    def __init__(self, app: ASGIApp, key: str | None, metrics_key: str | None) -> None:
+        self._app, self._keys = app, [key.encode()] if key else []
+        self._metrics_keys = self._keys + ([metrics_key.encode()] if metrics_key else [])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or self._may_pass(scope):
@@ -23,7 +27,9 @@ class RequireKey:
         return await refusal(scope, receive, send)
 
     def _may_pass(self, scope: Scope) -> bool:
-        if scope["path"] in (OPEN_PATH, scope.get("root_path", "") + OPEN_PATH):
+        path = get_route_path(scope)
+        keys = self._metrics_keys if path.startswith("/metrics") else self._keys  # a route also matches with %0A
+        if not keys or (path or "/") in OPEN_PATHS:
             return True
         scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        return scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), self._key)
+        return scheme.lower() == b"bearer" and any(hmac.compare_digest(given.strip(), key) for key in keys)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import msgspec
 
 from deployments.ingress.admission import Admission
-from deployments.openai.body import Json, read_json
+from deployments.openai.body import read_json
 from deployments.openai.service import Service
 from engine_worker.errors import RequestError
 
@@ -21,11 +21,6 @@ class Offer:
     service: Service
     admission: Admission
 
-    def metrics(self) -> Json:
-        """Those of this ingress, where the others are an engine's."""
-        held, refused, losses = self.admission.held, self.admission.refused, self.service.relay.losses
-        return {"held_requests": held, "refused_requests": refused, "interrupted_requests": losses}
-
 
 class _Named(msgspec.Struct):
     model: str | None = None
@@ -33,7 +28,7 @@ class _Named(msgspec.Struct):
 
 class Catalog:
     def __init__(self, offers: Sequence[Offer]) -> None:
-        self._offers, self._first = {offer.service.name: offer for offer in offers}, offers[0]
+        self._offers, self.first = {offer.service.name: offer for offer in offers}, offers[0]
 
     def __iter__(self) -> Iterator[Offer]:
         return iter(self._offers.values())
@@ -50,7 +45,7 @@ class Catalog:
     def asked_for(self, body: bytes) -> Offer:
         """A lone model answers to any name, and the first of several to none."""
         name = _model_field(body) if len(self) > 1 and body else None
-        return self._first if name is None else self.named(name)
+        return self.first if name is None else self.named(name)
 
 
 def _model_field(body: bytes) -> str | None:

@@ -1,6 +1,5 @@
 """The routes that need only a model's text side and an engine."""
 
-import os
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
@@ -8,28 +7,35 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.exceptions import HTTPException
 
 from deployments.api_settings import ApiSettings
+from deployments.ingress.admission import check_any_room
 from deployments.ingress.api_key import RequireKey
+from deployments.ingress.bodies import Bodies
 from deployments.ingress.catalog import Catalog, Offer
 from deployments.ingress.event_stream import EventStream
 from deployments.ingress.openapi import add_schemas, takes
-from deployments.ingress.responses import HeldResponse, answer_errors_as_openai_does, json_response, read_body
+from deployments.ingress.responses import HeldResponse, answer_errors_as_openai_does, json_response
+from deployments.monitoring.monitor import Monitor
+from deployments.monitoring.routes import monitoring_routes
 from deployments.openai.body import Json
 from deployments.openai.reply_types import ChatCompletion, Completion
 from deployments.openai.requests import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeChat, TokenizeText
 from deployments.openai.responses_request import ResponsesRequest
-from deployments.openai.service import RequestKind
-from deployments.prometheus import LabelledMetrics
+from deployments.openai.service import RequestKind, new_id
+from engine_worker.errors import RequestError
+
+ID_HEADER = "X-Reply-Id"  # Serve's proxy fills X-Request-Id itself, with the client's or a new one
 
 
-def openai_app(catalog: Catalog, settings: ApiSettings) -> FastAPI:
+def openai_app(catalog: Catalog, settings: ApiSettings, monitor: Monitor | None = None) -> FastAPI:
     app, started = FastAPI(title="shardserve", docs_url=None, redoc_url=None), int(time.time())
     answer_errors_as_openai_does(app)
     add_schemas(app, [ChatRequest, CompletionRequest, ResponsesRequest, TokenizeText, TokenizeChat, DetokenizeRequest])
-    if key := settings.required_key():
-        app.add_middleware(RequireKey, key=key)
+    key, metrics_key = settings.required_key(), settings.required_metrics_key()
+    if key or metrics_key:
+        app.add_middleware(RequireKey, key=key, metrics_key=metrics_key)
     # Added last, this comes first: a browser asks for leave without the key.
     app.add_middleware(
         CORSMiddleware,
@@ -37,14 +43,26 @@ def openai_app(catalog: Catalog, settings: ApiSettings) -> FastAPI:
         allow_methods=settings.allow_methods,
         allow_headers=settings.allow_headers,
         allow_credentials=settings.allow_credentials,
+        expose_headers=[ID_HEADER, "X-Request-Id"],
     )
+    app.include_router(monitoring_routes(monitor or Monitor(catalog)))
+    bodies = Bodies()
 
-    async def read(request: Request) -> tuple[Offer, bytes]:
-        body = await read_body(request)
+    async def read(request: Request, is_queued: bool = True) -> tuple[Offer, bytes]:
+        if is_queued:
+            check_any_room([offer.admission for offer in catalog])
+        body = await bodies.read(request)
         return catalog.asked_for(body), body
 
     async def generate(kind: RequestKind, request: Request) -> Response:
-        return HeldResponse(_generating(kind, *await read(request)))
+        ids = new_id(kind), request.headers.get("X-Request-Id")
+        request.state.reply_headers = {ID_HEADER: ids[0]}  # for an error's reply
+        try:
+            offer, body = await read(request)
+        except (HTTPException, RequestError) as error:
+            catalog.first.service.ledger.open(*ids).fail(error)
+            raise
+        return HeldResponse(_generating(kind, offer, body, *ids))
 
     async def describe(offer: Offer) -> Json:
         model = {"id": offer.service.name, "object": "model", "created": started, "owned_by": "shardserve"}
@@ -85,30 +103,34 @@ def openai_app(catalog: Catalog, settings: ApiSettings) -> FastAPI:
     async def model(name: str) -> Response:
         return json_response(await describe(catalog.named(name)))
 
-    @app.get("/metrics", response_class=Response)
-    async def metrics() -> Response:
-        reports, ingress = [], {"ingress": str(os.getpid())} if settings.ingress_replicas > 1 else {}
-        for offer in catalog:
-            labels = {"model": offer.service.name} if len(catalog) > 1 else {}
-            engines = await offer.service.engine.metrics()
-            reports += [(labels | ({"replica": name} if len(engines) > 1 else {}), engines[name]) for name in engines]
-            reports.append((labels | ingress, offer.metrics()))
-        return Response(LabelledMetrics(reports).prometheus_text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
-
     @app.post("/debug/dump_engine_metrics")
     async def dump_engine_metrics(request: Request) -> Response:
-        offer, _ = await read(request)
+        offer, _ = await read(request, is_queued=False)
         return json_response({"metrics": await offer.service.metrics()})
 
     return app
 
 
 @asynccontextmanager
-async def _generating(kind: RequestKind, offer: Offer, body: bytes) -> AsyncIterator[Response]:
+async def _generating(
+    kind: RequestKind, offer: Offer, body: bytes, request_id: str, client_id: str | None
+) -> AsyncIterator[Response]:
     service, admission = offer.service, offer.admission
-    with admission.slot(), admission.running(job := await service.accept(kind, body)):
-        if job.reply.is_streamed:
-            async with aclosing(service.stream(job)) as steps:
-                yield EventStream(job.reply, steps, has_named_events=kind is ResponsesRequest)
-        else:
-            yield await service.off_loop(json_response, await service.whole(job))
+    entry, headers = service.ledger.open(request_id, client_id), {ID_HEADER: request_id}
+    try:
+        with admission.slot(), admission.running(job := await service.accept(kind, body, entry)):
+            if job.reply.is_streamed:
+                async with aclosing(service.stream(job)) as steps:
+                    yield _with(headers, EventStream(job.reply, steps, has_named_events=kind is ResponsesRequest))
+            else:
+                yield _with(headers, await service.off_loop(json_response, await service.whole(job)))
+    except Exception as error:
+        entry.fail(error)
+        raise
+    finally:
+        entry.end("cancelled")
+
+
+def _with(headers: dict[str, str], response: Response) -> Response:
+    response.headers.update(headers)
+    return response

@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import dataclass, field
 
+from deployments.monitoring.ledger import Entry
 from deployments.openai.answer import Answer
 from deployments.openai.replies import Reply
 from engine_worker.data import RequestStreamOutput
@@ -14,6 +15,7 @@ MAX_UNREAD_STEPS = 512
 class Job:
     reply: Reply
     context: int  # that its prompts were checked against
+    entry: Entry | None = None  # a Python caller's requests are not logged or counted
     inbox: asyncio.Queue[tuple[Answer, RequestStreamOutput] | Exception | None] = field(default_factory=asyncio.Queue)
 
     @property
@@ -23,6 +25,15 @@ class Job:
     @property
     def is_reader_behind(self) -> bool:
         return self.inbox.qsize() >= MAX_UNREAD_STEPS * len(self.reply.answers)
+
+    def note_replica(self, replica: str | None) -> None:
+        if self.entry:
+            self.entry.replica = replica
+
+    def note_loss(self) -> None:
+        """An engine has died under one of its prompts."""
+        if self.entry:
+            self.entry.resumes += 1
 
     def abort(self) -> None:
         """Ends each choice with the finish reason `abort`."""

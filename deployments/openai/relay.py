@@ -3,17 +3,24 @@
 import asyncio
 from collections.abc import AsyncGenerator
 
+from deployments.monitoring.ledger import Ledger
 from deployments.openai.engine_link import EngineLink
 from deployments.openai.errand import Dispatch, Errand
 from deployments.openai.job import Job
 from deployments.openai.pieces import Piece
 from engine_worker.data import RequestStreamOutput
-from engine_worker.trace import EventTraceRecorder, span
+from engine_worker.trace import EventTraceRecorder, span, token_span
 
 
 class Relay:
-    def __init__(self, engine: EngineLink, recorder: EventTraceRecorder | None, engine_wait_s: float) -> None:
-        self._dispatch, self._recorder = Dispatch(engine, engine_wait_s), recorder
+    def __init__(
+        self, engine: EngineLink, recorder: EventTraceRecorder | None, engine_wait_s: float, ledger: Ledger
+    ) -> None:
+        self._dispatch, self._recorder, self._ledger = (
+            Dispatch(engine, engine_wait_s, recorder=recorder),
+            recorder,
+            ledger,
+        )
 
     @property
     def losses(self) -> int:
@@ -24,11 +31,15 @@ class Relay:
         for output in outputs:
             if take := self._dispatch.takers.get(output.request_id):
                 take(output)
+            if usage := output.outputs[0].request_final_usage_json_str:
+                self._ledger.count_usage(output.request_id, usage)
 
     async def run(self, job: Job) -> AsyncGenerator[list[Piece]]:
         """Yields each step's text. Closing the generator early aborts what is left."""
         waiting = {answer.request.id: answer for answer in job.reply.answers}
         errands = [asyncio.create_task(Errand(answer, job, self._dispatch).run()) for answer in waiting.values()]
+        if entry := job.entry:
+            entry.note_sending()
         try:
             with span(self._recorder, list(waiting), "generate"):
                 while waiting:
@@ -40,12 +51,20 @@ class Relay:
                     if isinstance(news, Exception):
                         raise news
                     answer, output = news
+                    if entry:
+                        entry.note_output(answer, output)
                     if output.is_last:
                         del waiting[answer.request.id]
-                    with span(self._recorder, answer.request.id, "detokenization"):
+                    with token_span(self._recorder, answer.request.id, "detokenization"):
                         pieces = answer.read(output)
                     if pieces:
                         yield pieces
+            if entry:
+                entry.end("finished")
+        except Exception as error:
+            if entry:
+                entry.fail(error)
+            raise
         finally:
             for errand in errands:
                 errand.cancel()

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from typing import Any, TypeVar
 
+from deployments.monitoring.ledger import Entry, Ledger
 from deployments.openai.body import Json, read_json
 from deployments.openai.engine_link import EngineLink, EngineLostError, EngineProfile
 from deployments.openai.grammars import check_grammar
@@ -26,6 +27,10 @@ RequestKind = type[ChatRequest | CompletionRequest | ResponsesRequest]
 ID_PREFIXES = {ChatRequest: "chatcmpl-", CompletionRequest: "cmpl-", ResponsesRequest: "resp_"}
 
 
+def new_id(kind: RequestKind) -> str:
+    return ID_PREFIXES[kind] + uuid.uuid4().hex
+
+
 class Service:
     """For use on one event loop."""
 
@@ -38,22 +43,23 @@ class Service:
         shows_timings: bool,
         engine_wait_s: float,
     ) -> None:
-        self.name, self.engine, self.relay = name, engine, Relay(engine, recorder, engine_wait_s)
+        self.name, self.engine, self.ledger = name, engine, Ledger(name)
+        self.relay = Relay(engine, recorder, engine_wait_s, self.ledger)
         self._model, self._recorder, self._shows_timings = model, recorder, shows_timings
         # Large bodies must not hold up the streams, nor slow schemas the requests that have none.
         self._text_workers, self._grammar_workers = ThreadPoolExecutor(4, "text"), ThreadPoolExecutor(2, "schemas")
 
-    async def accept(self, kind: RequestKind, content: bytes) -> Job:
+    async def accept(self, kind: RequestKind, content: bytes, entry: Entry | None = None) -> Job:
         """Raises `RequestError`. Nothing runs until the job is given to `whole` or `stream`."""
-        request_id = ID_PREFIXES[kind] + uuid.uuid4().hex
-        mark(self._recorder, request_id, "receive request")
+        request_id = entry.id if entry else new_id(kind)
+        mark(self._recorder, request_id, "receive request", client_id=entry and entry.client_id)
         engine = await self.engine.describe()
         reply = await self.off_loop(self._prepare, request_id, kind, content, engine)
         if not reply.answers:
             reply.engine_metrics = await self.metrics()
         elif lark := reply.answers[0].request.generation_config.grammar:
             await asyncio.wrap_future(self._grammar_workers.submit(check_grammar, lark, reply.answers[0].expected))
-        return Job(reply, engine.context)
+        return Job(reply, engine.context, entry)
 
     async def whole(self, job: Job) -> Json:
         pieces = [piece async for step in self.relay.run(job) for piece in step]

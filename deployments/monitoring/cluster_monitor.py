@@ -1,0 +1,68 @@
+"""The monitor of an ingress that runs in Serve."""
+
+import asyncio
+import json
+import logging
+from collections import Counter
+from collections.abc import Awaitable, Sequence
+from dataclasses import asdict, replace
+from typing import Any, NoReturn
+
+from deployments.cluster.directory import answer_within, ask_ingresses, find_shards
+from deployments.ingress.catalog import Catalog, Offer
+from deployments.monitoring.families import application_families
+from deployments.monitoring.monitor import Books, Figures, Monitor
+from deployments.monitoring.ray_metrics import RayMetrics
+from deployments.routing.serve_link import ServeLink
+
+logger = logging.getLogger(__name__)
+
+ANSWER_TIMEOUT_S = 4  # Prometheus gives a scrape 10
+EXPORT_PERIOD_S = 5  # Ray forgets a gauge that has not been set for two of its reports, which are 10 s apart
+
+
+class ClusterMonitor(Monitor):
+    def __init__(self, catalog: Catalog, links: Sequence[ServeLink]) -> None:
+        super().__init__(catalog)
+        self._links = {offer.service.name: link for offer, link in zip(catalog, links, strict=True)}
+        self._exporting = asyncio.create_task(self._export_to_ray())
+
+    async def _exchange_with_others(self, books: Books) -> list[Books]:
+        return list(filter(None, (await ask_ingresses("exchange_books", ANSWER_TIMEOUT_S, books)).values()))
+
+    async def _engine_side(self, offer: Offer) -> Figures:
+        link = self._links[offer.service.name]
+        actors = await find_shards(link.groups.deployment_name)
+        last_stage = link.settings.pipeline_parallel_stages - 1
+        leaders = {name.replica: actor for name, actor in actors.items() if (name.stage, name.rank) == (last_stage, 0)}
+        statuses, reports = await asyncio.gather(
+            _answers([actor.status.remote() for actor in actors.values()]),
+            _answers([actor.json_metrics_if_leading.remote() for actor in leaders.values()]),
+        )
+        shards = [
+            asdict(name) | {"name": str(name), "has_answered": status is not None} | (status or {})
+            for name, status in zip(actors, statuses, strict=True)
+        ]
+        serving = Counter(shard["replica"] for shard in shards if shard.get("is_serving"))
+        return Figures(
+            engines={replica: json.loads(report) for replica, report in zip(leaders, reports, strict=True) if report},
+            shards=shards,
+            ready_replicas=list(serving.values()).count(link.settings.shards),
+        )
+
+    async def _export_to_ray(self) -> NoReturn:
+        """Gives Ray this ingress's own counts, since Ray keeps each process's apart."""
+        metrics = RayMetrics()
+        while True:
+            await asyncio.sleep(EXPORT_PERIOD_S)
+            try:
+                models = await self.figures()
+                for model, own in self.own_figures().items():
+                    models[model] = replace(models[model], totals=own.totals, levels=own.levels)
+                metrics.update(application_families(models))
+            except Exception:
+                logger.exception("Ray's metrics were not updated")
+
+
+async def _answers(calls: list[Awaitable[Any]]) -> list[Any]:
+    return await asyncio.gather(*(answer_within(call, ANSWER_TIMEOUT_S) for call in calls))

@@ -1,0 +1,28 @@
+"""`/metrics`, and the console with the figures that it polls."""
+
+import time
+
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from deployments.ingress.responses import json_response
+from deployments.monitoring.families import application_families, engine_families
+from deployments.monitoring.monitor import Monitor
+from deployments.monitoring.totals import BOUNDS
+from deployments.prometheus import exposition
+
+
+def monitoring_routes(monitor: Monitor) -> APIRouter:
+    routes = APIRouter()
+
+    @routes.get("/metrics", response_class=Response)
+    async def metrics() -> Response:
+        models = await monitor.figures()
+        text = exposition([*application_families(models), *engine_families(models)])
+        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @routes.get("/debug/status")
+    async def status() -> Response:
+        return json_response({"now": time.time(), "bounds": BOUNDS, "models": await monitor.figures()})
+
+    return routes
