@@ -3,15 +3,16 @@
 import os
 from pathlib import Path
 
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from deployments.openai.chat_template import compile_template
+from engine_worker.images.settings import ImageSettings
 
 KEY_VARIABLE = "SHARDSERVE_API_KEY"
 METRICS_KEY_VARIABLE = "SHARDSERVE_METRICS_KEY"
 
 
-class ApiSettings(BaseModel):
+class ApiSettings(ImageSettings):
     served_model_name: str | None = Field(default=None, description="The model's name in the API. Unset, it is MODEL.")
     chat_template: str | None = Field(default=None, description="A Jinja chat template, or its file, for the model's.")
     enable_tracing: bool = Field(default=True, description="Record the event trace.")

@@ -2,9 +2,10 @@
 
 import asyncio
 import uuid
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
+from functools import partial
 from typing import Any, TypeVar
 
 from deployments.monitoring.ledger import Entry, Ledger
@@ -18,11 +19,13 @@ from deployments.openai.requests import ChatRequest, CompletionRequest, Detokeni
 from deployments.openai.responses_reply import ResponsesReply
 from deployments.openai.responses_request import ResponsesRequest
 from deployments.openai.served_model import ServedModel
+from engine_worker.images.picture import Picture
 from engine_worker.metrics import added_up
 from engine_worker.trace import EventTraceRecorder, mark, span
 
 Result = TypeVar("Result")
-RequestKind = type[ChatRequest | CompletionRequest | ResponsesRequest]
+AnyRequest = ChatRequest | CompletionRequest | ResponsesRequest
+RequestKind = type[AnyRequest]
 
 ID_PREFIXES = {ChatRequest: "chatcmpl-", CompletionRequest: "cmpl-", ResponsesRequest: "resp_"}
 
@@ -46,6 +49,7 @@ class Service:
         self.name, self.engine, self.ledger = name, engine, Ledger(name)
         self.relay = Relay(engine, recorder, engine_wait_s, self.ledger)
         self._model, self._recorder, self._shows_timings = model, recorder, shows_timings
+        self.max_image_bytes = model.max_image_bytes
         # Large bodies must not hold up the streams, nor slow schemas the requests that have none.
         self._text_workers, self._grammar_workers = ThreadPoolExecutor(4, "text"), ThreadPoolExecutor(2, "schemas")
 
@@ -54,7 +58,9 @@ class Service:
         request_id = entry.id if entry else new_id(kind)
         mark(self._recorder, request_id, "receive request", client_id=entry and entry.client_id)
         engine = await self.engine.describe()
-        reply = await self.off_loop(self._prepare, request_id, kind, content, engine)
+        given, body = await self.off_loop(_parse, kind, content)
+        prepare = partial(self._prepare, request_id, given, body, engine)
+        reply = await self._with_pictures(prepare, self._model.image_urls(body, engine.context))
         if not reply.answers:
             reply.engine_metrics = await self.metrics()
         elif lark := reply.answers[0].request.generation_config.grammar:
@@ -74,12 +80,13 @@ class Service:
         yield job.reply.closing()
 
     async def tokenize(self, content: bytes) -> Json:
-        def work(context: int) -> Json:
+        def parse() -> TokenizeChat | TokenizeText:
             fields = read_json(content)
             kind = TokenizeChat if isinstance(fields, dict) and fields.get("messages") is not None else TokenizeText
-            return self._model.tokenize(kind.from_fields(fields), context)
+            return kind.from_fields(fields)
 
-        return await self.off_loop(work, (await self.engine.describe()).context)
+        context, body = (await self.engine.describe()).context, await self.off_loop(parse)
+        return await self._with_pictures(partial(self._model.tokenize, body, context), self._model.image_urls(body))
 
     async def detokenize(self, content: bytes) -> Json:
         return await self.off_loop(lambda: self._model.detokenize(DetokenizeRequest.parse(content)))
@@ -92,13 +99,27 @@ class Service:
     async def off_loop(self, function: Callable[..., Result], *args: Any) -> Result:
         return await asyncio.wrap_future(self._text_workers.submit(function, *args))
 
-    def _prepare(self, request_id: str, kind: RequestKind, content: bytes, engine: EngineProfile) -> Reply:
+    async def _with_pictures(self, work: Callable[[Sequence[Picture]], Result], urls: list[str]) -> Result:
+        return await (self._model.image_loader.run(work, urls) if urls else self.off_loop(work, ()))
+
+    def _prepare(
+        self,
+        request_id: str,
+        given: AnyRequest,
+        body: ChatRequest | CompletionRequest,
+        engine: EngineProfile,
+        pictures: Sequence[Picture],
+    ) -> Reply:
         with span(self._recorder, request_id, "tokenization"):
-            given = kind.parse(content)
-            body = given.as_chat() if isinstance(given, ResponsesRequest) else given
-            answers = [] if body.debug_config.special_request else self._model.prepare(request_id, body, engine.context)
+            is_special = body.debug_config.special_request
+            answers = [] if is_special else self._model.prepare(request_id, body, engine.context, pictures)
         common = request_id, self.name, engine.fingerprint, answers, body.stream
         if isinstance(given, ResponsesRequest):
             return ResponsesReply(*common, request=given)
         reply_kind = ChatReply if isinstance(body, ChatRequest) else CompletionReply
         return reply_kind(*common, streams_usage=body.stream_options.include_usage, shows_timings=self._shows_timings)
+
+
+def _parse(kind: RequestKind, content: bytes) -> tuple[AnyRequest, ChatRequest | CompletionRequest]:
+    given = kind.parse(content)
+    return given, given.as_chat() if isinstance(given, ResponsesRequest) else given
