@@ -16,11 +16,8 @@ class Relay:
     def __init__(
         self, engine: EngineLink, recorder: EventTraceRecorder | None, engine_wait_s: float, ledger: Ledger
     ) -> None:
-        self._dispatch, self._recorder, self._ledger = (
-            Dispatch(engine, engine_wait_s, recorder=recorder),
-            recorder,
-            ledger,
-        )
+        self._dispatch = Dispatch(engine, engine_wait_s, recorder=recorder)
+        self._recorder, self._ledger = recorder, ledger
 
     @property
     def losses(self) -> int:
