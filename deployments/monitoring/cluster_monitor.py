@@ -56,7 +56,7 @@ class ClusterMonitor(Monitor):
         while True:
             await asyncio.sleep(EXPORT_PERIOD_S)
             try:
-                models = await self.figures()
+                self.remember(models := await self.figures())
                 for model, own in self.own_figures().items():
                     models[model] = replace(models[model], totals=own.totals, levels=own.levels)
                 metrics.update(application_families(models))

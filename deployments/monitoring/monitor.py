@@ -3,7 +3,7 @@
 import asyncio
 import time
 import uuid
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field, replace
 
 from deployments.ingress.catalog import Catalog, Offer
@@ -11,6 +11,7 @@ from deployments.monitoring.totals import Totals
 from deployments.openai.body import Json
 
 SILENCE_S = 15  # after which an ingress is taken to be gone
+HISTORY = 60  # samples
 
 
 @dataclass
@@ -45,6 +46,7 @@ class Monitor:
     def __init__(self, catalog: Catalog) -> None:
         self.catalog, self._name = catalog, uuid.uuid4().hex
         self._books: Books = {}
+        self.history: deque[Json] = deque(maxlen=HISTORY)  # so that the console opens with its charts drawn
 
     def exchange(self, books: Books) -> Books:
         """Keeps what is news in these, and gives all that it has."""
@@ -65,6 +67,10 @@ class Monitor:
             offer.service.name: self._with_every_book(offer.service.name, model)
             for offer, model in zip(self.catalog, models, strict=True)
         }
+
+    def remember(self, models: dict[str, Figures]) -> None:
+        sample = {model: {"totals": own.totals, "levels": own.levels} for model, own in models.items()}
+        self.history.append({"now": time.time(), "models": sample})
 
     async def _exchange_with_others(self, books: Books) -> list[Books]:
         return []

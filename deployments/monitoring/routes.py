@@ -8,12 +8,14 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from deployments.ingress.responses import json_response
 from deployments.monitoring.families import application_families, engine_families
 from deployments.monitoring.monitor import Monitor
+from deployments.monitoring.page import console_page
 from deployments.monitoring.totals import BOUNDS
 from deployments.prometheus import exposition
 
 
 def monitoring_routes(monitor: Monitor) -> APIRouter:
     routes = APIRouter()
+    routes.get("/", include_in_schema=False)(console_page)
 
     @routes.get("/metrics", response_class=Response)
     async def metrics() -> Response:
@@ -22,7 +24,8 @@ def monitoring_routes(monitor: Monitor) -> APIRouter:
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @routes.get("/debug/status")
-    async def status() -> Response:
-        return json_response({"now": time.time(), "bounds": BOUNDS, "models": await monitor.figures()})
+    async def status(since: float = 0) -> Response:
+        history, models = [each for each in monitor.history if each["now"] > since], await monitor.figures()
+        return json_response({"now": time.time(), "bounds": BOUNDS, "models": models, "history": history})
 
     return routes

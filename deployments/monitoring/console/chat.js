@@ -1,0 +1,75 @@
+// A chat with the chosen model.
+
+const MAX_ANSWER_TOKENS = 1024;
+
+let conversation = [];
+let answering = null; // the controller that stops the answer
+
+async function* streamedEvents(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let rest = "", read; !(read = await reader.read()).done; ) {
+    const lines = (rest + read.value).split("\n");
+    rest = lines.pop();
+    for (const line of lines) {
+      if (line === "data: [DONE]") return;
+      if (line.startsWith("data: ")) yield JSON.parse(line.slice(6));
+    }
+  }
+  throw new Error("The answer was cut off.");
+}
+
+async function answer(content, signal) {
+  const log = byId("messages"), turns = conversation, question = { role: "user", content };
+  const [reasoning, text] = [element("div", { class: "dim" }), element("div", { class: "text" })];
+  const bubble = element("div", { class: "message assistant" }, reasoning, text);
+  const grow = (change) => {
+    const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
+    change();
+    if (isAtEnd) log.scrollTop = log.scrollHeight;
+  };
+  log.append(element("div", { class: "message user" }, content), bubble);
+  log.scrollTop = log.scrollHeight;
+  let id = null;
+  try {
+    const body = { model: byId("model").value, messages: [...turns, question], max_tokens: MAX_ANSWER_TOKENS, stream: true };
+    const headers = { "Content-Type": "application/json" };
+    const response = await call("v1/chat/completions", { method: "POST", headers, body: JSON.stringify(body), signal });
+    id = response.headers.get("X-Reply-Id");
+    for await (const { error, choices } of streamedEvents(response)) {
+      if (error) throw new Error(error.message);
+      grow(() => {
+        reasoning.append(choices[0].delta.reasoning ?? "");
+        text.append(choices[0].delta.content ?? "");
+      });
+    }
+  } catch (error) {
+    if (!signal.aborted) grow(() => bubble.append(element("div", { class: "failure" }, error.message)));
+  }
+  if (text.textContent) turns.push(question, { role: "assistant", content: text.textContent });
+  const show = () => explain(id).then(() => byId("waterfall").scrollIntoView({ block: "nearest", behavior: "smooth" }));
+  if (id) grow(() => bubble.append(element("button", { class: "quiet", onclick: show }, "Where did the time go?")));
+}
+
+function clearChat() {
+  answering?.abort();
+  conversation = [];
+  byId("messages").replaceChildren();
+}
+
+byId("chat-form").onsubmit = async (event) => {
+  event.preventDefault();
+  if (answering) return answering.abort();
+  const content = byId("chat-text").value.trim();
+  if (!content) return;
+  [byId("chat-text").value, byId("chat-send").textContent, answering] = ["", "Stop", new AbortController()];
+  await answer(content, answering.signal);
+  [byId("chat-send").textContent, answering] = ["Send", null];
+};
+
+byId("chat-text").onkeydown = (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  if (!answering) byId("chat-form").requestSubmit();
+};
+
+byId("chat-clear").onclick = clearChat;

@@ -1,0 +1,95 @@
+// Polls the server while the page is in view, and asks for the key.
+
+const STATUS_PERIOD_MS = 2000;
+const LOADS_PERIOD_MS = 5000;
+
+let samples = []; // each has `now` and `models`, and the last is the latest status
+let waitedFor = [];
+
+function setHealth(tone, text) {
+  byId("health").dataset.tone = tone;
+  if (byId("health").textContent !== text) byId("health").textContent = text;
+}
+
+function showModels(names) {
+  const select = byId("model");
+  if (String(names) !== String([...select.options].map((option) => option.value))) {
+    select.replaceChildren(...names.map((name) => element("option", { value: name }, name)));
+  }
+  return select.value;
+}
+
+function show() {
+  const { models, bounds, now } = samples.at(-1), model = showModels(Object.keys(models)), figures = models[model];
+  const own = samples.filter((each) => each.models[model]).map((each) => ({ now: each.now, ...each.models[model] }));
+  const earlier = own.findLast((each) => each.shards && each.now <= now - RATE_WINDOW_S) ?? own.find((each) => each.shards);
+  showTiles(own, bounds);
+  showTotals(figures.totals, bounds);
+  showShards(figures, earlier, now - earlier.now, waitedFor);
+  showRequests(figures.requests);
+  setAlerts("shards", shardAlerts(models, waitedFor));
+  const ready = figures.ready_replicas;
+  setHealth(ready ? "good" : "bad", ready ? `${ready} ${ready > 1 ? "replicas" : "replica"} ready` : "No replica ready");
+}
+
+function setLocked(isLocked) {
+  byId("key-form").hidden = !isLocked;
+  for (const part of [document.querySelector("main"), byId("model"), byId("trace"), byId("alerts")]) part.hidden = isLocked;
+}
+
+async function updateStatus() {
+  try {
+    const { history, ...status } = await getJson(`debug/status?since=${samples.at(-1)?.now ?? 0}`);
+    samples = [...samples, ...history, status].filter((each) => each.now > status.now - CHART_S).sort((a, b) => a.now - b.now);
+    setLocked(false);
+    setAlerts("status", []);
+    document.querySelector("main").classList.remove("stale");
+    show();
+  } catch (error) {
+    if (error.status === 401) return askForKey();
+    setHealth("bad", "Not connected");
+    setAlerts("status", [["bad", `The server does not answer. ${error.message}`]]);
+    document.querySelector("main").classList.add("stale");
+  }
+}
+
+// With tracing off, no shard is named.
+async function updateLoads() {
+  const { shards } = await getJson("debug/shards?seconds=10").catch(() => ({ shards: [] }));
+  waitedFor = shards.filter((shard) => shard.is_waited_for).map((shard) => shard.name);
+}
+
+function askForKey() {
+  if (sessionStorage.getItem("key")) byId("key-note").textContent = "That key is wrong.";
+  sessionStorage.removeItem("key");
+  setHealth("warn", "Locked");
+  setLocked(true);
+  byId("key").focus();
+}
+
+async function poll(update, periodMs) {
+  if (!document.hidden && byId("key-form").hidden) await update();
+  setTimeout(poll, periodMs, update, periodMs);
+}
+
+byId("key-form").onsubmit = (event) => {
+  event.preventDefault();
+  sessionStorage.setItem("key", byId("key").value.trim());
+  byId("key").value = "";
+  updateStatus();
+};
+
+byId("trace").onsubmit = (event) => {
+  event.preventDefault();
+  const seconds = byId("trace-seconds").value;
+  downloadTrace(seconds ? { seconds } : {});
+};
+
+byId("model").onchange = () => {
+  clearChat();
+  show();
+};
+byId("order").onchange = show;
+
+poll(updateStatus, STATUS_PERIOD_MS);
+poll(updateLoads, LOADS_PERIOD_MS);

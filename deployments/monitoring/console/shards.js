@@ -1,0 +1,54 @@
+// The layout of each replica, with the health and load of its shards.
+
+function shardState(shard, waitedFor) {
+  if (!shard.has_answered) return ["bad", "no answer"];
+  if (!shard.is_serving) return ["busy", "starting"];
+  return waitedFor.includes(shard.name) ? ["warn", "slow"] : ["good", "ok"];
+}
+
+// `earlier` is the same shard, `seconds` ago.
+function shardCard(shard, earlier, seconds, waitedFor) {
+  const share = (name) => Math.min(1, (shard[name] - earlier?.[name]) / seconds);
+  const [tone, state] = shardState(shard, waitedFor);
+  const facts = shard.has_answered ? [shard.device, `node ${shard.node.slice(0, 6)}`, `pid ${shard.pid}`] : [];
+  if (shard.weight_bytes) facts.unshift(`${amount(shard.weight_bytes / 2 ** 20)} MiB`);
+  const [busy, waiting] = [share("busy_s") || 0, share("waiting_s") || 0];
+  return element("div", { class: "shard", "data-tone": tone, "data-name": shard.name },
+    element("div", { class: "row" },
+      element("span", {}, element("b", {}, `Rank ${shard.rank} `), shard.busy_s ? dim(percent(share("busy_s")), " working") : null),
+      pill(tone, state)),
+    bar([["work", busy, `working ${percent(busy)}`], ["wait", waiting, `waiting ${percent(waiting)}`]]),
+    dim(facts.join(" · ")));
+}
+
+function engineLoad(engine) {
+  const use = engine.kv_pages_in_use / engine.kv_pages;
+  return element("div", { class: "row" },
+    dim(`${engine.running_sequences} running · ${engine.waiting_sequences} waiting · KV cache ${percent(use)}`),
+    bar([[use > 0.9 ? "wait" : "work", use]], { class: "bar cache" }));
+}
+
+function showShards(figures, earlier, seconds, waitedFor) {
+  const card = (shard) => shardCard(shard, earlier?.shards?.find((each) => each.name === shard.name), seconds, waitedFor);
+  const stage = ([number, shards]) => {
+    const layers = shards.find((shard) => shard.layers)?.layers;
+    return element("div", { class: "stage" },
+      dim(`Stage ${number}`, layers && ` · layers ${layers.join("–")}`),
+      shards.sort((a, b) => a.rank - b.rank).map(card));
+  };
+  const replicas = [...Map.groupBy(figures.shards, (shard) => shard.replica)].map(([name, shards]) =>
+    element("div", { class: "replica" },
+      element("div", { class: "heading" },
+        element("h3", {}, "Replica ", element("code", {}, name)),
+        figures.engines[name] && engineLoad(figures.engines[name])),
+      element("div", { class: "stages" }, [...Map.groupBy(shards, (shard) => shard.stage)].sort(([a], [b]) => a - b).map(stage))));
+  byId("replicas").replaceChildren(...(replicas.length ? replicas : [element("p", { class: "empty" }, "No shard is running.")]));
+}
+
+function shardAlerts(models, waitedFor) {
+  return Object.entries(models).flatMap(([model, { shards, ready_replicas }]) => [
+    ...(ready_replicas ? [] : [["bad", `${model} has no replica that is ready. Requests wait for one.`]]),
+    ...shards.filter((shard) => !shard.has_answered).map(({ name }) => ["bad", `${model}: ${name} does not answer.`]),
+    ...shards.filter(({ name }) => waitedFor.includes(name)).map(({ name }) => ["warn", `${model}: the other shards wait for ${name}.`]),
+  ]);
+}
