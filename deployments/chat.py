@@ -1,8 +1,10 @@
 """A chat in the terminal."""
 
+import base64
 import re
 import sys
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -16,9 +18,11 @@ from engine_worker.errors import RequestError
 SETTABLE = [*(name for name in Sampling.model_fields if name not in ("n", "logit_bias")), "max_tokens", "seed", "stop"]
 HELP = f"""/reset                    start a new conversation
 /system TEXT              start one with this system message
+/image FILE or URL        show a picture with the next message
 /set key=value;key=value  {", ".join(SETTABLE)}
 /stats                    the speed of the last answer
 /exit                     leave, as Ctrl-D does. Ctrl-C stops an answer."""
+_QUOTES = "'\""
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must not drive the terminal
 
 
@@ -45,10 +49,21 @@ def chat(engine: MLCEngine) -> None:
             print(f"error: {error}{' Type /reset to start again.' * is_full}", file=sys.stderr)
 
 
+def _image_url(given: str) -> str:
+    """A terminal quotes the name of a file that is dropped on it."""
+    if re.match("(?i)https?://", given):
+        return given
+    try:
+        return f"data:;base64,{base64.b64encode(Path(given.strip(_QUOTES)).expanduser().read_bytes()).decode()}"
+    except (OSError, RuntimeError, ValueError) as error:
+        raise RequestError(f"The image cannot be read: {error}") from None
+
+
 class _Session:
     def __init__(self, engine: MLCEngine) -> None:
         self._engine, self._console = engine, Console()
         self._messages: list[Json] = []
+        self._images: list[Json] = []
         self._options: Json = {}
         self._timings: Json = {}
         self._was_thinking = False
@@ -59,8 +74,11 @@ class _Session:
             self._answer(line)
         elif command == "/reset":
             self._messages = [message for message in self._messages if message["role"] == "system"]
+            self._images = []
         elif command == "/system":
             self._messages = [{"role": "system", "content": rest}]
+        elif command == "/image":
+            self._images.append({"type": "image_url", "image_url": {"url": _image_url(rest.strip())}})
         elif command == "/set":
             self._set(rest)
         elif command == "/stats":
@@ -79,7 +97,8 @@ class _Session:
 
     def _answer(self, line: str) -> None:
         """A turn that is refused is not kept. One that is interrupted is, as far as it got."""
-        messages = [*self._messages, {"role": "user", "content": line}]
+        content, self._images = [*self._images, {"type": "text", "text": line}], []
+        messages = [*self._messages, {"role": "user", "content": content}]
         options = self._options | {"stream": True, "stream_options": {"include_usage": True}}
         with closing(self._engine.chat.completions.create(messages=messages, **options)) as chunks:
             self._messages = [*messages, {"role": "assistant", "content": ""}]
