@@ -21,6 +21,8 @@ class ImageLoader:
 
     def __init__(self, settings: ImageSettings) -> None:
         self._settings, self._fetching = settings, asyncio.Semaphore(FETCHING_REQUESTS)
+        # The pool's own queue would keep the files of requests that have been cancelled.
+        self._decoding = asyncio.Semaphore(DECODING_REQUESTS)
         self._workers = ThreadPoolExecutor(DECODING_REQUESTS, "images")
 
     async def run(self, work: Callable[[Sequence[Picture]], Result], urls: Sequence[str]) -> Result:
@@ -33,4 +35,9 @@ class ImageLoader:
         async with self._fetching if files.needs_fetching else nullcontext():  # for as long as its files are held
             if files.needs_fetching:
                 await files.fetch()
-            return await asyncio.wrap_future(self._workers.submit(open_and_work))
+            async with self._decoding:
+                working = asyncio.wrap_future(self._workers.submit(open_and_work))
+                try:
+                    return await asyncio.shield(working)
+                finally:
+                    await asyncio.wait([working])  # a thread cannot be stopped, so its turn lasts until it is done

@@ -65,7 +65,7 @@ def profile(kind, space, connection, tag, content):
 def test_every_format_whole_and_cut_short(format):
     file = saved(noise(), format)
     assert same(file, plainly(file))
-    with pytest.raises(RequestError, match="damaged|cannot be decoded"):
+    with pytest.raises(RequestError, match=r"damaged|cannot be decoded"):
         seen(file[: len(file) * 3 // 4])
 
 
@@ -153,7 +153,7 @@ def test_sizes_are_refused_from_the_header_alone():
     for width, height in ((9000, 9000), (10**5, 10**5), (70000, 1)):
         with pytest.raises(RequestError, match="max_image_pixels"):
             Picture(1, png(width, height, 8, 0, b""), 2**26)
-    with pytest.raises(RequestError, match="Image 5 .*pixels together"):
+    with pytest.raises(RequestError, match=r"Image 5 .*pixels together"):
         open_pictures([png(8192, 8192, 8, 0, b"")] * 9, 2**26)
     file = saved(Image.new("L", (1, 1)), "TIFF", tiffinfo={0xAAAA: 40000, 0xBBBB: 40000})
     with pytest.raises(RequestError, match="40000 x 40000"):  # once those are the tags of a tile's size
