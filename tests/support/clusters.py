@@ -1,5 +1,6 @@
 """Several Ray nodes on one machine. They run under a child process, so the tests' own never imports Ray."""
 
+import json
 import multiprocessing
 import os
 import subprocess
@@ -12,7 +13,13 @@ from unittest.mock import patch
 import psutil
 
 from deployments.private_ray import QUIET_SETTINGS, free_port, isolating_settings
-from tests.support.servers import BIN, _running
+from tests.support.servers import BIN, START_TIMEOUT_S, Server, _running, wait_until
+
+_WAIT_FOR_DEPLOY = """
+import time, ray.serve
+while (application := [*ray.serve.status().applications.values()][0]).status != "RUNNING":
+    time.sleep(0.2)
+"""
 
 
 class Nodes:
@@ -39,6 +46,16 @@ class Nodes:
         port = free_port()
         command = [BIN / "shardserve", "serve", *arguments, "--device", "cpu", "--port", port]
         return _running(command, port, lambda folder: self.environment)
+
+    def deploy(self, application, port):
+        """`serve run` of a config file with this application. Gives the server once Serve calls it running."""
+        config = {"proxy_location": "HeadOnly", "http_options": {"host": "127.0.0.1", "port": port}}
+        (path := self._folder / "serve.yaml").write_text(json.dumps(config | {"applications": [application]}))
+        server = Server([BIN / "serve", "run", "--non-blocking", path], port, self.environment, self._folder)
+        assert server.process.wait(START_TIMEOUT_S) == 0, server.output
+        self.run(_WAIT_FOR_DEPLOY)
+        wait_until(server.is_healthy)
+        return server
 
     def run(self, code):
         """Runs code as a Ray driver, and gives what it prints. Ray's own remarks on stdout are left out."""

@@ -64,6 +64,11 @@ class Server:
     def post(self, path, body=None, **options):
         return requests.post(self.url + path, json=body, **{"headers": self.headers, "timeout": 120} | options)
 
+    def is_healthy(self):
+        with suppress(requests.ConnectionError):
+            return self.get("/health").ok
+        return False
+
     def metrics(self):
         return self.post("/debug/dump_engine_metrics").json()["metrics"]
 
