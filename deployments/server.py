@@ -162,6 +162,7 @@ def _greeting(settings: ServeSettings, url: str, dashboard: str | None) -> str:
         f"\nServing {', '.join(names)} at {url}/v1\n",
         f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\",
         f"    -d {shlex.quote(json.dumps(sample))}\n",
+        f"Console: {url}/",
     ]
     if dashboard:
         lines.append(f"Ray dashboard: http://{dashboard} (`ray get-auth-token` prints its token)")

@@ -115,7 +115,7 @@ class ServeSettings(ApiSettings, EngineConfig):
 
     def with_keys(self) -> Self:
         """From this process's environment, for an ingress that may run in another."""
-        return self.model_copy(update={"api_key": self.required_key()})
+        return self.model_copy(update={"api_key": self.required_key(), "metrics_key": self.required_metrics_key()})
 
     def engine_config(self) -> EngineConfig:
         return EngineConfig(**self.model_dump(include=set(EngineConfig.model_fields)))

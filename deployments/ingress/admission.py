@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from starlette.exceptions import HTTPException
 
 from deployments.api_settings import ApiSettings
+from deployments.openai.body import data_url_bytes
 from deployments.openai.engine_link import EngineLostError
 from deployments.openai.job import Job
 
@@ -21,7 +22,7 @@ class Admission:
         """`running` gives the sequences that the engines can run at once."""
         self._settings, self._running = settings, running
         self._jobs: set[Job] = set()
-        self.held = self.refused = 0
+        self.held = self.refused = self._image_bytes = 0
         self.is_open = True
 
     @property
@@ -34,9 +35,9 @@ class Admission:
         self._check_room(self.held)
 
     @contextmanager
-    def slot(self) -> Iterator[None]:
+    def slot(self, body: bytes = b"") -> Iterator[None]:
         self.check()
-        with self._holding(1):
+        with self._holding_images(2 * data_url_bytes(body)), self._holding(1):  # as they came, and parsed
             yield
 
     @contextmanager
@@ -44,9 +45,10 @@ class Admission:
         """Each further choice takes a slot too. Room for one is enough, or a large batch would never get in."""
         if job.choices > 1:  # others may have grown while this one was tokenized
             self._check_room(self.held - 1)
+        tiles = sum(answer.request.image_bytes for answer in job.reply.answers)
         self._jobs.add(job)
         try:
-            with self._holding(max(0, job.choices - 1)):
+            with self._holding_images(tiles), self._holding(max(0, job.choices - 1)):
                 yield
         finally:
             self._jobs.remove(job)
@@ -63,6 +65,18 @@ class Admission:
         if held_by_others >= self.room:
             self.refused += 1
             raise too_busy("The server's queue is full.")
+
+    @contextmanager
+    def _holding_images(self, size: int) -> Iterator[None]:
+        """A few bytes of PNG can make megabytes of tiles, which are kept for as long as a request may be resumed."""
+        if size and self._image_bytes >= self._settings.max_held_image_bytes:
+            self.refused += 1
+            raise too_busy("The server's queue has no room for more images.")
+        self._image_bytes += size
+        try:
+            yield
+        finally:
+            self._image_bytes -= size
 
     @contextmanager
     def _holding(self, slots: int) -> Iterator[None]:

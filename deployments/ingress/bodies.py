@@ -7,8 +7,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from deployments.ingress.admission import too_busy
+from deployments.openai.body import data_url_bytes
 
-MAX_BODY_BYTES = 4 * 2**20
+MAX_BODY_BYTES = 4 * 2**20  # but for its data URLs
 MAX_ARRIVING_BYTES = 256 * 2**20  # of all the bodies that are on their way in
 # A body has this long, and a second more for each so many bytes that have come.
 BODY_TIMEOUT_S, SLOWEST_BYTES_PER_S = 20, 2**15
@@ -17,19 +18,19 @@ BODY_TIMEOUT_S, SLOWEST_BYTES_PER_S = 20, 2**15
 class Bodies:
     """A slow sender takes no place in the queue. It costs only the bytes that it has sent."""
 
-    def __init__(self) -> None:
-        self._arriving = 0
+    def __init__(self, max_image_bytes: int = 0) -> None:
+        self._arriving, self._largest = 0, MAX_BODY_BYTES + max_image_bytes * 4 // 3  # as base64
 
     async def read(self, request: Request) -> bytes:
         body, declared = bytearray(), request.headers.get("Content-Length", "")
-        _check_size(int(declared) if declared.isdecimal() else 0)
+        _check_size(int(declared) if declared.isdecimal() else 0, self._largest)
         deadline = asyncio.get_running_loop().time() + BODY_TIMEOUT_S
         try:
             async with asyncio.timeout_at(deadline) as limit:
                 async for part in request.stream():
                     body += part
                     self._arriving += len(part)
-                    _check_size(len(body))
+                    _check_size(len(body), self._largest)
                     if part and self._arriving > MAX_ARRIVING_BYTES:
                         raise too_busy("The server is receiving too many large requests.")
                     limit.reschedule(deadline + len(body) / SLOWEST_BYTES_PER_S)
@@ -37,9 +38,11 @@ class Bodies:
             raise HTTPException(408, "The request body did not arrive in time.", {"Connection": "close"}) from None
         finally:
             self._arriving -= len(body)
+        if len(body) > MAX_BODY_BYTES:
+            _check_size(len(body) - data_url_bytes(body), MAX_BODY_BYTES, "The request body, without its images,")
         return bytes(body)
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise HTTPException(413, f"The request body is larger than the limit of {MAX_BODY_BYTES} bytes.")
+def _check_size(size: int, limit: int, what: str = "The request body") -> None:
+    if size > limit:
+        raise HTTPException(413, f"{what} is larger than the limit of {limit} bytes.")

@@ -1,4 +1,4 @@
-"""HTTP plumbing: reading bodies, and writing JSON and errors."""
+"""HTTP plumbing: writing JSON and errors."""
 
 from contextlib import AbstractAsyncContextManager
 from typing import Any
@@ -14,17 +14,6 @@ from deployments.openai.body import Json
 from deployments.openai.engine_link import EngineLostError
 from deployments.openai.replies import error_object
 from engine_worker.errors import RequestError
-
-MAX_BODY_BYTES = 4 * 2**20
-
-
-async def read_body(request: Request) -> bytes:
-    body, declared = bytearray(), request.headers.get("Content-Length", "")
-    _check_size(int(declared) if declared.isdecimal() else 0)
-    async for part in request.stream():
-        body += part
-        _check_size(len(body))
-    return bytes(body)
 
 
 def json_response(content: Any, status: int = 200) -> Response:
@@ -44,9 +33,10 @@ class HeldResponse(Response):
 
 
 def answer_errors_as_openai_does(app: FastAPI) -> None:
-    async def handle(_: Request, error: Exception) -> Response:
+    async def handle(request: Request, error: Exception) -> Response:
         response = json_response(*explain(error))
         response.headers.update(error.headers or {} if isinstance(error, HTTPException) else {})
+        response.headers.update(getattr(request.state, "reply_headers", {}))
         return response
 
     for kind in (RequestError, GenerationError, HTTPException, Exception):
@@ -63,8 +53,3 @@ def explain(error: Exception) -> tuple[Json, int]:
     status = 503 if isinstance(error, EngineLostError) else 500
     message = str(error) if isinstance(error, GenerationError) else "The server failed; its log has the cause."
     return error_object(message, status), status
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise HTTPException(413, f"The request body is larger than the limit of {MAX_BODY_BYTES} bytes.")

@@ -44,7 +44,6 @@ class Dispatch:
     calls: set[asyncio.Task[None]] = field(default_factory=set)
     suspects_turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     last_served: float = 0  # when an engine was last known to take requests
-    losses: int = 0
     recorder: EventTraceRecorder | None = None
 
 
@@ -121,6 +120,7 @@ class Errand:
         if self._steps == 0 and route.engine:
             self._dispatch.last_served = time.monotonic()
             self._begun_on, self._job.reply.fingerprint = self._begun_on or route.engine, route.engine.fingerprint
+            self._job.note_replica(route.replica)
         self._steps += 1
         self._job.inbox.put_nowait((self._answer, output))
         if output.is_last:
@@ -138,7 +138,7 @@ class Errand:
             self._last_served = self._dispatch.last_served = time.monotonic()
         if is_death:
             self._lost, self._strikes = (*self._lost, str(route.replica)), self._strikes + 1
-            self._dispatch.losses += 1
+            self._job.note_loss()
         if self._strikes >= FINAL_STRIKES:
             raise GenerationError(f"This request was given up: {FINAL_STRIKES} engines in a row died while running it.")
         if ending is not _Ending.SET_ASIDE and not is_death:

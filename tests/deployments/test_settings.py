@@ -6,7 +6,7 @@ from pydantic import ValidationError
 from ray.serve.scripts import convert_args_to_dict
 from typer.testing import CliRunner
 
-from deployments import flags
+from deployments import app, flags
 from deployments.settings import ServeSettings
 from engine_worker.config import EngineConfig
 
@@ -111,6 +111,16 @@ def test_pinning_several_models_twice_changes_nothing(tiny_model):
     assert [each.quantization for each in pinned.each_model()] == [None, "q4"] and pinned.api_key == "secret"
     with pytest.raises(ValueError, match="same name"):
         ServeSettings(model=str(tiny_model), other_models=[str(tiny_model)]).pinned()
+
+
+@pytest.mark.parametrize("name", ["api_key", "metrics_key"])
+def test_serve_takes_a_key_only_from_the_environment(name, tiny_model, monkeypatch):
+    with pytest.raises(ValueError, match=f"set SHARDSERVE_{name.upper()}") as raised:
+        app.build({"model": str(tiny_model), name: "secret"})
+    assert "secret" not in str(raised.value)
+    monkeypatch.setenv(f"SHARDSERVE_{name.upper()}", "secret")
+    settings = ServeSettings(model=str(tiny_model)).with_keys().pinned()
+    assert (getattr(settings, name), getattr(settings.each_model()[0], name)) == ("secret", None)
 
 
 def test_the_json_of_a_default_mlc_engine_config_is_accepted():

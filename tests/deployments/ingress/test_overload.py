@@ -15,7 +15,7 @@ import requests
 
 from deployments.api_settings import KEY_VARIABLE, ApiSettings
 from deployments.embedded.runtime import Runtime
-from deployments.ingress import event_stream
+from deployments.ingress import bodies, event_stream
 from deployments.openai.served_model import ServedModel
 from deployments.openai.service import Service
 from engine_worker.checkpoints.source import find_checkpoint
@@ -71,8 +71,8 @@ def test_each_choice_holds_a_slot_until_the_client_hangs_up(api):
 
 
 def test_a_burst_of_batches_cannot_overfill_the_queue(api, runtime):
-    async def accept_together(kind, content):
-        job = await accept(kind, content)
+    async def accept_together(*arguments):
+        job = await accept(*arguments)
         await all_are_in.wait()
         return job
 
@@ -177,6 +177,39 @@ def test_a_body_that_is_too_large_is_refused_before_it_is_sent(api):
         connection.request("POST", "/v1/completions", headers={"Content-Length": 5_000_000})
         assert connection.getresponse().status == 413
     assert api.post("/v1/completions", data=iter([b" " * 1_000_000] * 5)).status_code == 413
+
+
+@contextmanager
+def half_sent(api, size):
+    with closing(http.client.HTTPConnection(api.url.removeprefix("http://"), timeout=30)) as connection:
+        connection.request("POST", "/v1/completions", b" " * size, {"Content-Length": 2 * size})
+        yield connection
+
+
+def test_a_body_that_stalls_is_given_up_and_holds_no_slot(api, monkeypatch):
+    monkeypatch.setattr(bodies, "BODY_TIMEOUT_S", 0.5)
+    with half_sent(api, 10) as connection:
+        assert held(api) == 0
+        response = connection.getresponse()
+        assert response.status == 408 and "in time" in json.load(response)["error"]["message"]
+
+
+def test_bodies_on_their_way_share_a_bound(api, monkeypatch):
+    monkeypatch.setattr(bodies, "MAX_ARRIVING_BYTES", 1000)
+
+    def status(padding):
+        return api.post("/tokenize", data='{"prompt": "a"}' + " " * padding).status_code
+
+    with half_sent(api, 900):
+        wait_until(lambda: status(200) == 429)
+        assert status(0) == 200
+    wait_until(lambda: status(200) == 200)
+
+
+def test_a_full_queue_refuses_before_the_body_has_come(api):
+    with no_steps(), api.post("/v1/completions", LONG | {"n": 8}, stream=True), half_sent(api, 10) as connection:
+        assert connection.getresponse().status == 429
+        assert "waiting_sequences" in api.metrics()
 
 
 def test_the_key_guards_every_route(runtime, monkeypatch):

@@ -196,4 +196,4 @@ def test_a_slow_reader_holds_a_bounded_queue_and_no_page(replicas, monkeypatch):
     monkeypatch.setattr(job, "MAX_UNREAD_STEPS", 10)
     link, body = replicas(), BODIES["penalties"] | {"ignore_eos": True, "max_tokens": 40}
     assert link.run(read(pause=False)) == link.run(read(pause=True))
-    assert len(link.routes) > 3 and link.service.relay.losses == 0
+    assert len(link.routes) > 3 and not any(route.lost for route in link.routes)
