@@ -8,7 +8,8 @@ import time
 
 from engine_worker.devices.cpu import CpuDevice
 from engine_worker.runtime.step_tables import StepTables
-from engine_worker.scheduling.scheduler import Scheduler, Sequence
+from engine_worker.scheduling.scheduler import Scheduler
+from engine_worker.scheduling.sequence import Sequence
 from engine_worker.scheduling.step import MAX_STEP_TOKENS, pages_for
 
 SHARED, OWN, STEPS = 256, 256, 128

@@ -13,12 +13,23 @@ from engine_worker.config import DEVICE_PATTERN, EngineConfig
 from engine_worker.errors import loading
 from engine_worker.models.layout import split_model
 from engine_worker.scheduling.limits import SEQUENCES_BY_MODE
+from engine_worker.speculation.draft_choice import pinned_drafts
 
 # The settings that have another name in MLC-LLM's overrides.
 _RENAMED = {"max_total_seq_length": "max_total_sequence_length", "context_window_size": "max_single_sequence_length"}
 KEYS = [name for name, field in ApiSettings.model_fields.items() if not field.repr]
 # What the other models do not take from the first, and what they cannot set for themselves.
-_NOT_INHERITED = {"model", "model_lib", "revision", "served_model_name", "chat_template", "other_models", *KEYS}
+_NOT_INHERITED = {
+    "additional_models",
+    "speculative_mode",
+    "model",
+    "model_lib",
+    "revision",
+    "served_model_name",
+    "chat_template",
+    "other_models",
+    *KEYS,
+}
 _APPLICATION_WIDE = {"other_models", "grace_period_s", *ApiSettings.model_fields} - {
     "served_model_name",
     "chat_template",
@@ -129,6 +140,7 @@ class ServeSettings(ApiSettings, EngineConfig):
                 "model": f"HF://{snapshot.repository}" if snapshot else str(checkpoint.folder),
                 "model_lib": str(compiled.path) if compiled and self.model_lib else None,
                 "revision": snapshot and snapshot.commit,
+                "additional_models": pinned_drafts(self, checkpoint),
                 "served_model_name": self.served_model_name or self.model,
                 "cache_dir": self.cache_dir and self.cache_dir.expanduser().absolute(),
                 **(compiled.manifest.model_dump(include=unset_layout) if compiled else {}),

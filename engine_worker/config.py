@@ -1,15 +1,16 @@
 """Settings of an engine."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import platformdirs
-from pydantic import ConfigDict, Field, PositiveInt, model_validator
+from pydantic import ConfigDict, Field, PositiveInt, field_validator, model_validator
 
 from engine_worker.mlc_settings import MlcSettings
 from engine_worker.scheduling.step import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, PAGE
 
 DEVICE_PATTERN = r"^(auto|cpu|cuda(:[0-9]+)?)$"
+MAX_DRAFT_LENGTH = 15
 
 Quantization = Literal["q0f32", "q0f16", "q0bf16", "q8", "q4"]
 
@@ -41,6 +42,15 @@ class EngineConfig(MlcSettings):
     prefix_cache_mode: Literal["radix", "disable"] = Field(
         default="radix", description="Whether prompts that begin alike share KV pages."
     )
+    speculative_mode: Literal["disable", "ngram", "small_draft"] = Field(
+        default="disable", description="Guess tokens ahead, from the request's own text or with a small model."
+    )
+    additional_models: tuple[str, ...] = Field(
+        default=(), max_length=1, description="The model that guesses for small_draft, as MODEL or MODEL,MODEL_LIB."
+    )
+    spec_draft_length: int = Field(
+        default=0, ge=0, le=MAX_DRAFT_LENGTH, description="Tokens to guess in a step. 0 adapts to acceptance and load."
+    )
     gpu_memory_utilization: float = Field(
         default=0.85, gt=0, le=1, description="Share of each GPU's memory to fill with weights and KV pages."
     )
@@ -55,6 +65,22 @@ class EngineConfig(MlcSettings):
         if not isinstance(given, dict):
             return given
         return {name: value for name, value in given.items() if value is not None or name not in cls.model_fields}
+
+    @field_validator("additional_models", mode="before")
+    @classmethod
+    def _join_pairs(cls, given: Any) -> Any:
+        """MLC-LLM's Python callers give a model and its library as a pair."""
+        if not isinstance(given, list | tuple):
+            return given
+        return [",".join(map(str, filter(None, each))) if isinstance(each, list | tuple) else each for each in given]
+
+    @model_validator(mode="after")
+    def _check_speculation(self) -> Self:
+        if self.speculative_mode == "small_draft" and not self.additional_models:
+            raise ValueError("speculative_mode small_draft needs a draft model in additional_models")
+        if self.speculative_mode != "small_draft" and self.additional_models:
+            raise ValueError("additional_models is only for small_draft; to serve more models, use other_models")
+        return self
 
     @property
     def shards(self) -> int:

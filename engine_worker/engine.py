@@ -1,10 +1,8 @@
 """The engine: schedule a step, run it on every shard, sample, and report."""
 
 import json
-import logging
-import operator
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -17,30 +15,29 @@ from engine_worker.data import (
     RequestStreamCallback,
     RequestStreamOutput,
     SingleRequestStreamOutput,
-    TextData,
     check_progress,
-    check_prompt,
     check_tokens,
 )
 from engine_worker.devices.choice import open_device
 from engine_worker.devices.host import usable_cores
-from engine_worker.errors import RequestError, loading
+from engine_worker.errors import RequestError
 from engine_worker.generation import Generation
 from engine_worker.generation_config import GenerationConfig
 from engine_worker.metrics import EngineMetrics
 from engine_worker.models.layout import Place
+from engine_worker.prompt import read_prompt
 from engine_worker.request_trace import RequestTrace
 from engine_worker.runtime.executor import Executor
 from engine_worker.runtime.runner import ShardRunner
 from engine_worker.sampling.grammar import Grammar, GrammarCompiler
-from engine_worker.sampling.sampler import Draw
-from engine_worker.scheduling.limits import Limits, choose_limits
+from engine_worker.scheduling.limits import Limits, encoder_shape
 from engine_worker.scheduling.scheduler import Batch, Scheduler
-from engine_worker.scheduling.step import Chunk, Step
+from engine_worker.scheduling.sequence import Sequence as Choice
+from engine_worker.speculation.draft import Draft
+from engine_worker.speculation.speculator import Speculator
+from engine_worker.start_up import start_up
 from engine_worker.tokenizer import Tokenizer
 from engine_worker.trace import EventTraceRecorder
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -73,23 +70,9 @@ class Engine:
             executor = Executor(only)
         runner = executor.runner
         tokenizer = Tokenizer(runner.checkpoint.folder)
-
-        with loading("KV cache"):
-            model_context = runner.checkpoint.model.max_position_embeddings
-            limits = choose_limits(config, model_context, executor.cache_room)
-            executor.allocate_cache(limits.pages, limits.max_single_sequence_length)
-        logger.info("Mode %s: %s", config.mode, ", ".join(f"{name}={n}" for name, n in asdict(limits).items()))
-
-        with loading("inference"):
-            # Twice, with different tokens: a GPU captures the first step, and checks its replay on the second.
-            for token in range(2):
-                executor.submit(Step([Chunk("warm-up", 0, [token], [0], logit_rows=1, is_decode=False)]))
-                draw = Draw("warm-up", 0, temperature=1, top_p=0.5, uniform=0, top_logprobs=1)
-                if executor.collect([draw]) == [None]:
-                    raise ValueError("the model's logits are not finite; its weights may be damaged")
-
+        limits, speculator = start_up(config, executor, trace_recorder)
         config = config.model_copy(update=asdict(limits) | {"quantization": runner.quantization})
-        engine = cls(config, limits, executor, tokenizer, request_stream_callback, trace_recorder)
+        engine = cls(config, limits, executor, tokenizer, speculator, request_stream_callback, trace_recorder)
         return EngineCreationOutput(engine, config, runner.checkpoint.default_generation)
 
     def __init__(
@@ -98,17 +81,18 @@ class Engine:
         limits: Limits,
         executor: Executor,
         tokenizer: Tokenizer,
+        speculator: Speculator | None,
         request_stream_callback: RequestStreamCallback,
         recorder: EventTraceRecorder | None,
     ) -> None:
         self.request_stream_callback = request_stream_callback
         self._config, self._limits, self._executor = config, limits, executor
         self._tokenizer, self._trace = tokenizer, RequestTrace(recorder)
-        self._vocab_size = executor.runner.checkpoint.model.vocab_size
+        self._model, self._speculator = executor.runner.checkpoint.model, speculator
         self.shard_fingerprint = executor.runner.fingerprint
-        self.grammars = GrammarCompiler(tokenizer, self._vocab_size)
+        self.grammars = GrammarCompiler(tokenizer, self._model.vocab_size)
         self._generations: dict[str, Generation] = {}
-        self._in_flight: deque[Batch] = deque()
+        self._in_flight: deque[tuple[Batch, dict[Choice, Draft]]] = deque()
         self.reset()
 
     def add_request(self, request: Request) -> None:
@@ -123,11 +107,10 @@ class Engine:
     def prepare(self, request: Request, grammar: Grammar | None) -> Generation:
         if request.id in self._generations:
             raise RequestError(f"A request with the id {request.id!r} is still running.")
-        config, prompt = request.generation_config, self._tokenize(request)
-        context = self._limits.max_single_sequence_length
-        check_prompt(prompt, self._vocab_size, context)
-        check_tokens(config.logit_bias, self._vocab_size, "logit_bias")
-        check_progress(request, len(prompt), self._vocab_size)
+        config, context = request.generation_config, self._limits.max_single_sequence_length
+        prompt = read_prompt(request.inputs, self._tokenizer, self._model, context)
+        check_tokens(config.logit_bias, self._model.vocab_size, "logit_bias")
+        check_progress(request, len(prompt.tokens), self._model.vocab_size)
         return Generation(request, prompt, self._stop_tokens(config), context, self._tokenizer, grammar)
 
     def start(self, generation: Generation) -> None:
@@ -152,9 +135,10 @@ class Engine:
 
     def step(self) -> None:
         began = time.monotonic()
-        while len(self._in_flight) < self._config.pipeline_parallel_stages and (batch := self._schedule()):
+        while len(self._in_flight) < self._config.pipeline_parallel_stages and (batch := self._schedule()).has_work:
+            drafts = self._speculate(batch)
             self._executor.submit(batch.step)
-            self._in_flight.append(batch)
+            self._in_flight.append((batch, drafts))
         if self._in_flight:
             self._finish_oldest(began)
 
@@ -173,7 +157,10 @@ class Engine:
             self._executor.runner.device.prefill_beside_decoding,
             share_prefixes=self._config.prefix_cache_mode == "radix",
             stages=self._config.pipeline_parallel_stages,
+            encoder=encoder_shape(self._model),
         )
+        if self._speculator:
+            self._speculator.forget()
 
     def json_metrics(self) -> str:
         scheduler = self._scheduler
@@ -194,16 +181,7 @@ class Engine:
         own = self._executor.runner.checkpoint.default_generation.stop_token_ids or ()
         return frozenset(() if config.ignore_eos else own if config.stop_token_ids is None else config.stop_token_ids)
 
-    def _tokenize(self, request: Request) -> list[int]:
-        prompt: list[int] = []
-        for data in request.inputs:
-            if isinstance(data, TextData):
-                prompt += self._tokenizer.encode(data.text, add_special_tokens=not prompt)
-            else:
-                prompt += map(operator.index, data.token_ids)
-        return prompt
-
-    def _schedule(self) -> Batch | None:
+    def _schedule(self) -> Batch:
         batch = self._scheduler.schedule()
         self._trace.scheduled(batch)
         self._metrics.preemptions += len(batch.preempted)
@@ -211,24 +189,47 @@ class Engine:
             self._generations[sequence.request_id].metrics.preemptions += 1
         for chunk in batch.step.chunks:
             self._generations[chunk.request_id].metrics.count_chunk(chunk)
-        return batch if batch.sequences else None
+        if (work := batch.step.tile_work) and work.start == 0:
+            work.pixels = self._generations[work.request_id].images[work.position].pixels.tobytes()
+        return batch
+
+    def _speculate(self, batch: Batch) -> dict[Choice, Draft]:
+        if self._speculator is None:
+            return {}
+        began = time.monotonic()
+        if drafts := self._speculator.extend(batch, self._scheduler, self._generations):
+            self._metrics.count_drafting(len(drafts), time.monotonic() - began)
+        return {draft.sequence: draft for draft in drafts}
 
     def _drain(self) -> None:
         while self._in_flight:
             self._finish_oldest(time.monotonic())
 
     def _finish_oldest(self, began: float) -> None:
-        batch = self._in_flight.popleft()
+        batch, drafts = self._in_flight.popleft()
         awaited = batch.awaited_rows()
-        samples = self._executor.collect([self._generations[s.request_id].draw(s, row, at) for row, s, at in awaited])
-        advanced: dict[str, dict[int, SingleRequestStreamOutput]] = {s.request_id: {} for _, s, _ in awaited}
-        for (_, sequence, _), sample in zip(awaited, samples, strict=True):
-            output = advanced[sequence.request_id].setdefault(sequence.choice, SingleRequestStreamOutput())
-            self._generations[sequence.request_id].advance(sequence, sample, output)
+        draws = [
+            drafts[s].draw(row, at) if s in drafts else self._generations[s.request_id].draw(s, row, at)
+            for row, s, at in awaited
+        ]
+        advanced: dict[str, dict[int, SingleRequestStreamOutput]] = defaultdict(dict)
+        for (_, sequence, position), sample in zip(awaited, self._executor.collect(draws), strict=True):
+            if batch.holds(sequence, position):
+                output = advanced[sequence.request_id].setdefault(sequence.choice, SingleRequestStreamOutput())
+                self._generations[sequence.request_id].advance(sequence, sample, output)
+        for draft in drafts.values():
+            self._count_draft(draft)
         self._metrics.count_step(batch.step.chunks, time.monotonic() - began)
         told = [output for id_, news in advanced.items() for output in self._settle(self._generations[id_], news)]
         if told:
             self.request_stream_callback(told)
+
+    def _count_draft(self, draft: Draft) -> None:
+        accepted = draft.settle()
+        if draft.tokens and not draft.sequence.finished:
+            draft.generation.metrics.count_draft(len(draft.tokens), accepted)
+            self._metrics.count_draft(len(draft.tokens), accepted)
+            self._trace.verified(draft.sequence.request_id, len(draft.tokens), accepted)
 
     def _settle(self, generation: Generation, news: dict[int, SingleRequestStreamOutput]) -> list[RequestStreamOutput]:
         """Retires what these outputs, by choice, have finished. Returns all that the caller is to be told."""
@@ -243,7 +244,7 @@ class Engine:
         told = [RequestStreamOutput(generation.request_id, outputs)]
         if not generation.unfinished:
             del self._generations[generation.request_id]
-            self._trace.ended(generation.request_id, completion_tokens=generation.metrics.completion_tokens)
+            self._trace.ended(generation.request_id, **generation.metrics.outcome())
             self._metrics.count_request(generation.metrics)
             told.append(RequestStreamOutput(generation.request_id, [generation.usage()]))
         return told

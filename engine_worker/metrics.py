@@ -1,8 +1,9 @@
 """Running totals of a request and of an engine, under the names that MLC-LLM gives them. Times are in seconds."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any
 
 from engine_worker.scheduling.step import Chunk
@@ -17,6 +18,8 @@ class RequestMetrics:
     completion_tokens: int = 0  # drawn by this engine, so without those that a request came with
     prefill_tokens: int = 0  # computed, so without cache hits and with what preemption repeats
     decode_tokens: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
     preemptions: int = 0
     added_at: float = field(default_factory=time.monotonic)
     scheduled_at: float | None = None
@@ -26,13 +29,23 @@ class RequestMetrics:
     def count_chunk(self, chunk: Chunk) -> None:
         self.scheduled_at = self.scheduled_at or time.monotonic()
         if chunk.is_decode:
-            self.decode_tokens += len(chunk.tokens)
+            self.decode_tokens += 1
         else:
             self.prefill_tokens += len(chunk.tokens)
+
+    def count_draft(self, drafted: int, accepted: int) -> None:
+        self.draft_tokens += drafted
+        self.accepted_tokens += accepted
+        self.decode_tokens += accepted
 
     def count_token(self, now: float) -> None:
         self.completion_tokens += 1
         self.first_token_at, self.last_token_at = self.first_token_at or now, now
+
+    def outcome(self) -> dict[str, int]:
+        """For traces."""
+        drafts = {"drafted": self.draft_tokens, "accepted": self.accepted_tokens} if self.draft_tokens else {}
+        return {"completion_tokens": self.completion_tokens} | drafts
 
     def report(self) -> dict[str, float]:
         report = {
@@ -41,6 +54,8 @@ class RequestMetrics:
             "prefill_tokens": self.prefill_tokens,
             "decode_tokens": self.decode_tokens,
             "jump_forward_tokens": 0,  # a grammar's fixed text is decoded like any other
+            "draft_tokens": self.draft_tokens,
+            "accepted_tokens": self.accepted_tokens,
             "preemptions": self.preemptions,
             "end_to_end_latency_s": time.monotonic() - self.added_at,
         }
@@ -53,26 +68,81 @@ class RequestMetrics:
         return report
 
 
+class _TimesBySize:
+    def __init__(self) -> None:
+        self._counts: dict[int, int] = defaultdict(int)
+        self._seconds: dict[int, float] = defaultdict(float)
+
+    def add(self, size: int, seconds: float) -> None:
+        if size <= LARGEST_TIMED_BATCH:
+            self._seconds[size] += seconds if self._counts[size] else 0  # the first is a warm-up
+            self._counts[size] += 1
+
+    def report(self) -> dict[str, float]:
+        report: dict[str, float] = {}
+        for size, count in sorted(self._counts.items()):
+            if count > 1:
+                report[f"mean{{batch_size={size}}}"] = self._seconds[size] / (count - 1)
+                report[f"count{{batch_size={size}}}"] = count - 1
+        return report
+
+
+class _Acceptance:
+    """By place in a verified chunk. Place 0 is the token before the guesses, which always stands."""
+
+    def __init__(self) -> None:
+        self._drafted: Counter[int] = Counter()
+        self._accepted: Counter[int] = Counter()
+
+    def add(self, drafted: int, accepted: int) -> None:
+        self._drafted.update(range(drafted + 1))
+        self._accepted.update(range(accepted + 1))
+
+    def report(self) -> dict[str, Any]:
+        if not self._drafted:
+            return {}
+        drafted = list(self._drafted.values())
+        accepted = [self._accepted[place] for place in range(len(drafted))]
+        shares = [kept / tried for kept, tried in zip(accepted, drafted, strict=True)]
+        figures = {
+            "accept_prob": enumerate(shares),
+            "accept_rate": enumerate((later / max(1, earlier) for earlier, later in pairwise(accepted)), start=1),
+            "accept_len": enumerate(accumulate(shares)),
+        }
+        named = {name: {f"{name}{{step={place}}}": x for place, x in values} for name, values in figures.items()}
+        return {"spec_decode": {"draft_count": drafted, "accept_count": accepted, **named}}
+
+
 class EngineMetrics:
     def __init__(self) -> None:
         counts = ("prompt_tokens", "completion_tokens", "prefill_tokens", "decode_tokens", "jump_forward_tokens")
         times = ("engine_prefill_time", "engine_decode_time", "engine_jump_forward_time")
-        self._sums: dict[str, float] = dict.fromkeys(counts + times, 0)
+        self._sums: dict[str, float] = dict.fromkeys((*counts, "draft_tokens", "accepted_tokens", *times), 0)
         self._finished_requests = self.preemptions = 0
         self._last_finished_request: dict[str, float] = {}
-        self._steps_by_size: dict[int, int] = defaultdict(int)
-        self._time_by_size: dict[int, float] = defaultdict(float)
+        self._times = {kind: _TimesBySize() for kind in ("decode", "draft", "verify")}
+        self._acceptance = _Acceptance()
 
     def count_step(self, chunks: list[Chunk], seconds: float) -> None:
-        """A step that does both kinds of work shares its time out by tokens."""
-        tokens = sum(len(chunk.tokens) for chunk in chunks)
-        decoded = sum(len(chunk.tokens) for chunk in chunks if chunk.is_decode)
-        for kind, count in (("prefill", tokens - decoded), ("decode", decoded)):
-            self._sums[f"{kind}_tokens"] += count
-            self._sums[f"engine_{kind}_time"] += seconds * count / tokens
-        if decoded == tokens <= LARGEST_TIMED_BATCH:
-            self._time_by_size[tokens] += seconds if self._steps_by_size[tokens] else 0  # the first is a warm-up
-            self._steps_by_size[tokens] += 1
+        """A step that does both kinds of work shares its time out by rows."""
+        rows, streams = sum(len(chunk.tokens) for chunk in chunks), sum(chunk.is_decode for chunk in chunks)
+        prefilled = sum(len(chunk.tokens) for chunk in chunks if not chunk.is_decode)
+        decoding_share = 1 - prefilled / rows if rows else 0
+        self._sums["prefill_tokens"] += prefilled
+        self._sums["engine_prefill_time"] += seconds * (1 - decoding_share)
+        self._sums["decode_tokens"] += streams
+        self._sums["engine_decode_time"] += seconds * decoding_share
+        if streams and not prefilled:
+            self._times["decode" if rows == streams else "verify"].add(rows, seconds)
+
+    def count_drafting(self, sequences: int, seconds: float) -> None:
+        self._times["draft"].add(sequences, seconds)
+
+    def count_draft(self, drafted: int, accepted: int) -> None:
+        self._sums["draft_tokens"] += drafted
+        self._sums["accepted_tokens"] += accepted
+        self._sums["decode_tokens"] += accepted
+        self._acceptance.add(drafted, accepted)
 
     def count_request(self, request: RequestMetrics) -> None:
         self._finished_requests += 1
@@ -85,18 +155,12 @@ class EngineMetrics:
         for kind in ("prefill", "decode"):
             if seconds := self._sums[f"engine_{kind}_time"]:
                 report[f"{kind}_tokens_per_s"] = self._sums[f"{kind}_tokens"] / seconds
-        by_size: dict[str, float] = {}
-        for size, steps in sorted(self._steps_by_size.items()):
-            if steps > 1:
-                by_size[f"mean{{batch_size={size}}}"] = self._time_by_size[size] / (steps - 1)
-                by_size[f"count{{batch_size={size}}}"] = steps - 1
         return report | {
             "finished_requests": self._finished_requests,
             "preemptions": self.preemptions,
             "last_finished_request": self._last_finished_request,
-            "decode_time_by_batch_size": by_size,
-            "draft_time_by_batch_size": {},
-            "verify_time_by_batch_size": {},
+            **{f"{kind}_time_by_batch_size": times.report() for kind, times in self._times.items()},
+            **self._acceptance.report(),
         }
 
 

@@ -1,6 +1,6 @@
 """MLC-LLM's settings for what this engine does not do. Programs written for it may still name them."""
 
-from typing import Any, Self
+from typing import Self
 
 from pydantic import BaseModel, model_validator
 
@@ -8,9 +8,6 @@ from pydantic import BaseModel, model_validator
 class MlcSettings(BaseModel):
     """Each default is the value that asks for nothing, and any other is refused."""
 
-    additional_models: tuple[Any, ...] = ()
-    speculative_mode: str = "disable"
-    spec_draft_length: int = 0
     spec_tree_width: int = 1
     embedding_model: str | None = None
     embedding_model_lib: str | None = None

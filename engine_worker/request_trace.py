@@ -24,6 +24,9 @@ class RequestTrace:
                     if chunk.start:
                         note(self._recorder, chunk.request_id, "cache hit", tokens=chunk.start)
 
+    def verified(self, request_id: str, drafted: int, accepted: int) -> None:
+        note(self._recorder, request_id, "draft verification", drafted=drafted, accepted=accepted)
+
     def aborted(self, request_id: str) -> None:
         mark(self._recorder, request_id, "abort")
 

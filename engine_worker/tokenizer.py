@@ -45,6 +45,9 @@ class Tokenizer:
         shown = [token for token in tokens if keep_silent or token not in self.silent_tokens]
         return self._inner.decode(shown, skip_special_tokens=False)
 
+    def vocabulary(self) -> dict[str, int]:
+        return self._inner.get_vocab()
+
     def token_bytes(self, token: int) -> bytes:
         """What a token stands for, which may be part of a character."""
         piece = self._inner.id_to_token(token) or ""

@@ -24,6 +24,7 @@ from deployments.openai.requests import ChatRequest, CompletionRequest
 from deployments.openai.service import RequestKind
 from deployments.prometheus import Metrics
 from engine_worker.config import EngineConfig
+from engine_worker.images.settings import ImageSettings
 
 Result = TypeVar("Result")
 
@@ -49,6 +50,7 @@ class _Engine(ABC):
         mode: str | None = None,
         engine_config: EngineConfig | None = None,
         enable_tracing: bool = False,
+        image_settings: ImageSettings | None = None,
     ) -> None:
         """`device` is a string or a TVM device. Unset here and in `engine_config`, `mode` is `local`."""
         settings = engine_config.model_dump(exclude_unset=True) if engine_config else {}
@@ -58,7 +60,7 @@ class _Engine(ABC):
         config = EngineConfig.model_validate({"mode": "local"} | settings)
         if config.verbose:
             show_logs()
-        self._open_runtime: Runtime | None = Runtime(config, device, enable_tracing)
+        self._open_runtime: Runtime | None = Runtime(config, device, enable_tracing, image_settings)
         atexit.register(self.terminate)
         self.engine_config = self._runtime.link.info.config
         self.chat = SimpleNamespace(completions=SimpleNamespace(create=partial(self._create, _CHAT)))

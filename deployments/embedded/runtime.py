@@ -23,6 +23,7 @@ from engine_worker.checkpoints.source import find_checkpoint
 from engine_worker.config import EngineConfig
 from engine_worker.data import RequestStreamOutput
 from engine_worker.errors import RequestError
+from engine_worker.images.settings import ImageSettings
 from engine_worker.trace import EventTraceRecorder
 
 Result = TypeVar("Result")
@@ -31,9 +32,11 @@ Result = TypeVar("Result")
 class Runtime:
     """Its coroutines are to be run through `submit`."""
 
-    def __init__(self, config: EngineConfig, device: Any, enable_tracing: bool) -> None:
+    def __init__(
+        self, config: EngineConfig, device: Any, enable_tracing: bool, image_settings: ImageSettings | None = None
+    ) -> None:
         self._recorder = EventTraceRecorder() if enable_tracing else None
-        model = ServedModel(find_checkpoint(config))
+        model = ServedModel(find_checkpoint(config), image_settings=image_settings)
         self.link = self._open_link(config, device)
         # Nothing replaces this engine, so there is nothing to wait for if it stops.
         self.service = Service(model, config.model, self.link, self._recorder, shows_timings=True, engine_wait_s=0)

@@ -53,7 +53,7 @@ class GpuDevice(Device):
 
     def __init__(self, gpu: Gpu, config: EngineConfig) -> None:
         self.targets, self._gpu, self._config = [GpuTarget(gpu)], gpu, config
-        self._graphs: dict[int, _Graph] = {}
+        self._graphs: dict[tuple[int, int], _Graph] = {}  # by the result's address, which tells the model, and size
 
     @abstractmethod
     def memory(self) -> tuple[int, int]:
@@ -92,12 +92,12 @@ class GpuDevice(Device):
 
     def decode(self, forward: Callable[[], object], result: Tensor, sequences: int) -> None:
         """A size's first step is captured. Its second, with other inputs, is run both ways and compared."""
-        size = self.padded_batch(sequences)
-        if (graph := self._graphs.get(size)) is None:
+        key = result.data_ptr(), self.padded_batch(sequences)
+        if (graph := self._graphs.get(key)) is None:
             # This also loads the kernels and fills TVM's pool of buffers, neither of which a capture allows.
             forward()
             if self._config.cuda_graphs:
-                self._graphs[size] = _Graph(self.capture(forward))
+                self._graphs[key] = _Graph(self.capture(forward))
             return
         graph.replay()
         if not graph.is_checked:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from engine_worker.scheduling.sequence import common_length
 from engine_worker.scheduling.step import BLOCK_PAGES, PAGE, Chunk
 
 
@@ -18,7 +19,7 @@ def bundle_chunks(chunks: list[Chunk], threads: int) -> list[Bundle]:
     previous: list[int] = []
     for blocks, number in sorted((_finished_blocks(chunk), number) for number, chunk in enumerate(chunks)):
         if previous and len(members := bundles[-1].members) < most:
-            shared = _common_length(previous[: bundles[-1].shared_blocks or None], blocks)
+            shared = common_length(previous[: bundles[-1].shared_blocks or None], blocks)
             # One more member saves reads, unless it shortens what the others share by more.
             if shared * len(members) > bundles[-1].shared_blocks * (len(members) - 1):
                 bundles[-1] = Bundle([*members, number], shared)
@@ -31,7 +32,3 @@ def bundle_chunks(chunks: list[Chunk], threads: int) -> list[Bundle]:
 def _finished_blocks(chunk: Chunk) -> list[int]:
     """The last page of each block before a lone token's own page. A page stands for all that precedes it."""
     return chunk.pages[BLOCK_PAGES - 1 : chunk.start // PAGE : BLOCK_PAGES] if len(chunk.tokens) == 1 else []
-
-
-def _common_length(a: list[int], b: list[int]) -> int:
-    return next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

@@ -89,6 +89,11 @@ class Executor:
         """Finishes the oldest submitted step, and samples from its logits."""
         return self.runner.run(self._submitted.popleft(), draws)
 
+    def run(self, step: Step, draws: list[Draw]) -> list[Sample | None]:
+        """When no other step is in flight."""
+        self.submit(step)
+        return self.collect(draws)
+
     def call_on_all_workers(self, name: str, args: Sequence[Any]) -> list[Any]:
         own = call_global_func(name, args)
         results = self._call_followers(name, args)

@@ -26,8 +26,8 @@ from engine_worker.runtime.step_trace import StepTrace
 from engine_worker.runtime.tile_encoder import TileEncoder
 from engine_worker.runtime.watchdog import Progress
 from engine_worker.sampling.sampler import Draw, Sample
-from engine_worker.scheduling.limits import CacheRoom
-from engine_worker.scheduling.step import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, Step
+from engine_worker.scheduling.limits import CacheRoom, encoder_shape
+from engine_worker.scheduling.step import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, Step, TileWork
 from engine_worker.sockets import Host
 from engine_worker.trace import EventTraceRecorder
 
@@ -110,7 +110,7 @@ class ShardRunner:
             self._caches = tvm_ffi.Array([device.allocate(shape, dtype) for _ in model.layers])
             self._rotations = self._rotation_table(context)
             self._tables = StepTables(device, context)
-            self.tiles.allocate(slots=0)
+            self.tiles.allocate(encoder_shape(model.config).slots)
             self._results = {
                 part.place.index: device.allocate(self._largest_result(part), "float32")
                 for part in self._slices
@@ -121,8 +121,11 @@ class ShardRunner:
         """Only the leader has draws. A sample is None where the logits are not finite."""
         with self.device.in_use(), self._stepping():
             self.trace.begin(step)
-            logits, tables = self.compute(step, draws)
+            if work := step.tile_work:
+                self._encode(work)
             samples: list[Sample | None] = []
+            if step.chunks:
+                logits, tables = self.compute(step, draws)
             if draws:
                 self.trace.enter("sampling", [draw.request_id for draw in draws])
                 samples = self.device.sample(self._vm, logits, self.model.config.vocab_size, draws, tables.draws)
@@ -173,6 +176,11 @@ class ShardRunner:
             yield
         finally:
             self._thread_clock = None
+
+    def _encode(self, work: TileWork) -> None:
+        if self.place.is_first_stage:
+            self.trace.enter("embedding", [work.request_id])
+            self.tiles.run(work.slot, work.pixels or None, range(work.start, work.stop), self._communicator)
 
     def _choose_kernels(self) -> Kernels:
         """The fastest that a compiled folder has a library for, or else the fastest."""

@@ -50,6 +50,9 @@ class Grammar:
         self._matcher.consume_token(token)
         self._look_ahead()
 
+    def allows(self, token: int) -> bool:
+        return bool(self._allowed[token // 8] >> token % 8 & 1)
+
     def keep_allowed(self, logits: np.ndarray) -> None:
         _keep_allowed(logits, self._allowed)
 

@@ -1,5 +1,8 @@
 """What a request does to one choice's logits before each pick: penalties, bias and grammar."""
 
+import copy
+from typing import Self
+
 import numpy as np
 
 from engine_worker.generation_config import GenerationConfig
@@ -27,6 +30,17 @@ class Steering:
         self._length += 1
         if self.grammar is not None:
             self.grammar.follow(token)
+
+    def after(self, token: int) -> Self:
+        """A copy that has followed one more token."""
+        other = copy.copy(self)
+        other._tokens = np.append(self._tokens[: self._length], token)
+        other.grammar = self.grammar and self.grammar.fork()
+        other.follow(token)
+        return other
+
+    def allows(self, token: int) -> bool:
+        return self.grammar is None or self.grammar.allows(token)
 
     def __call__(self, logits: np.ndarray) -> None:
         config, seen = self._config, self._tokens[: self._length]

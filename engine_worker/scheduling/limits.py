@@ -1,13 +1,16 @@
 """Sizes an engine from its mode and from the memory that is free."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from engine_worker.config import EngineConfig
+from engine_worker.models.config import ModelConfig
 from engine_worker.scheduling.step import PAGE, pages_for
+from engine_worker.scheduling.tiles import NO_ENCODER, EncoderShape
 
 SEQUENCES_BY_MODE = {"interactive": 1, "local": 4, "server": 128}
 LOCAL_MODE_TOKENS = 8192
 DEFAULT_STEP_TOKENS = 512
+TILE_TABLE_BYTES = 2**26
 
 
 @dataclass(frozen=True, order=True)
@@ -16,6 +19,10 @@ class CacheRoom:
 
     most: int
     by_default: int
+
+    def shared_with(self, other: "CacheRoom") -> "CacheRoom":
+        """For two caches of one length, each of which had counted the same memory as its own."""
+        return CacheRoom(*(a * b // max(1, a + b) for a, b in zip(astuple(self), astuple(other), strict=True)))
 
 
 @dataclass(frozen=True)
@@ -52,3 +59,10 @@ def choose_limits(config: EngineConfig, model_context: int, room: CacheRoom) -> 
     if (config.max_single_sequence_length or 0) > total:
         raise ValueError(f"max_single_sequence_length is {context}, but max_total_sequence_length is only {total}")
     return Limits(sequences, total, min(context, total), config.prefill_chunk_size or DEFAULT_STEP_TOKENS)
+
+
+def encoder_shape(model: ModelConfig) -> EncoderShape:
+    if (vision := model.vision) is None:
+        return NO_ENCODER
+    slots = TILE_TABLE_BYTES // (4 * vision.embed_size * model.hidden_size)
+    return EncoderShape(max(2, min(slots, 1024)), vision.parts, vision.tower.rows)

@@ -8,59 +8,10 @@ key before they read any, so a page can be shared or handed on as soon as its st
 from collections import deque
 from dataclasses import dataclass, field
 
-from engine_worker.scheduling.pages import EMPTY_PREFIX, Content, PagePool
+from engine_worker.scheduling.pages import EMPTY_PREFIX, PagePool
+from engine_worker.scheduling.sequence import Sequence, common_length
 from engine_worker.scheduling.step import MAX_STEP_SEQUENCES, PAGE, Chunk, Step, pages_for
-
-
-@dataclass(eq=False)
-class Sequence:
-    """One choice of a request. Its owner appends each sampled token."""
-
-    request_id: str
-    choice: int
-    tokens: list[int]
-    prompt_length: int
-    unscored: int = 0  # tokens at the end of the prompt whose logprobs are still wanted. Its owner counts them off.
-    reused: int | None = None  # prompt tokens that the prefix cache held when it was first admitted
-    scheduled: int = 0
-    pages: list[int] = field(default_factory=list)
-    prefix: int = EMPTY_PREFIX  # the pool's number for the full pages that are scheduled
-    finished: bool = False
-
-    @property
-    def first_wanted(self) -> int:
-        """The first position whose logits are needed."""
-        return len(self.tokens) - 1 - self.unscored
-
-    @property
-    def is_decoding(self) -> bool:
-        return self.scheduled + 1 >= len(self.tokens) > self.prompt_length
-
-    def content(self, prefix: int, page_number: int) -> Content:
-        return prefix, tuple(self.tokens[page_number * PAGE : (page_number + 1) * PAGE])
-
-
-@dataclass
-class Batch:
-    step: Step
-    sequences: list[Sequence]  # one for each chunk
-    preempted: list[Sequence]
-
-    def awaited_rows(self) -> list[tuple[int, Sequence, int]]:
-        """Each row of this step's logits that is still needed, with its sequence and its position there.
-
-        While the step was in flight, a sequence may have ended, or been preempted and got its logits already.
-        """
-        rows = [
-            (sequence, position)
-            for chunk, sequence in zip(self.step.chunks, self.sequences, strict=True)
-            for position in range(chunk.end - chunk.logit_rows, chunk.end)
-        ]
-        return [
-            (row, sequence, position)
-            for row, (sequence, position) in enumerate(rows)
-            if not sequence.finished and position >= sequence.first_wanted
-        ]
+from engine_worker.scheduling.tiles import NO_ENCODER, EncoderShape, Tile, TileCache
 
 
 @dataclass
@@ -74,10 +25,48 @@ class _Budget:
     def allowance(self, is_decoding: bool) -> int:
         return 0 if self.logit_rows == 0 else self.tokens if is_decoding else min(self.tokens, self.prefill)
 
-    def spend(self, chunk: Chunk) -> None:
-        self.tokens -= len(chunk.tokens)
-        self.prefill -= 0 if chunk.is_decode else len(chunk.tokens)
-        self.logit_rows -= chunk.logit_rows
+    def spend(self, tokens: int, logit_rows: int, is_decoding: bool) -> None:
+        self.tokens -= tokens
+        self.prefill -= 0 if is_decoding else tokens
+        self.logit_rows -= logit_rows
+
+
+@dataclass
+class Batch:
+    step: Step
+    preempted: list[Sequence]
+    budget: _Budget
+    chunks: dict[Sequence, Chunk] = field(default_factory=dict)  # those of the step
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        return list(self.chunks)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.chunks or self.step.tile_work)
+
+    def holds(self, sequence: Sequence, position: int) -> bool:
+        """Whether a row is the sequence's next, and was computed from its own tokens rather than from a wrong guess."""
+        chunk = self.chunks[sequence]
+        is_right = not chunk.is_decode or sequence.tokens[chunk.start :] == chunk.tokens[: position + 1 - chunk.start]
+        return is_right and position == sequence.first_wanted
+
+    def awaited_rows(self) -> list[tuple[int, Sequence, int]]:
+        """Each row of this step's logits that may still be needed, with its sequence and its position there.
+
+        While the step was in flight, a sequence may have ended, or been preempted and got its logits already.
+        """
+        rows = [
+            (sequence, position)
+            for sequence, chunk in self.chunks.items()
+            for position in range(chunk.end - chunk.logit_rows, chunk.end)
+        ]
+        return [
+            (row, sequence, position)
+            for row, (sequence, position) in enumerate(rows)
+            if not sequence.finished and position >= sequence.first_wanted
+        ]
 
 
 class Scheduler:
@@ -91,8 +80,9 @@ class Scheduler:
         prefill_beside_decoding: int,
         share_prefixes: bool,
         stages: int,
+        encoder: EncoderShape = NO_ENCODER,
     ) -> None:
-        self.pool = PagePool(pages)
+        self.pool, self._tiles = PagePool(pages), TileCache(encoder)
         self.running: list[Sequence] = []  # oldest first
         self.waiting: deque[Sequence] = deque()
         self._max_sequences, self._step_tokens = max_sequences, step_tokens
@@ -104,25 +94,53 @@ class Scheduler:
 
     def finish(self, sequence: Sequence) -> None:
         sequence.finished = True
+        self._keep_right_guesses(sequence)
         (self.running if sequence.pages else self.waiting).remove(sequence)
         self._release(sequence)
 
     def schedule(self) -> Batch:
-        """The next step, which has no chunks if nothing can run yet."""
-        batch = Batch(Step([]), [], self._make_room())
+        """The next step, which has no work if nothing can run yet."""
+        for sequence in self.running:
+            self._keep_right_guesses(sequence)
+        self._tiles.begin_step()
+        preempted = self._make_room()
         decoding = sum(sequence.is_decoding for sequence in self.running)
         # Streams wait for the whole step, so it takes on little prefill, or little beside their own rows.
         prefill = max(self._prefill_beside_decoding, 2 * decoding) if decoding else self._step_tokens
-        budget = _Budget(self._step_tokens, prefill)
+        batch = Batch(Step([]), preempted, budget := _Budget(self._step_tokens, prefill))
         # Spread over as many steps as there are stages, the running sequences keep every stage busy.
         most = -(-len(self.running) // self._stages)
         for sequence in self.running:
             has_work = sequence.scheduled < len(sequence.tokens)
-            if has_work and len(batch.sequences) < most and budget.allowance(sequence.is_decoding):
-                self._add_chunk(batch, sequence, budget)
+            if has_work and len(batch.chunks) < most and budget.allowance(sequence.is_decoding):
+                self._add_chunk(batch, sequence)
         while budget.allowance(is_decoding=False) and (admitted := self._admit()):
-            self._add_chunk(batch, admitted, budget)
+            self._add_chunk(batch, admitted)
         return batch
+
+    def add_guess(self, batch: Batch, sequence: Sequence, token: int) -> bool:
+        """Lengthens a decoding chunk of the batch just scheduled, if that takes no room that others need."""
+        chunk = batch.chunks[sequence]
+        if not batch.budget.allowance(is_decoding=True):
+            return False
+        if chunk.end % PAGE == 0:
+            if len(sequence.pages) == len(chunk.pages):
+                if self.pool.available < len(self.running):
+                    return False
+                sequence.pages.append(self.pool.take())
+            chunk.pages.append(sequence.pages[len(chunk.pages)])
+        sequence.guesses.append(token)
+        chunk.tokens.append(token)
+        chunk.logit_rows += 1
+        batch.budget.spend(1, 1, is_decoding=True)
+        return True
+
+    def _keep_right_guesses(self, sequence: Sequence) -> None:
+        """Once tokens have come for their positions. The keys of the wrong ones are simply written over."""
+        if sequence.guesses and sequence.scheduled < len(sequence.tokens):
+            sequence.scheduled += common_length(sequence.guesses, sequence.tokens[sequence.scheduled : -1])
+            sequence.guesses = []
+            self._publish(sequence)
 
     def _make_room(self) -> list[Sequence]:
         """Gives each running sequence pages for all its tokens, at the cost of the youngest ones."""
@@ -144,7 +162,10 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self._max_sequences:
             return None
         sequence = self.waiting[0]
-        shared, prefix = self._cached_pages(sequence)
+        # The encoder takes one tile at a time, and this sequence may be able to share the pages of the one before.
+        if sequence.tiles and any(other.has_tiles_ahead for other in self.running):
+            return None
+        shared, prefixes = self._cached_pages(sequence)
         fresh = pages_for(len(sequence.tokens)) - len(shared)
         revived = sum(not self.pool.is_in_use(page) for page in shared)
         # Without a spare page for each running sequence, the newcomer would be preempted almost at once.
@@ -153,35 +174,48 @@ class Scheduler:
         for page in shared:
             self.pool.share(page)
         sequence.pages = shared + [self.pool.take() for _ in range(fresh)]
-        sequence.scheduled, sequence.prefix = len(shared) * PAGE, prefix
+        sequence.scheduled, sequence.prefixes = len(shared) * PAGE, prefixes
         if sequence.reused is None:
             sequence.reused = sequence.scheduled
         self.running.append(self.waiting.popleft())
         return sequence
 
-    def _cached_pages(self, sequence: Sequence) -> tuple[list[int], int]:
-        pages, prefix = [], EMPTY_PREFIX
+    def _cached_pages(self, sequence: Sequence) -> tuple[list[int], list[int]]:
+        pages, prefixes = [], [EMPTY_PREFIX]
         for number in range(sequence.first_wanted // PAGE):  # the cache holds no logits
-            if (found := self.pool.find(sequence.content(prefix, number))) is None:
+            if (found := self.pool.find(sequence.content(prefixes[-1], number))) is None:
                 break
-            page, prefix = found
-            pages.append(page)
-        return pages, prefix
+            pages.append(found[0])
+            prefixes.append(found[1])
+        return pages, prefixes[1:]
 
-    def _add_chunk(self, batch: Batch, sequence: Sequence, budget: _Budget) -> None:
-        start, is_decoding = sequence.scheduled, sequence.is_decoding
+    def _add_chunk(self, batch: Batch, sequence: Sequence) -> None:
+        """Adds none if the sequence waits for a tile."""
+        start, is_decoding, budget = sequence.scheduled, sequence.is_decoding, batch.budget
         first_logits = max(start, sequence.first_wanted)
         end = min(len(sequence.tokens), start + budget.allowance(is_decoding), first_logits + budget.logit_rows)
-        tokens, pages = sequence.tokens[start:end], sequence.pages[: pages_for(end)]
+        for tile in sequence.tiles_between(start, end):
+            if not self._tiles.provide(tile, sequence.request_id, batch.step, budget.allowance(is_decoding)):
+                end = tile.positions.start
+                break
+        if end <= start:
+            return
+        tokens, pages = sequence.tokens_between(start, end, self._table_row), sequence.pages[: pages_for(end)]
         chunk = Chunk(sequence.request_id, start, tokens, pages, max(0, end - first_logits), is_decoding)
-        sequence.scheduled = end
-        batch.sequences.append(sequence)
+        sequence.scheduled, batch.chunks[sequence] = end, chunk
         batch.step.chunks.append(chunk)
-        budget.spend(chunk)
-        if self._share_prefixes:
-            for number in range(start // PAGE, end // PAGE):
-                sequence.prefix = self.pool.publish(sequence.pages[number], sequence.content(sequence.prefix, number))
+        budget.spend(len(tokens), chunk.logit_rows, is_decoding)
+        self._publish(sequence)
+
+    def _table_row(self, tile: Tile, row: int) -> int:
+        return -1 - (self._tiles.first_row(tile) + row)
+
+    def _publish(self, sequence: Sequence) -> None:
+        prefixes = sequence.prefixes
+        while self._share_prefixes and (number := len(prefixes)) < sequence.scheduled // PAGE:
+            content = sequence.content(prefixes[-1] if prefixes else EMPTY_PREFIX, number)
+            prefixes.append(self.pool.publish(sequence.pages[number], content))
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.pages)
-        sequence.pages, sequence.scheduled, sequence.prefix = [], 0, EMPTY_PREFIX
+        sequence.pages, sequence.prefixes, sequence.guesses, sequence.scheduled = [], [], [], 0

@@ -20,20 +20,32 @@ class Chunk(msgspec.Struct, array_like=True):
 
     request_id: str
     start: int
-    tokens: list[int]
+    tokens: list[int]  # -1 - n stands for row n of the table of encoded tiles
     pages: list[int]  # of the whole sequence, up to the last of these tokens
     logit_rows: int  # how many of the last tokens need logits
-    is_decode: bool  # only names the chunk in traces: it is computed like any other
+    is_decode: bool  # so any tokens after the first are guesses. It is computed like any other chunk.
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
 
 
+class TileWork(msgspec.Struct, array_like=True):
+    """Some parts of the encoding of an image's tile."""
+
+    request_id: str
+    position: int  # of the tile in that request's prompt
+    slot: int
+    start: int
+    stop: int
+    pixels: bytes = b""  # with the first part
+
+
 class Step(msgspec.Struct, array_like=True, tag=True):
-    """One pass through the model. It is complete in itself: shards remember nothing but their KV pages."""
+    """One pass through the model. It is complete in itself: shards remember only KV pages and tiles."""
 
     chunks: list[Chunk]
+    tile_work: TileWork | None = None  # done before the pass
     # For traces. The executor sets both.
     number: int = 0
     submitted_at: int = 0

@@ -1,10 +1,15 @@
 from collections import deque
+from itertools import cycle
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine_worker.scheduling.scheduler import Scheduler, Sequence
+from engine_worker.scheduling.scheduler import Scheduler
+from engine_worker.scheduling.sequence import Sequence
 from engine_worker.scheduling.step import MAX_STEP_SEQUENCES, PAGE
+from engine_worker.scheduling.tiles import EncoderShape, Tile
+
+TILE_ROWS, TILE_PARTS, PLACEHOLDER = 5, 4, 2
 
 
 def next_token(context):
@@ -12,11 +17,27 @@ def next_token(context):
     return hash(tuple(context)) % 3
 
 
+def as_read(sequence):
+    """Its tokens, as the model should see them."""
+    rows = {at: (tile.digest, row) for tile in sequence.tiles for row, at in enumerate(tile.positions)}
+    return [rows.get(position, token) for position, token in enumerate(sequence.tokens)]
+
+
 class FakeShards:
     """Keeps, in each slot of the cache, the whole context that its key was computed from."""
 
     def __init__(self):
-        self.slots = {}
+        self.slots, self.table, self.encoding, self.encoded = {}, {}, None, []
+
+    def encode(self, work, digest):
+        assert work.start == 0 or self.encoding == (digest, work.slot, work.start)
+        self.encoding, self.table[work.slot] = (digest, work.slot, work.stop), None
+        if work.stop == TILE_PARTS:
+            self.table[work.slot] = digest
+            self.encoded.append(digest)
+
+    def embed(self, token):
+        return token if token >= 0 else (self.table[(-1 - token) // TILE_ROWS], (-1 - token) % TILE_ROWS)
 
     def run(self, step):
         def slot(chunk, position):
@@ -25,7 +46,7 @@ class FakeShards:
         for chunk in step.chunks:
             context = self.slots[slot(chunk, chunk.start - 1)] if chunk.start else ()
             for position, token in enumerate(chunk.tokens, chunk.start):
-                context = self.slots[slot(chunk, position)] = (*context, token)
+                context = self.slots[slot(chunk, position)] = (*context, self.embed(token))
         picked = []
         for chunk in step.chunks:
             context = self.slots[slot(chunk, chunk.end - 1)]
@@ -36,24 +57,44 @@ class FakeShards:
 
 
 class Simulation:
-    def __init__(self, pages, max_sequences=8, step_tokens=64, share_prefixes=True, stages=1, beside_decoding=64):
-        self.scheduler = Scheduler(pages, max_sequences, step_tokens, beside_decoding, share_prefixes, stages)
+    def __init__(
+        self, pages, max_sequences=8, step_tokens=64, share_prefixes=True, stages=1, beside_decoding=64, guesses=()
+    ):
+        """`guesses` says, over and over, whether the next guess is right or wrong, or None for the end of a draft."""
+        encoder = EncoderShape(slots=2, parts=TILE_PARTS, tokens=32)
+        self.scheduler = Scheduler(pages, max_sequences, step_tokens, beside_decoding, share_prefixes, stages, encoder)
         self.max_sequences, self.step_tokens, self.stages = max_sequences, step_tokens, stages
         self.shards, self.in_flight, self.goals, self.batches = FakeShards(), deque(), {}, []
+        self.guesses, self.digests = cycle([*guesses, None]), {}
 
-    def add(self, prompt, new_tokens, is_scored=False):
-        context = self.scheduler.pool.size * PAGE
-        prompt = prompt[: context - 1]
-        sequence = Sequence(str(len(self.goals)), 0, list(prompt), len(prompt), len(prompt) - 1 if is_scored else 0)
+    def add(self, prompt, new_tokens, is_scored=False, images=()):
+        """`images` are digests, whose tiles follow the prompt's first token."""
+        context, name = self.scheduler.pool.size * PAGE, str(len(self.goals))
+        prompt = [*prompt[:1], *[PLACEHOLDER] * TILE_ROWS * len(images), *prompt[1:]][: context - 1]
+        tiles = [Tile(digest, range(1 + n * TILE_ROWS, 1 + (n + 1) * TILE_ROWS)) for n, digest in enumerate(images)]
+        tiles = [tile for tile in tiles if tile.positions.stop <= len(prompt)]
+        sequence = Sequence(name, 0, prompt, len(prompt), len(prompt) - 1 if is_scored else 0, tiles)
+        self.digests |= {(name, tile.positions.start): tile.digest for tile in tiles}
         self.goals[sequence] = min(context, len(prompt) + new_tokens)
         self.scheduler.add(sequence)
         return sequence
+
+    def guess(self, batch):
+        for sequence, chunk in batch.chunks.items():
+            context = as_read(sequence)
+            while chunk.is_decode and chunk.end < self.goals[sequence] - 1:
+                if (is_right := next(self.guesses)) is None:
+                    break
+                context.append((next_token(context) + (not is_right)) % 3)
+                if not self.scheduler.add_guess(batch, sequence, context[-1]):
+                    break
 
     def unfinished(self):
         return [sequence for sequence in self.goals if not sequence.finished]
 
     def step(self):
-        while len(self.in_flight) < self.stages and (batch := self.scheduler.schedule()).sequences:
+        while len(self.in_flight) < self.stages and (batch := self.scheduler.schedule()).has_work:
+            self.guess(batch)
             assert sum(len(chunk.tokens) for chunk in batch.step.chunks) <= self.step_tokens
             assert len(batch.sequences) <= self.max_sequences
             self.in_flight.append(batch)
@@ -61,10 +102,14 @@ class Simulation:
         assert self.in_flight or not self.unfinished(), "stalled"
         if self.in_flight:
             batch = self.in_flight.popleft()
+            if work := batch.step.tile_work:
+                self.shards.encode(work, self.digests[work.request_id, work.position])
             picked = self.shards.run(batch.step)
             for row, sequence, position in batch.awaited_rows():
-                assert position == sequence.first_wanted
-                assert picked[row] == next_token(sequence.tokens[: position + 1])
+                if not batch.holds(sequence, position):
+                    assert len(batch.chunks[sequence].tokens) > 1 and batch.chunks[sequence].is_decode
+                    continue
+                assert picked[row] == next_token(as_read(sequence)[: position + 1])
                 if sequence.unscored:
                     sequence.unscored -= 1
                     continue
@@ -95,6 +140,7 @@ prompts = st.builds(
 actions = st.one_of(
     st.tuples(st.just("add"), prompts, st.integers(1, 60), st.booleans()),
     st.tuples(st.just("add"), prompts, st.integers(30, 60)),
+    st.tuples(st.just("add"), prompts, st.integers(1, 30), st.booleans(), st.lists(st.integers(0, 3), max_size=5)),
     st.tuples(st.just("abort"), st.integers(0, 100)),
     st.tuples(st.just("step"), st.integers(1, 25)),
 )
@@ -110,6 +156,7 @@ actions = st.one_of(
         st.booleans(),
         st.integers(1, 3),
         st.integers(1, 70),
+        st.lists(st.sampled_from([True, True, True, False, None]), max_size=20),
     ),
     st.lists(actions, min_size=4, max_size=25),
 )
@@ -184,3 +231,38 @@ def test_decoding_is_spread_over_the_stages():
         simulation.add([token], 3)
     simulation.run_to_the_end()
     assert simulation.chunk_sizes() == [[1] * 4, *[[1] * 2] * 4]
+
+
+def test_right_guesses_save_steps_and_their_pages_are_shared():
+    simulation = Simulation(pages=20, guesses=[True] * 7)
+    first = simulation.add([0] * 4, 33)
+    simulation.run_to_the_end()
+    simulation.add(first.tokens, 1)
+    simulation.run_to_the_end()
+    assert simulation.chunk_sizes() == [[4], [8], [8], [8], [8], [37 - 2 * PAGE]]
+
+
+def test_a_tile_is_encoded_in_small_parts_while_anyone_decodes():
+    simulation = Simulation(pages=20, beside_decoding=8)
+    simulation.add([0], 9)
+    simulation.step()
+    simulation.add([1, 1], 1, images=[7])
+    simulation.run_to_the_end()
+    parts = [(work.start, work.stop) for batch in simulation.batches if (work := batch.step.tile_work)]
+    assert parts == [(0, 1), (1, 2), (2, 3), (3, 4)]
+    assert simulation.chunk_sizes()[1:5] == [[1, 1], [1], [1], [1, TILE_ROWS + 1]]
+
+
+def test_a_repeated_tile_is_encoded_once_until_it_is_the_least_recently_used():
+    simulation = Simulation(pages=20, share_prefixes=False)
+    for images in ([1, 1], [2, 1], [3], [1, 2]):
+        simulation.add([0, 0], 1, images=images)
+        simulation.run_to_the_end()
+    assert simulation.shards.encoded == [1, 2, 3, 2]
+
+
+def test_prompts_share_pages_only_if_their_images_are_the_same():
+    simulation = Simulation(pages=20)
+    sequences = [simulation.add([0] * 20, 1, images=[digest]) for digest in (1, 2, 1)]
+    simulation.run_to_the_end()
+    assert [sequence.reused for sequence in sequences] == [0, 0, PAGE]

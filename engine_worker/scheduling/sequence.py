@@ -1,0 +1,63 @@
+"""One choice of a request, as the scheduler sees it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from engine_worker.scheduling.pages import Content
+from engine_worker.scheduling.step import PAGE
+from engine_worker.scheduling.tiles import Tile
+
+
+@dataclass(eq=False)
+class Sequence:
+    """Its owner appends each sampled token."""
+
+    request_id: str
+    choice: int
+    tokens: list[int]
+    prompt_length: int
+    unscored: int = 0  # tokens at the end of the prompt whose logprobs are still wanted. Its owner counts them off.
+    tiles: list[Tile] = field(default_factory=list)  # in order. Their positions hold a placeholder token.
+    reused: int | None = None  # prompt tokens that the prefix cache held when it was first admitted
+    scheduled: int = 0
+    guesses: list[int] = field(default_factory=list)  # scheduled after those, before they are known to be right
+    pages: list[int] = field(default_factory=list)
+    prefixes: list[int] = field(default_factory=list)  # the pool's number for what ends with each full page
+    finished: bool = False
+
+    @property
+    def first_wanted(self) -> int:
+        """The first position whose logits are needed."""
+        return len(self.tokens) - 1 - self.unscored
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.scheduled + 1 >= len(self.tokens) > self.prompt_length
+
+    @property
+    def has_tiles_ahead(self) -> bool:
+        return bool(self.tiles) and self.scheduled < self.tiles[-1].positions.stop
+
+    def tiles_between(self, start: int, end: int) -> list[Tile]:
+        return [tile for tile in self.tiles if start < tile.positions.stop and tile.positions.start < end]
+
+    def tokens_between(self, start: int, end: int, for_tile: Callable[[Tile, int], int]) -> list[int]:
+        """`for_tile` gives what stands for each row of a tile."""
+        tokens = self.tokens[start:end]
+        for tile in self.tiles_between(start, end):
+            for position in range(max(start, tile.positions.start), min(end, tile.positions.stop)):
+                tokens[position - start] = for_tile(tile, position - tile.positions.start)
+        return tokens
+
+    def content(self, prefix: int, page_number: int) -> Content:
+        start = page_number * PAGE
+        return prefix, tuple(self.tokens_between(start, start + PAGE, lambda tile, row: -1 - tile.digest))
+
+
+def common_length(a: Iterable[object], b: Iterable[object]) -> int:
+    length = 0
+    for x, y in zip(a, b, strict=False):
+        if x != y:
+            break
+        length += 1
+    return length

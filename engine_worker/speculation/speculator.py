@@ -1,0 +1,98 @@
+"""Adds guessed tokens to a step, for as long as they are likely to repay their time.
+
+A guess only ever saves a step: each token is still drawn from the target's own logits, as plain decoding draws it.
+So nothing here can change an answer, and it is free to go by the clock.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from engine_worker.config import MAX_DRAFT_LENGTH
+from engine_worker.generation import Generation
+from engine_worker.scheduling.scheduler import Batch, Scheduler
+from engine_worker.scheduling.sequence import Sequence
+from engine_worker.speculation.costs import StepCosts
+from engine_worker.speculation.draft import Draft, Drafter, Record
+
+MARGIN = 1.1  # by which a guess must beat the step's rate, for what the costs leave out
+SLIMMEST_CHANCE = 0.1
+
+
+@dataclass
+class _Plan:
+    """What a step is expected to give and to take. A prompt's rows count as tokens, since guesses delay them too."""
+
+    costs: StepCosts
+    rows: int
+    tokens: float
+    seconds: float
+
+    def is_worth(self, tokens: float, rows: int, seconds: float = 0) -> bool:
+        seconds += self.costs.of_step(self.rows + rows) - self.costs.of_step(self.rows)
+        return tokens >= SLIMMEST_CHANCE * rows and tokens * self.seconds >= MARGIN * seconds * self.tokens
+
+    def add_row(self, chance: float) -> None:
+        self.seconds += self.costs.of_another_row(self.rows)
+        self.rows, self.tokens = self.rows + 1, self.tokens + chance
+
+
+class Speculator:
+    def __init__(self, drafter: Drafter, costs: StepCosts, fixed_length: int) -> None:
+        """A length of 0 adapts."""
+        self._drafter, self._costs, self._fixed_length = drafter, costs, fixed_length
+        self._records: WeakKeyDictionary[Sequence, Record] = WeakKeyDictionary()
+
+    def extend(self, batch: Batch, scheduler: Scheduler, generations: Mapping[str, Generation]) -> list[Draft]:
+        """Gives the drafts that have a guess."""
+        if (rows := sum(len(chunk.tokens) for chunk in batch.step.chunks)) == 0:
+            return []
+        plan = _Plan(self._costs, rows, rows, self._costs.of_step(rows))
+        if not (self._fixed_length or plan.is_worth(1, 1)):
+            return []
+        drafts = growing = [
+            Draft(generations[chunk.request_id], sequence, self._records.setdefault(sequence, Record()), chunk.end)
+            for sequence, chunk in batch.chunks.items()
+            if chunk.is_decode
+        ]
+        for _ in range(self._fixed_length or MAX_DRAFT_LENGTH):
+            # A guess at the last token would save nothing: the row before it draws that token.
+            growing = self._promising([draft for draft in growing if draft.tokens_left > 1], plan)
+            if not growing:
+                break
+            growing = self._grow(growing, plan, batch, scheduler)
+        for draft in drafts:
+            if not draft.guesses:
+                draft.record.hope()
+        return [draft for draft in drafts if draft.guesses]
+
+    def forget(self) -> None:
+        self._drafter.forget()
+
+    def _promising(self, drafts: list[Draft], plan: _Plan) -> list[Draft]:
+        """Those for which another guess is worth the drafter's time, which is then counted as spent."""
+        if self._fixed_length or not drafts or not self._drafter.seconds(drafts):
+            return drafts
+        drafts = [draft for draft in drafts if plan.is_worth(draft.reach * draft.record.outlook, 1)]
+        if not drafts:
+            return []
+        seconds = self._drafter.seconds(drafts)
+        if not plan.is_worth(sum(draft.reach * draft.record.outlook for draft in drafts), len(drafts), seconds):
+            return []
+        plan.seconds += seconds
+        return drafts
+
+    def _grow(self, drafts: list[Draft], plan: _Plan, batch: Batch, scheduler: Scheduler) -> list[Draft]:
+        """Gives those that have gained a token."""
+        grown = []
+        for draft, guess in zip(drafts, self._drafter.guess(drafts), strict=True):
+            if guess is None or not draft.allows(guess.token):
+                continue
+            draft.guesses.append(guess)
+            chance = draft.reach * draft.record.chance(guess)
+            is_wanted = self._fixed_length or plan.is_worth(chance, 1)
+            if is_wanted and scheduler.add_guess(batch, draft.sequence, guess.token):
+                draft.extend(guess)
+                plan.add_row(chance)
+                grown.append(draft)
+        return grown

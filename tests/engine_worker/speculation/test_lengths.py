@@ -1,0 +1,85 @@
+"""How many tokens are guessed, with made-up costs and drafters."""
+
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from engine_worker.data import Request
+from engine_worker.generation import Generation
+from engine_worker.generation_config import GenerationConfig
+from engine_worker.prompt import Prompt
+from engine_worker.scheduling.scheduler import Scheduler
+from engine_worker.speculation.costs import StepCosts
+from engine_worker.speculation.draft import Guess
+from engine_worker.speculation.ngram import LONGEST_MATCH, longest_match
+from engine_worker.speculation.speculator import Speculator
+
+COSTS = StepCosts([16, 17, 19, 23, 31, 50])
+TRUTH = 1
+
+
+@dataclass
+class FakeDrafter:
+    token: int
+    cost: float
+    calls: int = 0
+
+    def guess(self, drafts):
+        self.calls += 1
+        return [Guess(self.token, 0)] * len(drafts)
+
+    def seconds(self, drafts):
+        return self.cost
+
+
+class Streams:
+    def __init__(self, drafter, count):
+        self.scheduler, self.speculator = Scheduler(20_000, 256, 512, 64, False, 1), Speculator(drafter, COSTS, 0)
+        requests = [Request(str(n), [], GenerationConfig()) for n in range(count)]
+        self.generations = {each.id: Generation(each, Prompt([0]), (), 10_000, None, None) for each in requests}
+        for generation in self.generations.values():
+            self.scheduler.add(*generation.sequences)
+
+    def guesses_in(self, steps):
+        """For each step."""
+        counts = []
+        for _ in range(steps):
+            batch = self.scheduler.schedule()
+            drafts = self.speculator.extend(batch, self.scheduler, self.generations)
+            for _, sequence, position in batch.awaited_rows():
+                sequence.tokens += [TRUTH] * batch.holds(sequence, position)
+            for draft in drafts:
+                draft.settle()
+            counts.append(sum(len(draft.tokens) for draft in drafts))
+        return counts
+
+
+@pytest.mark.parametrize("cost", [0, 1.5])
+def test_drafts_shrink_to_none_when_they_fail_and_grow_again_when_they_succeed(cost):
+    streams = Streams(drafter := FakeDrafter(TRUTH + 1, cost), 1)
+    assert sum(streams.guesses_in(100)[50:]) <= 3
+    assert cost * drafter.calls < 0.03 * 100 * COSTS.of_step(1)
+    drafter.token = TRUTH
+    assert streams.guesses_in(100)[-1] >= 8
+
+
+def test_under_load_nothing_is_guessed():
+    streams = Streams(drafter := FakeDrafter(TRUTH, 1.5), 128)
+    assert sum(streams.guesses_in(10)) == drafter.calls == 0
+
+
+def test_costs_lie_on_lines_between_the_timed_sizes_and_beyond():
+    assert [COSTS.of_step(rows) for rows in (1, 3, 12, 32, 64)] == [16, 18, 27, 50, 88]
+
+
+@given(st.text("abc", min_size=1, max_size=80))
+def test_the_latest_of_the_longest_matches_is_found(text):
+    matches = [
+        (length, stop)
+        for stop in range(1, len(text))
+        for length in range(1, min(stop, LONGEST_MATCH) + 1)
+        if text[:stop].endswith(text[-length:])
+    ]
+    assert longest_match(text)[::-1] == max(matches, default=(0, len(text)))
