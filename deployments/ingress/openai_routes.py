@@ -46,7 +46,7 @@ def openai_app(catalog: Catalog, settings: ApiSettings, monitor: Monitor | None 
         expose_headers=[ID_HEADER, "X-Request-Id"],
     )
     app.include_router(monitoring_routes(monitor or Monitor(catalog)))
-    bodies = Bodies()
+    bodies = Bodies(max(offer.service.max_image_bytes for offer in catalog))
 
     async def read(request: Request, is_queued: bool = True) -> tuple[Offer, bytes]:
         if is_queued:
@@ -86,7 +86,7 @@ def openai_app(catalog: Catalog, settings: ApiSettings, monitor: Monitor | None 
     @app.post("/tokenize", openapi_extra=takes(TokenizeText, TokenizeChat))
     async def tokenize(request: Request) -> Response:
         offer, body = await read(request)
-        with offer.admission.slot():
+        with offer.admission.slot(body):
             return json_response(await offer.service.tokenize(body))
 
     @app.post("/detokenize", openapi_extra=takes(DetokenizeRequest))
@@ -118,7 +118,7 @@ async def _generating(
     service, admission = offer.service, offer.admission
     entry, headers = service.ledger.open(request_id, client_id), {ID_HEADER: request_id}
     try:
-        with admission.slot(), admission.running(job := await service.accept(kind, body, entry)):
+        with admission.slot(body), admission.running(job := await service.accept(kind, body, entry)):
             if job.reply.is_streamed:
                 async with aclosing(service.stream(job)) as steps:
                     yield _with(headers, EventStream(job.reply, steps, has_named_events=kind is ResponsesRequest))

@@ -65,8 +65,8 @@ class Entry:
     def end(self, state: State, cause: str | None = None) -> None:
         """Only the first call counts."""
         if self.duration_s is None:
-            self.state, self.cause, self.duration_s = state, cause, time.monotonic() - self._received
             self._tokens, self._last_token = self.counts(), {}  # which lets go of the prompts
+            self.state, self.cause, self.duration_s = state, cause, time.monotonic() - self._received
             self.ledger.close(self)
 
     def fail(self, error: Exception) -> None:

@@ -19,11 +19,6 @@ class Relay:
         self._dispatch = Dispatch(engine, engine_wait_s, recorder=recorder)
         self._recorder, self._ledger = recorder, ledger
 
-    @property
-    def losses(self) -> int:
-        """Times that an engine has died under a request."""
-        return self._dispatch.losses
-
     def deliver(self, outputs: list[RequestStreamOutput]) -> None:
         for output in outputs:
             if take := self._dispatch.takers.get(output.request_id):

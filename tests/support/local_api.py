@@ -50,7 +50,9 @@ class LocalApi:
 
 @contextmanager
 def serving(model, api_settings=None, **settings):
-    runtime = Runtime(EngineConfig(model=str(model), **settings), "cpu", enable_tracing=False)
+    runtime = Runtime(
+        EngineConfig(model=str(model), **settings), "cpu", enable_tracing=False, image_settings=api_settings
+    )
     try:
         with listening(runtime, api_settings or ApiSettings(), [runtime.service]) as api:
             yield api

@@ -5,6 +5,7 @@ import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -15,7 +16,6 @@ from deployments.ingress.admission import Admission
 from deployments.ingress.catalog import Catalog, Offer
 from deployments.monitoring import ledger, monitor
 from deployments.monitoring.totals import BOUNDS, Histogram
-from deployments.openai.service import Service
 from engine_worker.config import EngineConfig
 from engine_worker.engine import Engine
 from tests.support import local_api, tiny
@@ -169,7 +169,7 @@ def test_grafana_reads_only_metrics_and_labels_that_exist(api):
 def test_sums_do_not_fall_when_an_ingress_is_late_or_gone(runtime):
     class Peer(monitor.Monitor):
         def __init__(self, finished):
-            service = Service(None, "tiny", runtime.link, None, False, 0)
+            service = SimpleNamespace(name="tiny", engine=runtime.link, ledger=ledger.Ledger("tiny"))
             service.ledger.totals.counts["finished"] = finished
             service.ledger.open("waits", None)
             super().__init__(Catalog([Offer(service, Admission(ApiSettings(), lambda: 1))]))
