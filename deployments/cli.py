@@ -16,11 +16,13 @@ import typer
 from pydantic import ValidationError
 from rich.table import Column, Table
 
+from deployments.api_settings import KEY_VARIABLE
 from deployments.bench import WORKLOADS, BenchError, measure
 from deployments.flags import takes_settings
 from deployments.logs import show_logs
 from deployments.server import StartupError, serve_until_signalled
 from deployments.settings import ServeSettings
+from deployments.traces.client import TraceError, fetch, gaps, in_words
 from engine_worker.config import EngineConfig
 from engine_worker.errors import LoadError, describe
 
@@ -136,13 +138,40 @@ def bench(
     rich.print(table)
 
 
+@app.command()
+def trace(
+    url: Annotated[str, typer.Argument(help="The server.")] = "http://127.0.0.1:8000",
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The file to write. [default: trace.json]")
+    ] = None,
+    request_id: Annotated[str | None, typer.Option(metavar="ID", help="Save only this request.")] = None,
+    seconds: Annotated[float | None, typer.Option(help="Save only the last so many seconds.")] = None,
+    explain: Annotated[str | None, typer.Option(metavar="ID", help="Print where this request's time went.")] = None,
+    api_key: Annotated[str | None, typer.Option(envvar=KEY_VARIABLE, help="The server's key.")] = None,
+) -> None:
+    """Save a server's trace, or explain one request. An ID is a reply's id, or the X-Request-Id sent with it."""
+    with _plain_errors():
+        if explain is not None:
+            if request_id is not None or seconds is not None:
+                raise ValueError("--explain names its request, so leave out --request-id and --seconds")
+            print(in_words(json.loads(asyncio.run(fetch(url, "explain", api_key, request_id=explain)))))
+        if explain is None or output:
+            content = asyncio.run(fetch(url, "trace", api_key, request_id=explain or request_id, seconds=seconds))
+            (path := output or Path("trace.json")).write_bytes(content)
+            print(
+                f"Saved {path} ({len(content) / 1e6:.1f} MB). Open it at https://ui.perfetto.dev.",
+                *gaps(content),
+                sep="\n",
+            )
+
+
 @contextmanager
 def _plain_errors() -> Iterator[None]:
     try:
         yield
     except ValidationError as error:
         _fail(describe(error))
-    except (StartupError, LoadError, ValueError, OSError) as error:
+    except (StartupError, LoadError, TraceError, ValueError, OSError) as error:
         _fail(str(error))
 
 

@@ -29,6 +29,10 @@ class EventTraceRecorder(tvm_ffi.Object):
         """Chrome trace events: requests in first-seen order, each in time order."""
         return str(self._dump_json())
 
+    def spans_json(self, name: str, id_prefix: str, since: int) -> str:
+        """A list of request id, start and finish for each such span. Times are microseconds of the wall clock."""
+        return str(self._spans_json(name, id_prefix, since))
+
 
 def note(recorder: EventTraceRecorder | None, request_id: str, event: str, **details: Any) -> None:
     """Records an event for the timeline alone, unless tracing is off."""

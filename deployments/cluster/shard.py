@@ -7,6 +7,7 @@ processes that only start shards should not spend seconds loading TVM.
 import asyncio
 import os
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -21,8 +22,9 @@ from deployments.settings import ServeSettings
 from engine_worker.checkpoints.cache import key_digest
 from engine_worker.config import EngineConfig
 from engine_worker.data import Request
+from engine_worker.excerpt import Excerpt, Query, take_excerpt
 from engine_worker.models.layout import Place
-from engine_worker.runtime.watchdog import Progress, Pulses
+from engine_worker.runtime.watchdog import LoopProgress, Progress, Pulses
 from engine_worker.scheduling.limits import CacheRoom
 from engine_worker.sockets import Address, Host
 from engine_worker.trace import EventTraceRecorder
@@ -114,6 +116,7 @@ class Shard:
         )
         self._loop = await asyncio.to_thread(EngineLoop, created.engine, self._deltas.send)
         self._run_in_background(self._loop.run)
+        self._progress = LoopProgress(self._runner.progress, lambda: self._loop.call(lambda engine: None))
         return created.engine_config
 
     async def watch(self) -> None:
@@ -161,6 +164,12 @@ class Shard:
 
     async def dump_event_trace(self) -> str:
         return self._recorder.dump_json() if self._recorder else "[]"
+
+    async def excerpt(self, query: Query) -> Excerpt | None:
+        return self._recorder and await asyncio.to_thread(take_excerpt, self._recorder, query, self._node_id)
+
+    async def clock(self) -> int:
+        return time.monotonic_ns()
 
     def _run_in_background(self, loop: Callable[[], None]) -> None:
         def run() -> None:

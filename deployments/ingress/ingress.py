@@ -16,12 +16,16 @@ from deployments.ingress.openai_routes import openai_app
 from deployments.ingress.responses import json_response
 from deployments.ingress.trace_merge import merge_traces
 from deployments.logs import show_logs
+from deployments.monitoring.cluster_monitor import ClusterMonitor
+from deployments.monitoring.monitor import Books
 from deployments.openai.served_model import ServedModel
 from deployments.openai.service import Service
 from deployments.routing.serve_link import ServeLink
 from deployments.settings import ServeSettings
+from deployments.traces.routes import TRACING_IS_OFF, trace_routes
 from engine_worker.checkpoints.source import find_checkpoint
 from engine_worker.errors import RequestError
+from engine_worker.excerpt import Excerpt, Query, take_excerpt
 from engine_worker.trace import EventTraceRecorder
 
 STATUS_TIMEOUT_S = 3
@@ -36,13 +40,15 @@ class Ingress:
         receiver = DeltaReceiver(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address())
         self._links = [ServeLink(*each, receiver.address) for each in zip(settings.each_model(), groups, strict=True)]
         self._catalog = Catalog([self._offer(link) for link in self._links])
+        self._monitor = ClusterMonitor(self._catalog, self._links)
         self._listening = asyncio.create_task(self._pass_on_outputs(receiver))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        app = openai_app(self._catalog, self._settings)
+        app = openai_app(self._catalog, self._settings, self._monitor)
         app.get("/health")(self.health)
         app.get("/debug/workers")(self.workers)
         app.post("/debug/dump_event_trace")(self.dump_event_trace)
+        app.include_router(trace_routes(self._settings.enable_tracing))
         if self._settings.enable_debug:
             app.post("/debug/reset_engine")(self.reset_engine)
             app.post("/debug/cuda_profiler_{action}")(self.cuda_profiler)
@@ -55,6 +61,10 @@ class Ingress:
     async def answer_by_name(self, method: str, *arguments: Any) -> tuple[str, Any]:
         """The other end of `ask_ingresses`."""
         return ingress_name(), await getattr(self, method)(*arguments)
+
+    async def exchange_books(self, books: Books) -> Books:
+        """For the other ingresses' monitors."""
+        return self._monitor.exchange(books)
 
     async def health(self) -> Response:
         if not all(offer.admission.is_open for offer in self._catalog):
@@ -70,13 +80,15 @@ class Ingress:
         return json_response([shard for shard in shards.values() if shard])
 
     async def dump_event_trace(self) -> Response:
-        if self._recorder is None:
-            raise RequestError("Tracing is off. Start the server with enable_tracing on.")
+        recorder = self._tracing()
         shards = await ask_shards("dump_event_trace", TRACE_TIMEOUT_S)
-        own = await asyncio.to_thread(self._recorder.dump_json)
+        own = await asyncio.to_thread(recorder.dump_json)
         return Response(
             await asyncio.to_thread(merge_traces, {"ingress": own, **shards}), media_type="application/json"
         )
+
+    async def excerpt(self, query: Query) -> Excerpt:
+        return await asyncio.to_thread(take_excerpt, self._tracing(), query, ray.get_runtime_context().get_node_id())
 
     async def reset_engine(self) -> Response:
         return await self._call_every_group("reset")
@@ -90,9 +102,14 @@ class Ingress:
             raise RequestError("The shards are not on GPUs.")
         return await self._call_every_group("debug_call_func_on_all_workers", f"shardserve.cuda_profiler_{action}")
 
+    def _tracing(self) -> EventTraceRecorder:
+        if self._recorder is None:
+            raise RequestError(TRACING_IS_OFF)
+        return self._recorder
+
     def _offer(self, link: ServeLink) -> Offer:
         own = link.settings
-        model, name = ServedModel(find_checkpoint(own), own.chat_template), own.served_model_name or own.model
+        model, name = ServedModel(find_checkpoint(own), own.chat_template, own), own.served_model_name or own.model
         service = Service(model, name, link, self._recorder, own.enable_debug, own.engine_wait_s)
         return Offer(service, Admission(own, lambda: own.sequences * link.engines))
 

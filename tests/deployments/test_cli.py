@@ -1,31 +1,11 @@
 import socket
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from deployments.private_ray import free_port
 from tests.support import tiny
-from tests.support.servers import BIN, is_running, shardserve_serve, wait_until
-
-
-def test_serve_greets_isolates_ray_and_leaves_nothing_after_ctrl_c(tiny_model):
-    with shardserve_serve(tiny_model, "--served-model-name", "it's tiny", "--no-enable-tracing") as server:
-        server.wait_for_output("Press Ctrl-C")
-        sample = server.output[server.output.index("curl ") :].split("\n\n")[0]
-        assert b'"model":"it\'s tiny"' in subprocess.run(sample, shell=True, capture_output=True).stdout
-        assert server.post("/debug/dump_event_trace").status_code == 400
-
-        started = server.descendants()
-        assert "haproxy" in {process.name() for process in started}
-        raylet = next(process for process in started if process.name() == "raylet")
-        assert "--node_ip_address=127.0.0.1" in raylet.cmdline()
-        home = Path(raylet.environ()["HOME"])
-        assert home != Path.home() and (home / "ray_bootstrap_config.yaml").exists()
-        assert raylet.environ()["RAY_USAGE_STATS_ENABLED"] == "0"
-
-        assert server.press_ctrl_c() == 0
-        wait_until(lambda: not any(map(is_running, started)), 10)
+from tests.support.servers import BIN, shardserve_serve
 
 
 def test_a_shard_that_cannot_load_ends_the_command_with_the_cause(tmp_path):

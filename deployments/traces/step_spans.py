@@ -1,0 +1,31 @@
+"""What a step was to each of its requests."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from deployments.traces.recording import Span
+from engine_worker.journal import FORWARD, StepRecord
+
+
+def request_spans(step: StepRecord) -> Iterator[Span]:
+    """A request's choices share one span."""
+    for phase, end in step.timed_phases():
+        if phase.name == FORWARD:
+            passes: dict[tuple[str, str], dict[str, Any]] = {}
+            for share in step.shares:
+                details = passes.setdefault((share.request_id, share.kind), {"step": step.number, "tokens": 0})
+                details["tokens"] += share.tokens
+                if share.kind == "prefill":
+                    details.setdefault("from_token", share.start)
+            yield from (Span(id_, kind, phase.at, end, details) for (id_, kind), details in passes.items())
+        else:
+            ids = [share.request_id for share in step.shares] if phase.request_ids is None else phase.request_ids
+            yield from (Span(id_, phase.name, phase.at, end, {}) for id_ in ids)
+
+
+def tokens_by_kind(step: StepRecord) -> Counter[str]:
+    tokens = Counter[str]()
+    for share in step.shares:
+        tokens[share.kind] += share.tokens
+    return tokens

@@ -1,0 +1,50 @@
+"""Turns overlapping stretches of time into a row of them."""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import NamedTuple
+
+
+class Stretch(NamedTuple):
+    name: str
+    start: int
+    end: int
+    precedence: int = 0  # where several overlap, the highest has the time, and of equals the earliest
+    spans: int = 1  # that it stands for
+
+
+def flattened(stretches: Iterable[Stretch]) -> list[Stretch]:
+    ahead = sorted(stretches, key=lambda each: each.start, reverse=True)
+    begun: list[tuple[int, int, Stretch]] = []
+    row: list[Stretch] = []
+    last = None
+    for start, end in pairwise(sorted({time for each in ahead for time in (each.start, each.end)})):
+        while ahead and ahead[-1].start <= start:
+            heapq.heappush(begun, (-ahead[-1].precedence, ahead[-1].start, ahead.pop()))
+        while begun and begun[0][2].end <= start:
+            heapq.heappop(begun)
+        if begun:
+            top = begun[0][2]
+            row.append(Stretch(top.name, row.pop().start if top is last else start, end))
+            last = top
+    return row
+
+
+def coarsened(row: list[Stretch], resolution: int) -> list[Stretch]:
+    """Joins neighbours that are too short to see, under the name that has most of their time."""
+    runs: list[list[Stretch]] = []
+    for each in row:
+        if runs and each.end - runs[-1][0].start <= resolution:
+            runs[-1].append(each)
+        else:
+            runs.append([each])
+    return [Stretch(time_by_name(run).most_common(1)[0][0], run[0].start, run[-1].end, spans=len(run)) for run in runs]
+
+
+def time_by_name(row: list[Stretch]) -> Counter[str]:
+    times = Counter[str]()
+    for each in row:
+        times[each.name] += each.end - each.start
+    return times
