@@ -1,11 +1,13 @@
 """Fetches and decodes requests' images, few enough at a time that their memory is bounded."""
 
 import asyncio
+import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import TypeVar
 
+from engine_worker.errors import RequestError
 from engine_worker.images.files import ImageFiles
 from engine_worker.images.picture import Picture, open_pictures
 from engine_worker.images.settings import ImageSettings
@@ -27,6 +29,15 @@ class ImageLoader:
 
     async def run(self, work: Callable[[Sequence[Picture]], Result], urls: Sequence[str]) -> Result:
         """Calls `work` off the loop, where it may decode the pictures one by one."""
+        try:
+            return await self._run(work, urls)
+        except RequestError as error:
+            # Its frames hold files and half-decoded pixels, in cycles that the collector would find much later.
+            traceback.clear_frames(error.__traceback__)
+            error.__context__ = None
+            raise
+
+    async def _run(self, work: Callable[[Sequence[Picture]], Result], urls: Sequence[str]) -> Result:
         files = ImageFiles(urls, self._settings)
 
         def open_and_work() -> Result:

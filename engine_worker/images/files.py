@@ -4,6 +4,7 @@ import asyncio
 import binascii
 import socket
 from collections.abc import Sequence
+from functools import partial
 from urllib.parse import unquote_to_bytes
 
 import aiohttp
@@ -42,9 +43,10 @@ class ImageFiles:
 
     async def fetch(self) -> None:
         timeout_s = self._settings.image_fetch_timeout_s
+        open_socket = partial(_open_socket, self._settings.allowed_image_networks)
         # A session of its own shares no connection with another user's, and reads no proxy variables or .netrc.
         session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=CONNECTIONS, socket_factory=self._open_socket),
+            connector=aiohttp.TCPConnector(limit=CONNECTIONS, socket_factory=open_socket),
             cookie_jar=aiohttp.DummyCookieJar(),
             headers=HEADERS,
             timeout=aiohttp.ClientTimeout(),
@@ -79,13 +81,6 @@ class ImageFiles:
             raise refusal(number, _explain(error)) from None
         self._fetched[url] = bytes(file)
 
-    def _open_socket(self, address_info: aiohttp.AddrInfoType) -> socket.socket:
-        """Every connection begins here, with the very address that a name or a redirect has led to."""
-        family, kind, protocol, _, address = address_info
-        if not may_connect(str(address[0]), self._settings.allowed_image_networks):
-            raise _NotPublic  # and the name's other addresses are tried
-        return socket.socket(family, kind, protocol)
-
     def _decode(self, number: int, url: str) -> bytes:
         """The file's own bytes say what it is, so the media type is not read."""
         header, _, text = url.partition(",")
@@ -114,6 +109,14 @@ class ImageFiles:
 
 class _NotPublic(OSError):
     pass
+
+
+def _open_socket(allowed_networks: list[str], address_info: aiohttp.AddrInfoType) -> socket.socket:
+    """Every connection begins here, with the very address that a name or a redirect has led to."""
+    family, kind, protocol, _, address = address_info
+    if not may_connect(str(address[0]), allowed_networks):
+        raise _NotPublic  # and the name's other addresses are tried
+    return socket.socket(family, kind, protocol)
 
 
 def _explain(error: Exception) -> str:
