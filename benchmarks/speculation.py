@@ -26,7 +26,7 @@ CODE = '''def summarize(orders):
         amount = order["price"] * order["quantity"]
         totals[order["customer"]] = totals.get(order["customer"], 0) + amount
     return sorted(totals.items(), key=lambda pair: pair[1], reverse=True)'''
-NOTICE = """The libary will close at five on Friday, because the heating is being replaced. Books that are due that day \
+NOTICE = """The libary will close at five on Friday, because the heating is being replaced. Books due that day \
 may be returned on Monday without a fine. The reading room on the second floor stays open to members, who should use \
 the side door in Mill Lane. We are sorry for the trouble, and hope to see you in a warmer libary next week."""
 EDITS = [
