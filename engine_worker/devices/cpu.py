@@ -81,6 +81,9 @@ class CpuDevice(Device):
     def work_done(self, thread_clock: int) -> int:
         return time.clock_gettime_ns(thread_clock)
 
+    def wait(self) -> None:
+        """Its kernels return when they are done."""
+
     def sample(
         self, vm: tvm.relax.VirtualMachine, logits: list[Tensor], vocab_size: int, draws: list[Draw], table: Tensor
     ) -> list[Sample | None]:
