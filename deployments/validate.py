@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
+
 from deployments.openai.served_model import ServedModel
 from deployments.settings import ServeSettings
-from engine_worker.data import Request, RequestStreamOutput, TextData
+from engine_worker.data import Data, ImageData, Request, RequestStreamOutput, TextData
 from engine_worker.engine import Engine
 from engine_worker.errors import REMEDIES, LoadError, Stage, loading, stage_seconds
 from engine_worker.generation_config import GenerationConfig
@@ -57,8 +59,11 @@ def _answer(settings: ServeSettings, executor: Executor) -> None:
     told: list[RequestStreamOutput] = []
     config_json = settings.engine_config().model_dump_json()
     engine = Engine.create(config_json, settings.device, told.extend, executor=executor).engine
+    inputs: list[Data] = [TextData(PROMPT)]
+    if vision := executor.runner.checkpoint.model.vision:
+        inputs.append(ImageData(np.zeros((1, vision.input_size, vision.input_size, 3), np.uint8), vision.embed_size))
     with loading("inference"):
-        engine.add_request(Request("validate", [TextData(PROMPT)], GenerationConfig(max_tokens=ANSWER_TOKENS)))
+        engine.add_request(Request("validate", inputs, GenerationConfig(max_tokens=ANSWER_TOKENS)))
         while not engine.empty():
             engine.step()
         if errors := [output.error for each in told for output in each.outputs if output.error]:

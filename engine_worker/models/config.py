@@ -132,6 +132,8 @@ class ModelConfig(BaseModel):
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
         if self.attention_bias and not self.has_qkv_bias:
             raise ValueError(f"attention_bias is not supported for {self.model_type}")
+        if self.vision and self.vision.image_token_id >= self.vocab_size:
+            raise ValueError(f"the image token {self.vision.image_token_id} is outside the vocabulary")
         if rotated % 32 or not rotated:
             raise ValueError(f"partial_rotary_factor rotates {rotated} dimensions, which must be a multiple of 32")
         if rope.rope_type == "longrope" and not len(rope.short_factor) == len(rope.long_factor) == rotated // 2:

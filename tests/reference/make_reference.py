@@ -50,13 +50,17 @@ def harbour_log(tokenizer, length):
 @torch.no_grad()
 def continue_greedily(model, prompt, count, **images):
     """Ignores the end-of-text token, and recomputes everything at each step."""
-    tokens, top_logprobs = [], []
+    tokens, logits = [], []
     for _ in range(count):
-        logits = model(torch.tensor([prompt + tokens]), logits_to_keep=1, **images).logits
-        best = logits[0, -1].log_softmax(-1).topk(5)
-        tokens.append(int(best.indices[0]))
-        top_logprobs.append([[int(token), round(float(value), 5)] for value, token in zip(*best, strict=True)])
-    return {"prompt": prompt, "tokens": tokens, "top_logprobs": top_logprobs}
+        logits.append(model(torch.tensor([prompt + tokens]), logits_to_keep=1, **images).logits[:, -1])
+        tokens.append(int(logits[-1].argmax()))
+    return greedy_case(prompt, logits)
+
+
+def greedy_case(prompt, logits):
+    best = [zip(*each[0].log_softmax(-1).topk(5), strict=True) for each in logits]
+    top_logprobs = [[[int(token), round(float(value), 5)] for value, token in each] for each in best]
+    return {"prompt": prompt, "tokens": [top[0][0] for top in top_logprobs], "top_logprobs": top_logprobs}
 
 
 def load(name, **options):
@@ -101,15 +105,14 @@ def picture_cases():
         text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
         images = [Image.fromarray(getattr(drawings, picture)()) for picture in pictures]
         inputs = processor(text=text, images=[images], do_image_splitting=detail != "low", return_tensors="pt")
-        with torch.no_grad():
-            encoded = model.get_image_features(inputs.pixel_values, inputs.pixel_attention_mask).pooler_output
-        case = continue_greedily(model, inputs.input_ids[0].tolist(), 32, image_hidden_states=encoded)
+        options = {"do_sample": False, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
+        case = greedy_case(inputs.input_ids[0].tolist(), model.generate(**inputs, max_new_tokens=32, **options).logits)
         source = {"name": name, "pictures": pictures, "detail": detail, "question": question}
         yield source | case | {"text": processor.decode(case["tokens"], skip_special_tokens=True)}
 
 
 def tiny_vision_cases():
-    """The prompts are not stored."""
+    """Each prompt is stored as its length."""
     for name in tiny_vision.CONFIGS:
         with tempfile.TemporaryDirectory() as folder:
             model, processor = load_with_encoder(tiny_vision.write_checkpoint(Path(folder), name))
@@ -120,7 +123,8 @@ def tiny_vision_cases():
             rows = sum(map(len, model.get_image_features(pixels).pooler_output))
             stand_ins = [tiny_vision.IMAGE_TOKEN] * (rows // len(tiles))
             prompt = [token for piece in pieces for token in (piece if isinstance(piece, list) else stand_ins)]
-            yield {"variant": name} | continue_greedily(model, prompt, 8, pixel_values=pixels) | {"prompt": len(prompt)}
+            case = continue_greedily(model, prompt, 8, pixel_values=pixels) | {"prompt": len(prompt)}
+            yield {"variant": name, "embed_size": len(stand_ins)} | case
 
 
 def write(name, header, cases):

@@ -9,7 +9,7 @@ from itertools import count
 import pytest
 
 from engine_worker.config import EngineConfig
-from engine_worker.data import Request, TokenData
+from engine_worker.data import Data, Request, TokenData
 from engine_worker.devices.cpu import CpuDevice
 from engine_worker.engine import Engine
 from engine_worker.generation_config import GenerationConfig
@@ -33,8 +33,10 @@ class Choice:
 
 
 def request(prompt, **options):
+    """`prompt` is a list of tokens, or of `Data`."""
     config = GenerationConfig(**{"temperature": 0, "max_tokens": 8, "ignore_eos": True, "logprobs": True} | options)
-    return Request(f"r{next(_request_numbers)}", [TokenData(prompt)], config)
+    inputs = prompt if any(isinstance(each, Data) for each in prompt[:1]) else [TokenData(prompt)]
+    return Request(f"r{next(_request_numbers)}", inputs, config)
 
 
 def generate(engine, *requests):

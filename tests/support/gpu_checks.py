@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.support import engines, tiny
+from tests.support import engines, reference, tiny, tiny_vision
 
 PROMPT = tiny.random_tokens(150)  # past the first tile of keys
 # The mean difference from the CPU's logprobs. A GPU rounds activations to a 16-bit format's own type, and another
@@ -29,6 +29,12 @@ def _assert_agrees_with_the_cpu(choice, model, quantization):
     assert np.mean(errors) < TOLERANCES[quantization]
     if quantization == "q0f32":
         assert choice.tokens == engines.generate(cpu, _probe())[0][0].tokens
+
+
+def check_encoder(folder, open_device, name):
+    model = tiny_vision.write_checkpoint(folder, name)
+    with engines.group(model, open_device=open_device, quantization="q0f32", mode="local") as make_engine:
+        engines.assert_matches_reference(make_engine(), reference.tiny_vision_case(name))
 
 
 def check_engine(poisoned_model, open_device, quantization, ranks):

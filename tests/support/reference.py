@@ -1,11 +1,12 @@
-"""The values in tests/reference. Run this module to download the model they were made with."""
+"""The values in tests/reference. Run this module to download the models that they were made with."""
 
 import json
 from pathlib import Path
 
 from engine_worker.checkpoints.source import find_checkpoint
 from engine_worker.config import EngineConfig
-from tests.support import tiny
+from engine_worker.data import ImageData, TokenData
+from tests.support import tiny, tiny_vision
 
 
 def _read(name):
@@ -17,6 +18,18 @@ MODEL, REVISION = _HEADER["model"], _HEADER["revision"]
 TINY_CASES = {
     case["variant"]: case | {"prompt": tiny.random_tokens(case["prompt"])} for case in _read("tiny.jsonl")[1:]
 }
+_VISION_HEADER, *_PICTURE_CASES = _read("smolvlm.jsonl")
+VISION_MODEL, VISION_REVISION = _VISION_HEADER["model"], _VISION_HEADER["revision"]
+PICTURE_CASES = {case["name"]: case for case in _PICTURE_CASES}
+
+
+def tiny_vision_case(name):
+    (case,) = (case for case in _read("tiny-vision.jsonl")[1:] if case["variant"] == name)
+    pieces = tiny_vision.prompt_with_tiles(name)
+    inputs = [TokenData(each) if isinstance(each, list) else ImageData(each, case["embed_size"]) for each in pieces]
+    return case | {"prompt": inputs}
+
 
 if __name__ == "__main__":
-    find_checkpoint(EngineConfig(model=MODEL, revision=REVISION)).reader()
+    for model, revision in ((MODEL, REVISION), (VISION_MODEL, VISION_REVISION)):
+        find_checkpoint(EngineConfig(model=model, revision=revision)).reader()

@@ -23,7 +23,7 @@ from engine_worker.kernels.quantize import as_floats
 from engine_worker.models.decoder import Decoder
 from engine_worker.models.layout import Place, split_model
 from engine_worker.runtime.runner import ShardRunner
-from tests.support import engines, mlc, tiny
+from tests.support import engines, mlc, tiny, tiny_vision
 
 FORMAT_1 = Path(__file__).parents[2] / "reference" / "compiled-format-1"
 FASTEST, *_, SLOWEST = CpuDevice(1).targets * 2
@@ -86,6 +86,18 @@ def test_stored_weights_convert_to_what_the_original_would(
     assert quantization == (source if is_ours else "q4") and len(checkpoints[1].reader().files) > 1
     for part in split_model(config, 2, 3):
         model = Decoder(config, part, FASTEST.kernels(quantization))
+        assert len({converted_weights(model, each.reader(), tmp_path).checksum for each in checkpoints}) == 1
+
+
+@pytest.mark.parametrize(("name", "quantization"), [("idefics3", "q4"), ("llava", "q0f16"), ("llava-siglip", "q8")])
+def test_a_vision_encoder_is_stored_too(name, quantization, tmp_path, without_libraries):
+    original = tiny_vision.write_checkpoint(tmp_path / "original", name)
+    compile_folder(original, tmp_path / "once", quantization=quantization)
+    compile_folder(tmp_path / "once", tmp_path / "twice")
+    checkpoints = [find_checkpoint(EngineConfig(model=str(each))) for each in (original, tmp_path / "twice")]
+    assert checkpoints[0].model == checkpoints[1].model
+    for part in split_model(checkpoints[0].model, 1, 2):
+        model = Decoder(checkpoints[0].model, part, FASTEST.kernels(quantization))
         assert len({converted_weights(model, each.reader(), tmp_path).checksum for each in checkpoints}) == 1
 
 

@@ -17,7 +17,8 @@ from engine_worker.models.architectures.gemma3 import Gemma3Text
 from engine_worker.models.config import ModelConfig
 from engine_worker.models.decoder import Decoder
 from engine_worker.models.layout import split_model
-from tests.support import engines, gpu_checks, reference
+from engine_worker.models.vision_config import VisionConfig
+from tests.support import engines, gpu_checks, reference, tiny_vision
 
 GPUS = len(list(Path("/dev").glob("nvidia[0-9]*")))
 # Every layer calls the same kernels, so two are as good as 32.
@@ -42,9 +43,29 @@ GEMMA_3_27B = Gemma3Text(
     sliding_window_pattern=2,
 )
 
+LLAVA_WITH_SIGLIP_400M = VisionConfig(
+    family="llava",
+    vision_config={
+        "model_type": "siglip_vision_model",
+        "hidden_size": 1152,
+        "intermediate_size": 4304,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 16,
+        "image_size": 384,
+        "patch_size": 14,
+        "hidden_act": "gelu_pytorch_tanh",
+        "layer_norm_eps": 1e-6,
+    },
+    image_token_id=0,
+    rescale_factor=1,
+    **tiny_vision.COLOURS,
+)
+
 
 def cuda_source(quantization, folder):
     model = GEMMA_3_27B if quantization == "q0bf16" else LLAMA_3_8B
+    if quantization == "q0f16":
+        model = model.model_copy(update={"vision": LLAVA_WITH_SIGLIP_400M})
     kernels = Kernels(GPU, cuda_gpu(80), quantization)
     module = Decoder(model, split_model(model, 1, 2)[0], kernels).export()
     executable = compile_module(module, kernels.target)
@@ -85,6 +106,10 @@ class TestOnAGpu:
     @pytest.mark.parametrize("quantization", WEIGHT_TYPES)
     def test_agrees_with_the_cpu_and_with_itself(self, poisoned_model, quantization):
         gpu_checks.check_engine(poisoned_model, cuda, quantization, ranks=1)
+
+    @pytest.mark.parametrize("name", tiny_vision.CONFIGS)
+    def test_a_vision_encoder_agrees_with_transformers(self, name, tmp_path):
+        gpu_checks.check_encoder(tmp_path, cuda, name)
 
     def test_gives_the_reference_text(self):
         settings = {"revision": reference.REVISION, "quantization": "q0f32", "mode": "local"}

@@ -36,6 +36,10 @@ def test_agrees_with_the_cpu_and_with_itself(quantization, ranks, tmp_path):
     )
 
 
+def test_a_vision_encoder_agrees_with_transformers(tmp_path):
+    gpu_checks.check_encoder(tmp_path, pocl.PoclDevice, "llava")
+
+
 def self_check(mma, quantization):
     gpu = replace(pocl.PLAIN, mma=mma, matmul_warps=1)
     return check_tensor_cores(gpu, quantization, pocl.build(self_check_recipe(gpu, quantization).export()), tvm.cpu())
