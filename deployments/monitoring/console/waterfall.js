@@ -1,13 +1,15 @@
 // Where one request's time went, on the ingress and on each shard.
 
 const KINDS = [
-  [/lost|resum|preempt|recover/, "lost"],
-  [/queue|rout/, "queue"],
+  [/lost|preempted|waiting for an engine/, "lost"],
+  [/beside/, "shared"],
+  [/queue|reaching|between steps/, "queue"],
   [/wait|collective/, "wait"],
-  [/prefill|image|encod/, "prefill"],
+  [/prefill|image/, "prefill"],
   [/sampl|draft/, "sampling"],
   [/decode|verify/, "decode"],
   [/token/, "text"],
+  [/generate/, "open"],
 ];
 const kindOf = (name) => KINDS.find(([pattern]) => pattern.test(name))?.[1] ?? "other";
 
@@ -44,10 +46,9 @@ function waterfall(story) {
   ];
   return [
     element("div", { class: "heading" },
-      element("div", {},
-        element("h2", {}, `${story.is_finished ? "Took" : "Running for"} ${time(story.duration_ms)}`),
-        dim(element("code", {}, story.id), story.client_id && [" · ", element("code", {}, story.client_id)])),
+      element("h2", {}, `${story.is_finished ? "This request took" : "This request has run for"} ${time(story.duration_ms)}`),
       element("button", { onclick: () => downloadTrace({ request_id: story.id }) }, "Download its trace")),
+    dim(element("code", {}, story.id), story.client_id && [" · ", element("code", {}, story.client_id)]),
     bar(story.parts.map(({ name, ms }) => [kindOf(name), share(ms), `${name} ${time(ms)}`])),
     element("div", { class: "legend" },
       story.parts.map(({ name, ms }) => element("span", {}, swatch(kindOf(name)), `${name} `, element("b", {}, time(ms))))),
