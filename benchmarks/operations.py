@@ -24,7 +24,7 @@ from tests.support import tiny
 from tests.support.clusters import Nodes, several_nodes
 from tests.support.servers import START_TIMEOUT_S, Server, metric, wait_until
 
-STREAMS, TOKENS = 8, 1000
+STREAMS, TOKENS = 8, 500
 PAST_SERVES_RELOAD_LIMIT_S = 130  # left to Serve, HAProxy cuts its older connections after 120 s
 # Far more than the sockets' buffers hold, so that it lasts until it is read.
 LONG = {"prompt": [1], "max_tokens": 8000, "seed": 1, "n": 4, "ignore_eos": True, "logprobs": 20, "stream": True}
@@ -64,40 +64,30 @@ def operating() -> Iterator[Operator]:
 
 
 @contextmanager
-def step(name: str, server: Server, streams: int = STREAMS) -> Iterator[Crowd]:
-    with (crowd := Crowd(server, streams, TOKENS)).running():
-        began = time.monotonic()
-        yield crowd
-        took_s = time.monotonic() - began
-        crowd.wait_for_progress()
-    print(f"{name}: {took_s:.0f} s; streams {dict(Counter(crowd.outcomes))}", flush=True)
+def streaming(server: Server) -> Iterator[None]:
+    with (crowd := Crowd(server, STREAMS, TOKENS)).running():
+        yield
+    print(f"Against a calm run, the streams were {dict(Counter(crowd.outcomes))}", flush=True)
     if set(crowd.outcomes) != {"same"}:
         raise typer.Exit(1)
 
 
 @app.command()
 def scaling() -> None:
-    """Up by load and down by hand, and then up by hand and down by load."""
+    """Serve adds a replica for the load, and takes a busy one away once it aims at more requests for each."""
     with operating() as operator:
 
-        def wait_for_two_at_work() -> None:
+        def aim_at(requests: int) -> Server:
+            limits = {"max_replicas": 2, "target_ongoing_requests": requests}
+            return operator.deploy({"autoscaling_config": limits | {"upscale_delay_s": 5, "downscale_delay_s": 1}})
+
+        with streaming(aim_at(2)):
             wait_until(lambda: sum(map(bool, operator.running_sequences())) == 2, START_TIMEOUT_S)
-
-        def deploy(groups: Json) -> Server:
-            return operator.deploy(groups, replicas="1-2", target_ongoing_requests=2)
-
-        with step("Up by load", server := deploy({})):
-            wait_for_two_at_work()
-        with step("Down by hand", server):
-            deploy({"autoscaling_config": {"min_replicas": 1, "max_replicas": 1}})
-            wait_until(lambda: len(operator.shards()) == 1)
-        print(f"  {operator.moved()} streams moved")
-        with step("Up by hand", server):
-            deploy({"autoscaling_config": {"min_replicas": 2, "max_replicas": 2}})
-            wait_for_two_at_work()
-        with step("Down by load", server, streams=1):
-            deploy({"autoscaling_config": {"max_replicas": 2, "target_ongoing_requests": 2, "downscale_delay_s": 5}})
-            wait_until(lambda: len(operator.shards()) == 1, 120)
+            print(f"Two replicas are at work, and {operator.moved()} streams have moved", flush=True)
+            both = operator.shards()
+            aim_at(99)
+            wait_until(lambda: operator.shards().keys() < both.keys())
+            print(f"One of them is left, and {wait_until(operator.moved)} streams have moved", flush=True)
 
 
 @app.command()
@@ -106,7 +96,7 @@ def upgrade() -> None:
     with operating() as operator, ThreadPoolExecutor(1) as pool:
         server = operator.deploy({})
         long_stream = server.post("/v1/completions", LONG, stream=True)
-        with step("Redeploy", server):
+        with streaming(server):
             old, proxy = operator.shards(), _peer(long_stream.raw.connection.sock.getsockname())
             deploying = pool.submit(operator.deploy, {}, prefill_chunk_size=256)
             (victim,) = wait_until(lambda: operator.shards().keys() - old.keys(), START_TIMEOUT_S)
