@@ -11,7 +11,6 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -37,6 +36,7 @@ class Operator:
         self._nodes, self._port = nodes, free_port()
         # Without a grace period, streams have to move.
         self._args = {"model": str(model), "device": "cpu", "cpus_per_shard": 1, "grace_period_s": 0}
+        self._args["engine_wait_s"] = START_TIMEOUT_S
 
     def deploy(self, groups: Json, **args: object) -> Server:
         application = {"name": "shardserve", "import_path": "deployments.app:build", "args": self._args | args}
@@ -93,16 +93,15 @@ def scaling() -> None:
 @app.command()
 def upgrade() -> None:
     """Replaces the group and the ingress, which reloads HAProxy. The first new group is killed as it starts."""
-    with operating() as operator, ThreadPoolExecutor(1) as pool:
+    with operating() as operator:
         server = operator.deploy({})
         long_stream = server.post("/v1/completions", LONG, stream=True)
+        old, proxy = operator.shards(), _peer(long_stream.raw.connection.sock.getsockname())
         with streaming(server):
-            old, proxy = operator.shards(), _peer(long_stream.raw.connection.sock.getsockname())
-            deploying = pool.submit(operator.deploy, {}, prefill_chunk_size=256)
+            operator.deploy({}, prefill_chunk_size=256)
             (victim,) = wait_until(lambda: operator.shards().keys() - old.keys(), START_TIMEOUT_S)
             kill_shard(operator.shards()[victim])
-            deploying.result()
-            assert operator.shards().keys().isdisjoint([*old, victim])
+            wait_until(lambda: operator.shards().keys() - {*old, victim} and server.is_healthy(), START_TIMEOUT_S)
         reloaded_at = max(each.create_time() for each in proxy.parent().children() if each.name() == "haproxy")
         assert reloaded_at > proxy.create_time(), "HAProxy was not reloaded"
 

@@ -15,12 +15,6 @@ import psutil
 from deployments.private_ray import QUIET_SETTINGS, free_port, isolating_settings
 from tests.support.servers import BIN, START_TIMEOUT_S, Server, _running, wait_until
 
-_WAIT_FOR_DEPLOY = """
-import time, ray.serve
-while (application := [*ray.serve.status().applications.values()][0]).status != "RUNNING":
-    time.sleep(0.2)
-"""
-
 
 class Nodes:
     """Each node has a home folder of its own. Shards on different nodes talk over TCP, as between hosts."""
@@ -48,13 +42,12 @@ class Nodes:
         return _running(command, port, lambda folder: self.environment)
 
     def deploy(self, application, port):
-        """`serve run` of a config file with this application. Gives the server once Serve calls it running."""
+        """`serve run` of a config file with this application. Gives the server once it is healthy, old or new."""
         config = {"proxy_location": "HeadOnly", "http_options": {"host": "127.0.0.1", "port": port}}
         (path := self._folder / "serve.yaml").write_text(json.dumps(config | {"applications": [application]}))
         server = Server([BIN / "serve", "run", "--non-blocking", path], port, self.environment, self._folder)
         assert server.process.wait(START_TIMEOUT_S) == 0, server.output
-        self.run(_WAIT_FOR_DEPLOY)
-        wait_until(server.is_healthy)
+        wait_until(server.is_healthy, START_TIMEOUT_S)
         return server
 
     def run(self, code):

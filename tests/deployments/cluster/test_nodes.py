@@ -9,9 +9,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from benchmarks import chaos
 from tests.support import engines, tiny
 from tests.support.clusters import several_nodes
-from tests.support.servers import is_running, wait_until
+from tests.support.servers import START_TIMEOUT_S, is_running, wait_until
 
 PROMPT = tiny.random_tokens(150)
 SAMPLED = {"temperature": 1.0, "seed": 7, "max_tokens": 20}
@@ -65,9 +66,9 @@ def is_replaced(server, old):
     return server.get("/health").ok and not set(old) & set(shards(server)) and not any(map(is_running, old))
 
 
-def test_ranks_on_two_nodes_give_one_hosts_bits_and_outlive_a_hang(nodes, tiny_model):
+def test_ranks_on_two_nodes_give_one_hosts_bits_and_their_streams_outlive_a_hang_and_a_node(nodes, tiny_model):
     expected = on_one_host(tiny_model, 1, 2)
-    with nodes.serve(tiny_model, "--tensor-parallel-shards", 2) as server:
+    with nodes.serve(tiny_model, "--tensor-parallel-shards", 2, "--engine-wait-s", START_TIMEOUT_S) as server:
         server.wait_for_output("Press Ctrl-C")
         assert {worker["node"] for worker in server.get("/debug/workers").json()} == set(nodes.workers)
         first, second = old = shards(server)
@@ -77,9 +78,17 @@ def test_ranks_on_two_nodes_give_one_hosts_bits_and_outlive_a_hang(nodes, tiny_m
         assert all("/memfd:shardserve (deleted)" in Path(f"/proc/{shard.pid}/maps").read_text() for shard in old)
         assert logprobs(server) == expected
 
-        second.send_signal(signal.SIGSTOP)
-        server.wait_for_output("stage 0 rank 1 has been silent")
-        wait_until(lambda: is_replaced(server, old))
+        def replace_node(worker):
+            nodes.workers[nodes.workers.index(worker["node"])] = nodes.add(num_cpus=1)
+            nodes.kill(worker["node"])
+
+        with (crowd := chaos.Crowd(server, streams=4, tokens=100)).running():
+            assert chaos.strike(server, crowd, replicas=1, rank=1, kill=lambda _: second.send_signal(signal.SIGSTOP))
+            server.wait_for_output("stage 0 rank 1 has been silent")
+            wait_until(lambda: is_replaced(server, old))
+            assert chaos.strike(server, crowd, replicas=1, rank=0, kill=replace_node)
+        assert set(crowd.outcomes) == {"same"}
+        server.wait_for_output("stage 0 rank 0 has died")
         assert logprobs(server) == expected
 
         old = shards(server)
