@@ -8,7 +8,7 @@ applications:
   - name: shardserve
     route_prefix: /
     import_path: deployments.app:build
-    # The settings of docs/serving.md. The dashboard shows them, so they must hold no secret.
+    # The settings of docs/serving.md. The dashboard shows them, so keys come from the environment.
     args:
       model: HuggingFaceTB/SmolLM2-1.7B-Instruct
       device: cuda

@@ -25,7 +25,7 @@ OVERLOAD = 10
 TOKENS = 96
 SAMPLES = 5
 WATCHED = {"ingress": ":Ingress", "group": ":EngineGroup", "shard": "ray::Shard", "proxy": "haproxy"}
-PROBES = {"/health": "GET", "/metrics": "GET", "/debug/dump_event_trace": "POST"}
+PROBES = {"/health": "GET", "/metrics": "GET", "/debug/trace": "GET", "/debug/dump_event_trace": "POST"}
 ALLOWED_GROWTH = 0.02  # in the second half, by when the traces and the KV cache have filled
 
 

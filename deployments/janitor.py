@@ -27,6 +27,17 @@ def nothing_left_behind(folder: str) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def if_killed(command: list[str]) -> Iterator[None]:
+    """Has the command run if this process dies inside."""
+    waiter = ["sh", "-c", 'read -r all_is_well || exec "$@"', "sh", *command]
+    with subprocess.Popen(waiter, stdin=subprocess.PIPE, start_new_session=True) as waiting:
+        try:
+            yield
+        finally:
+            waiting.communicate(b"\n")
+
+
 def _sweep(owner: str, folder: str) -> None:
     sys.stdin.read()  # until the other end is closed
     for _ in range(2):  # one may have started another meanwhile

@@ -8,12 +8,14 @@ import re
 import shlex
 import signal
 import socket
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from urllib.request import ProxyHandler, build_opener
 
 from deployments.api_settings import KEY_VARIABLE
+from deployments.janitor import if_killed
 from deployments.private_ray import private_cluster, running_cluster
 from deployments.settings import ServeSettings
 
@@ -35,7 +37,7 @@ def serve_until_signalled(settings: ServeSettings, host: str, port: int) -> None
     if address is None:
         _check_port_is_free(host, port)
         settings = _with_gpus_from_the_named_one(settings)
-    with _joined_cluster(address) if address else private_cluster() as dashboard:
+    with _joined_cluster(address, settings.grace_period_s) if address else private_cluster() as dashboard:
         _interrupt_on_signals()  # only now, because connecting to Ray sets a handler of its own
         with _deployed(settings, host, port):
             _wait_for_proxy(url)
@@ -72,8 +74,6 @@ def _deployed(settings: ServeSettings, host: str, port: int) -> Iterator[None]:
 
     from deployments.app import application
 
-    if APP_NAME in serve.status().applications:
-        raise StartupError(f"this cluster already has an application named {APP_NAME}")
     try:
         serve.start(http_options={"host": host, "port": port})
     except RayError as error:
@@ -113,18 +113,38 @@ async def _take_down(grace_s: float, has_started: bool) -> None:
 
 
 @contextmanager
-def _joined_cluster(address: str) -> Iterator[str | None]:
+def _joined_cluster(address: str, grace_s: float) -> Iterator[str | None]:
     import ray
     from ray import serve
 
     logger.info("Joining the Ray cluster at %s", address)
     with ray.init(address=address) as context:
-        serve_was_running = bool(serve.status().proxies)
-        try:
-            yield context.dashboard_url
-        finally:
-            if not serve_was_running and not serve.status().applications:
-                serve.shutdown()
+        if APP_NAME in (status := serve.status()).applications:
+            raise StartupError(f"this cluster already has an application named {APP_NAME}")
+        owns_serve = not status.proxies
+        with if_killed([sys.executable, "-P", "-m", __name__, json.dumps([address, grace_s, owns_serve])]):
+            try:
+                yield context.dashboard_url
+            finally:
+                _leave_serve(owns_serve)
+
+
+def _leave_serve(owns_serve: bool) -> None:
+    from ray import serve
+
+    if owns_serve and not serve.status().applications:
+        serve.shutdown()
+
+
+def _clear_up_after_sigkill(address: str, grace_s: float, owns_serve: bool) -> None:
+    """Serve's applications outlive the process that deployed them."""
+    import ray
+    from ray import serve
+
+    with ray.init(address=address, log_to_driver=False):
+        if APP_NAME in serve.status().applications:
+            asyncio.run(_take_down(grace_s, has_started=True))
+        _leave_serve(owns_serve)
 
 
 def _check_port_is_free(host: str, port: int) -> None:
@@ -167,3 +187,7 @@ def _greeting(settings: ServeSettings, url: str, dashboard: str | None) -> str:
     if dashboard:
         lines.append(f"Ray dashboard: http://{dashboard} (`ray get-auth-token` prints its token)")
     return "\n".join([*lines, "Press Ctrl-C to stop."])
+
+
+if __name__ == "__main__":
+    _clear_up_after_sigkill(*json.loads(sys.argv[1]))

@@ -91,9 +91,10 @@ def test_ranks_on_two_nodes_give_one_hosts_bits_and_their_streams_outlive_a_hang
         server.wait_for_output("stage 0 rank 0 has died")
         assert logprobs(server) == expected
 
-        old = shards(server)
-        assert server.press_ctrl_c() == 0
-    wait_until(lambda: not any(map(is_running, old)))
+        started = [*shards(server), *server.descendants()]
+        server.process.kill()
+        wait_until(lambda: not any(map(is_running, started)))
+        assert nodes.run("print(ray.util.list_named_actors(all_namespaces=True))") == "[]\n"
 
 
 def test_stages_on_two_nodes_give_one_hosts_bits_and_outlive_a_node(nodes, tiny_model):
