@@ -28,6 +28,13 @@ QUIET_SETTINGS = {
 }
 
 
+def prepare_driver() -> None:
+    """For a process that is about to start or join a cluster."""
+    # Or a thread of Serve's that calls an actor while Ray shuts down starts another Ray, and deadlocks.
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
+    os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # or like lines of two shards or two ingresses are folded into one
+
+
 def running_cluster() -> str | None:
     """The address of the cluster that `ray.init()` would join."""
     record = Path(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp", "ray", "ray_current_cluster")

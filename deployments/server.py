@@ -16,7 +16,7 @@ from urllib.request import ProxyHandler, build_opener
 
 from deployments.api_settings import KEY_VARIABLE
 from deployments.janitor import if_killed
-from deployments.private_ray import private_cluster, running_cluster
+from deployments.private_ray import prepare_driver, private_cluster, running_cluster
 from deployments.settings import ServeSettings
 
 logger = logging.getLogger(__name__)
@@ -34,6 +34,7 @@ def serve_until_signalled(settings: ServeSettings, host: str, port: int) -> None
     """Leaves by KeyboardInterrupt, whichever signal came, or by an error."""
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     settings, address = settings.with_keys(), running_cluster()
+    prepare_driver()
     if address is None:
         _check_port_is_free(host, port)
         settings = _with_gpus_from_the_named_one(settings)

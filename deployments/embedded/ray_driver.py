@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from multiprocessing.connection import Connection
 
 from deployments.logs import show_logs
-from deployments.private_ray import private_cluster, running_cluster
+from deployments.private_ray import prepare_driver, private_cluster, running_cluster
 
 
 def _joined_cluster(address: str) -> AbstractContextManager[object]:
@@ -19,6 +19,7 @@ def _joined_cluster(address: str) -> AbstractContextManager[object]:
 def main(descriptor: int) -> None:
     show_logs()
     os.set_inheritable(descriptor, False)
+    prepare_driver()
     address = running_cluster()
     with _joined_cluster(address) if address else private_cluster():
         from deployments.embedded.group_host import GroupHost  # only now, because it imports Ray

@@ -27,7 +27,7 @@ def test_it_isolates_ray_starts_again_after_sigkill_and_leaves_nothing(tiny_mode
         assert "--node_ip_address=127.0.0.1" in raylet.cmdline()
         home = Path(raylet.environ()["HOME"])
         assert home != Path.home() and (home / "ray_bootstrap_config.yaml").exists()
-        assert raylet.environ()["RAY_USAGE_STATS_ENABLED"] == "0"
+        assert raylet.environ()["RAY_USAGE_STATS_ENABLED"] == raylet.environ()["RAY_ENABLE_AUTO_CONNECT"] == "0"
         body = {"prompt": [1], "max_tokens": 2000, "ignore_eos": True, "stream": True}
         with server.post("/v1/completions", body, stream=True):
             assert_nothing_outlasts(server, server.process.kill)
