@@ -46,5 +46,5 @@ def _flattened(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, float
     for key, value in values.items():
         if isinstance(value, dict):
             yield from _flattened(value, f"{prefix}{key}_")
-        else:
+        elif not isinstance(value, list):  # MLC-LLM leaves arrays out too
             yield prefix + key, value

@@ -19,7 +19,7 @@ from deployments.monitoring.totals import BOUNDS, Histogram
 from engine_worker.config import EngineConfig
 from engine_worker.engine import Engine
 from tests.support import local_api, tiny
-from tests.support.monitoring import assert_ten_requests_are_counted, grafana_queries, scrape
+from tests.support.monitoring import Scrape, assert_ten_requests_are_counted, grafana_queries, scrape
 from tests.support.servers import events, wait_until
 
 LONG = {"prompt": [1], "max_tokens": 200, "temperature": 0, "ignore_eos": True, "stream": True}
@@ -67,6 +67,17 @@ def test_ten_requests_on_one_shard(tiny_model):
         now, engine = scrape(api), api.metrics()
     assert now.total("completion_tokens_total") == engine["completion_tokens_sum"]
     assert now.total("prefix_hit_ratio") == now.total("cached_tokens_total") / engine["prompt_tokens_sum"]
+
+
+def test_speculation_is_counted_as_the_engine_counts_it(tiny_model):
+    with local_api.serving(tiny_model, speculative_mode="ngram") as api:
+        api.complete(prompt=[7] * 20, max_tokens=30, logit_bias={7: 100})
+        text, engine = api.get("/metrics").text, api.metrics()
+    now = Scrape(text)
+    assert now.total("draft_tokens_total") == engine["draft_tokens_sum"] > 0
+    assert now.total("accepted_tokens_total") == engine["accepted_tokens_sum"] > 0
+    assert now.total("time_between_tokens_seconds_count") == 29
+    assert 'spec_decode_accept_prob_accept_prob{step="0"} 1.0' in text
 
 
 def test_a_bound_belongs_to_its_bucket_and_tokens_that_come_together_share_their_time():
