@@ -1,5 +1,6 @@
 """An engine group as `EngineRouter` and the ingress see it."""
 
+from collections.abc import AsyncIterator
 from dataclasses import asdict
 from typing import Any
 
@@ -21,8 +22,13 @@ class RoutedGroup(EngineGroup):
     async def profile(self, *, model: str, route: Route) -> EngineProfile:
         return (await self.describe()).profile
 
-    async def answer(self, request: Request, reply_to: ReturnAddress, *, model: str, route: Route) -> None:
-        """Runs one suspect at a time, whichever ingress it comes from."""
+    async def answer(
+        self, request: Request, reply_to: ReturnAddress, *, model: str, route: Route
+    ) -> AsyncIterator[None]:
+        """Runs one suspect at a time, whichever ingress it comes from.
+
+        It is a stream because over gRPC, a router hears that a plain call was taken only when that ends.
+        """
         if route.is_suspect:
             if self._suspect is not None:
                 raise EngineBusyError
@@ -32,3 +38,4 @@ class RoutedGroup(EngineGroup):
         finally:
             if self._suspect == request.id:
                 self._suspect = None
+        yield

@@ -22,7 +22,7 @@ METRICS_TIMEOUT_S = 30  # a leader answers between two steps
 class ServeLink:
     def __init__(self, settings: ServeSettings, groups: DeploymentHandle, reply_to: ReturnAddress) -> None:
         self.settings, self.groups, self._reply_to = settings, groups, reply_to
-        self._ask_profile, self._answer = groups.profile, groups.answer
+        self._ask_profile, self._answer = groups.profile, groups.options(stream=True).answer
         # Both are as the latest request found them.
         self._profile: EngineProfile | None = None
         self.engines = settings.replica_range[0]
@@ -60,7 +60,6 @@ class ServeLink:
     async def _call(self, method: DeploymentHandle, route: Route, *arguments: Any) -> Any:
         # Serve's router tells calls apart by an id, which all those made in one HTTP request's context would share.
         call = Context().run(method.remote, *arguments, model=model_version(self.settings), route=route)
-        assert isinstance(call, DeploymentResponse)
 
         def give_up_unless_taken() -> None:
             if not route.is_taken:
@@ -69,7 +68,7 @@ class ServeLink:
         async with asyncio.timeout(None) as limit:
             timer = asyncio.get_running_loop().call_later(route.wait_s, give_up_unless_taken)
             try:
-                return await call
+                return await call if isinstance(call, DeploymentResponse) else [_ async for _ in call]
             except asyncio.CancelledError:
                 call.cancel()
                 raise

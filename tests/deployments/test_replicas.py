@@ -15,6 +15,7 @@ from tests.support import tiny
 from tests.support.servers import events, is_running, metric, shardserve_serve, wait_until
 
 KEY = "open sesame"
+WAIT_S = 4
 ENDLESS = {"model": "second", "prompt": [1], "max_tokens": 30_000, "ignore_eos": True, "stream": True}
 
 
@@ -22,7 +23,7 @@ ENDLESS = {"model": "second", "prompt": [1], "max_tokens": 30_000, "ignore_eos":
 def server(tiny_model, tmp_path_factory):
     folder = tiny.write_checkpoint(tmp_path_factory.mktemp("second"), max_position_embeddings=32768)
     second = {"model": str(folder), "served_model_name": "second", "replicas": "1-2"}
-    second |= {"max_num_sequence": 2, "max_queued_requests": 4}
+    second |= {"max_num_sequence": 2, "max_queued_requests": 4, "engine_wait_s": WAIT_S}
     options = ["--replicas", 2, "--ingress-replicas", 2, "--cpus-per-shard", 0.25, "--grace-period-s", 2]
     with shardserve_serve(tiny_model, *options, "--api-key", KEY, "--other-models", json.dumps(second)) as server:
         server.headers = {"Authorization": f"Bearer {KEY}"}
@@ -83,6 +84,14 @@ def test_the_excess_gets_429_while_health_answers(server):
     for response in responses:
         response.close()
     wait_until(lambda: not any(metric(server.get("/metrics"), "kv_pages_in_use")))
+
+
+def test_a_request_that_an_engine_has_taken_may_outlast_the_wait_for_one(server):
+    body = ENDLESS | {"stream": False}
+    with pytest.raises(requests.ReadTimeout):  # two choices run, and the third waits behind them
+        server.post("/v1/completions", body | {"prompt": [[1], [2], [3]]}, timeout=WAIT_S + 1)
+    wait_until(lambda: not any(metric(server.get("/metrics"), "kv_pages_in_use")))
+    assert "has no engine" not in server.output
 
 
 def test_streams_move_to_the_spare_replica(server):
