@@ -1,5 +1,6 @@
 """HTTP plumbing: writing JSON and errors."""
 
+import logging
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
@@ -14,6 +15,10 @@ from deployments.openai.body import Json
 from deployments.openai.engine_link import EngineLostError
 from deployments.openai.replies import error_object
 from engine_worker.errors import RequestError
+
+logger = logging.getLogger(__name__)
+
+EXPECTED = (RequestError, GenerationError, HTTPException)
 
 
 def json_response(content: Any, status: int = 200) -> Response:
@@ -34,12 +39,14 @@ class HeldResponse(Response):
 
 def answer_errors_as_openai_does(app: FastAPI) -> None:
     async def handle(request: Request, error: Exception) -> Response:
+        if not isinstance(error, EXPECTED):  # Serve logs it too, but may hold a thousand lines back
+            logger.error("A request to %r failed", request.url.path[:100], exc_info=error)
         response = json_response(*explain(error))
         response.headers.update(error.headers or {} if isinstance(error, HTTPException) else {})
         response.headers.update(getattr(request.state, "reply_headers", {}))
         return response
 
-    for kind in (RequestError, GenerationError, HTTPException, Exception):
+    for kind in (*EXPECTED, Exception):
         app.add_exception_handler(kind, handle)
 
 
