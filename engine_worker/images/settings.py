@@ -9,7 +9,10 @@ Network = Annotated[str, AfterValidator(lambda given: str(ipaddress.ip_network(g
 
 
 class ImageSettings(BaseModel):
-    max_image_bytes: PositiveInt = Field(default=2**25, description="Bytes of a request's image files together.")
+    # As base64, this bound still fits among the bodies that an ingress receives at once.
+    max_image_bytes: int = Field(
+        default=2**25, gt=0, le=2**27, description="Bytes of a request's image files together."
+    )
     max_held_image_bytes: PositiveInt = Field(
         default=2**30, description="Memory for the images of running and queued requests. Past it, more get 429."
     )

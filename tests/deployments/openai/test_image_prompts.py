@@ -20,14 +20,19 @@ from engine_worker.images import tiling
 from engine_worker.images.files import ImageFiles
 from engine_worker.images.picture import Picture, open_pictures
 from engine_worker.images.settings import ImageSettings
-from tests.support import image_files, tiny, tiny_vision
+from tests.support import image_files, reference, tiny, tiny_vision
 from tests.support.image_files import data_url, noise, part, saved, says
 
 _, *REFERENCE = map(json.loads, (Path(__file__).parents[2] / "reference" / "tiles.jsonl").read_text().splitlines())
 
 
+def find(model):
+    revision = reference.VISION_REVISION if model == reference.VISION_MODEL else None
+    return find_checkpoint(EngineConfig(model=str(model), revision=revision))
+
+
 def load(model, template=None):
-    return ServedModel(find_checkpoint(EngineConfig(model=str(model))), template)
+    return ServedModel(find(model), template)
 
 
 def prepare(model, *messages, context=8192, **fields):
@@ -51,16 +56,16 @@ def folders(tmp_path_factory):
     return {name: image_files.write_processor(tmp_path_factory.mktemp(name), name) for name in image_files.PROCESSORS}
 
 
-@pytest.mark.parametrize("reference", REFERENCE, ids=lambda reference: reference["name"])
-def test_tokens_and_pixels_equal_those_of_transformers(reference, folders):
-    source, summaries = folders.get(name := reference["name"], name), []
-    model, vision = load(source), find_checkpoint(EngineConfig(model=str(source))).model.vision
+@pytest.mark.parametrize("case", REFERENCE, ids=lambda case: case["name"])
+def test_tokens_and_pixels_equal_those_of_transformers(case, folders):
+    source, summaries = folders.get(name := case["name"], name), []
+    model, vision = load(source), find(source).model.vision
     for _, messages in image_files.chats(name, lambda image, detail: part(image, detail=detail)):
         answer = prepare(model, *messages)
         tokens = [vision.image_token_id if token < 0 else token for token in answer.request.prefix_key]
         summaries.append(image_files.summary(tokens, np.concatenate([tile.pixels for tile in tiles(answer)])))
         assert answer.prompt_tokens == len(tokens)
-    assert summaries == reference["chats"]
+    assert summaries == case["chats"]
 
 
 def test_a_placeholder_in_a_users_text_stays_text(folders):
