@@ -161,9 +161,9 @@ class Scheduler:
     def _admit(self) -> Sequence | None:
         if not self.waiting or len(self.running) >= self._max_sequences:
             return None
-        sequence = self.waiting[0]
-        # The encoder takes one tile at a time, and this sequence may be able to share the pages of the one before.
-        if sequence.tiles and any(other.has_tiles_ahead for other in self.running):
+        # The encoder takes one tile at a time, and the next sequence may be able to share this one's pages.
+        is_encoding = any(other.has_tiles_ahead for other in self.running)
+        if (sequence := next((each for each in self.waiting if not (is_encoding and each.tiles)), None)) is None:
             return None
         shared, prefixes = self._cached_pages(sequence)
         fresh = pages_for(len(sequence.tokens)) - len(shared)
@@ -177,7 +177,8 @@ class Scheduler:
         sequence.scheduled, sequence.prefixes = len(shared) * PAGE, prefixes
         if sequence.reused is None:
             sequence.reused = sequence.scheduled
-        self.running.append(self.waiting.popleft())
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
         return sequence
 
     def _cached_pages(self, sequence: Sequence) -> tuple[list[int], list[int]]:

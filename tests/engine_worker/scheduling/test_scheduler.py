@@ -266,3 +266,11 @@ def test_prompts_share_pages_only_if_their_images_are_the_same():
     sequences = [simulation.add([0] * 20, 1, images=[digest]) for digest in (1, 2, 1)]
     simulation.run_to_the_end()
     assert [sequence.reused for sequence in sequences] == [0, 0, PAGE]
+
+
+def test_text_passes_an_image_that_waits_for_the_encoder():
+    simulation = Simulation(pages=20, step_tokens=8)
+    first, second = (simulation.add([0, 0], 1, images=[digest]) for digest in (1, 2))
+    text = simulation.add([1], 1)
+    simulation.step()
+    assert (first.finished, second.finished, text.finished) == (False, False, True)
