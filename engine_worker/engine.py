@@ -190,7 +190,9 @@ class Engine:
         for chunk in batch.step.chunks:
             self._generations[chunk.request_id].metrics.count_chunk(chunk)
         if (work := batch.step.tile_work) and work.start == 0:
-            work.pixels = self._generations[work.request_id].images[work.position].pixels.tobytes()
+            generation = self._generations[work.request_id]
+            generation.metrics.count_start()
+            work.pixels = generation.images[work.position].pixels.tobytes()
         return batch
 
     def _speculate(self, batch: Batch) -> dict[Choice, Draft]:
@@ -214,12 +216,18 @@ class Engine:
         ]
         advanced: dict[str, dict[int, SingleRequestStreamOutput]] = defaultdict(dict)
         for (_, sequence, position), sample in zip(awaited, self._executor.collect(draws), strict=True):
-            if batch.holds(sequence, position):
+            if not batch.holds(sequence, position):
+                continue
+            if sample is None and sequence in drafts and drafts[sequence].tokens:
+                # A wrong guess may be to blame: attention gives later rows a weight of 0, which does not stop a NaN.
+                drafts[sequence].record.is_barred = True
+                self._scheduler.repeat_last_token(sequence)
+            else:
                 output = advanced[sequence.request_id].setdefault(sequence.choice, SingleRequestStreamOutput())
                 self._generations[sequence.request_id].advance(sequence, sample, output)
         for draft in drafts.values():
             self._count_draft(draft)
-        self._metrics.count_step(batch.step.chunks, time.monotonic() - began)
+        self._metrics.count_step(batch.step, time.monotonic() - began)
         told = [output for id_, news in advanced.items() for output in self._settle(self._generations[id_], news)]
         if told:
             self.request_stream_callback(told)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any
 
-from engine_worker.scheduling.step import Chunk
+from engine_worker.scheduling.step import Chunk, Step
 
 LARGEST_TIMED_BATCH = 64
 
@@ -26,8 +26,11 @@ class RequestMetrics:
     first_token_at: float | None = None
     last_token_at: float = 0
 
-    def count_chunk(self, chunk: Chunk) -> None:
+    def count_start(self) -> None:
         self.scheduled_at = self.scheduled_at or time.monotonic()
+
+    def count_chunk(self, chunk: Chunk) -> None:
+        self.count_start()
         if chunk.is_decode:
             self.decode_tokens += 1
         else:
@@ -107,7 +110,7 @@ class _Acceptance:
         figures = {
             "accept_prob": enumerate(shares),
             "accept_rate": enumerate((later / max(1, earlier) for earlier, later in pairwise(accepted)), start=1),
-            "accept_len": enumerate(accumulate(shares)),
+            "accept_len": enumerate(accumulate(kept / drafted[0] for kept in accepted)),
         }
         named = {name: {f"{name}{{step={place}}}": x for place, x in values} for name, values in figures.items()}
         return {"spec_decode": {"draft_count": drafted, "accept_count": accepted, **named}}
@@ -123,16 +126,17 @@ class EngineMetrics:
         self._times = {kind: _TimesBySize() for kind in ("decode", "draft", "verify")}
         self._acceptance = _Acceptance()
 
-    def count_step(self, chunks: list[Chunk], seconds: float) -> None:
-        """A step that does both kinds of work shares its time out by rows."""
+    def count_step(self, step: Step, seconds: float) -> None:
+        """A step that does both kinds of work shares its time out by rows. One that encodes is all prefill."""
+        chunks = step.chunks
         rows, streams = sum(len(chunk.tokens) for chunk in chunks), sum(chunk.is_decode for chunk in chunks)
         prefilled = sum(len(chunk.tokens) for chunk in chunks if not chunk.is_decode)
-        decoding_share = 1 - prefilled / rows if rows else 0
+        decoding_share = 0 if step.tile_work else 1 - prefilled / rows
         self._sums["prefill_tokens"] += prefilled
         self._sums["engine_prefill_time"] += seconds * (1 - decoding_share)
         self._sums["decode_tokens"] += streams
         self._sums["engine_decode_time"] += seconds * decoding_share
-        if streams and not prefilled:
+        if decoding_share == 1:
             self._times["decode" if rows == streams else "verify"].add(rows, seconds)
 
     def count_drafting(self, sequences: int, seconds: float) -> None:

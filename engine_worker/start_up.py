@@ -45,5 +45,5 @@ def start_up(
                 raise ValueError("the model's logits are not finite; its weights may be damaged")
         if config.speculative_mode == "disable":
             return limits, None
-        costs = StepCosts.measure(executor.run, limits.max_single_sequence_length)
+        costs = StepCosts.measure(executor.run, limits.max_single_sequence_length, "model")
     return limits, Speculator(draft or NgramDrafter(), costs, config.spec_draft_length)

@@ -135,6 +135,11 @@ class Scheduler:
         batch.budget.spend(1, 1, is_decoding=True)
         return True
 
+    def repeat_last_token(self, sequence: Sequence) -> None:
+        """For when its row is not to be trusted."""
+        self._keep_right_guesses(sequence)
+        sequence.scheduled, sequence.guesses = min(sequence.scheduled, len(sequence.tokens) - 1), []
+
     def _keep_right_guesses(self, sequence: Sequence) -> None:
         """Once tokens have come for their positions. The keys of the wrong ones are simply written over."""
         if sequence.guesses and sequence.scheduled < len(sequence.tokens):

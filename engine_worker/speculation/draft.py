@@ -27,6 +27,7 @@ class Record:
 
     correction: float = 0  # to a drafter's log odds
     outlook: float = FIRST_OUTLOOK  # the chance of a guess that is not yet made
+    is_barred: bool = False  # from guessing
 
     def chance(self, guess: Guess) -> float:
         return 0.5 + 0.5 * math.tanh((guess.log_odds + self.correction) / 2)
@@ -77,14 +78,14 @@ class Draft:
         self.reach *= self.record.chance(guess)
 
     def settle(self) -> int:
-        """Learns from the tokens that the sequence has gained. Gives how many of them were drafted."""
+        """Learns from the tokens that the sequence has gained. Gives how many more they are than without guesses."""
         right = 0
         for guess, token in zip(self.guesses, self.sequence.tokens[self.start :], strict=False):
             self.record.learn(guess, guess.token == token)
             if guess.token != token:
                 break
             right += 1
-        return min(right, len(self.tokens))
+        return max(0, min(right, len(self.tokens), len(self.sequence.tokens) - self.start - 1))
 
     def _steering(self) -> Steering | None:
         return self._steerings[-1] if self._steerings else self.generation.steering(self.sequence)
@@ -94,8 +95,11 @@ class Drafter(Protocol):
     def guess(self, drafts: list[Draft]) -> list[Guess | None]:
         """The next token of each."""
 
-    def seconds(self, drafts: list[Draft]) -> float:
-        """What `guess` would cost."""
+    def seconds(self, count: int) -> float:
+        """What `guess` would cost for this many."""
+
+    def extra_seconds(self, draft: Draft) -> float:
+        """What this one would add to that."""
 
     def forget(self) -> None:
         """The scheduler has been replaced."""

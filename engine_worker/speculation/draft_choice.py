@@ -29,6 +29,6 @@ def draft_config(config: EngineConfig, target: Checkpoint) -> EngineConfig:
         update={
             "model": f"HF://{draft.snapshot.repository}" if draft.snapshot else str(draft.folder),
             "model_lib": str(draft.compiled.path) if draft.compiled and model_lib else None,
-            "quantization": draft.quantization or own.quantization,
+            "quantization": draft.quantization or own.quantization or target.quantization,
         }
     )

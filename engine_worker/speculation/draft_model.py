@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 from engine_worker.config import EngineConfig
+from engine_worker.errors import loading
 from engine_worker.models.layout import Place
 from engine_worker.runtime.runner import ShardRunner
 from engine_worker.sampling.sampler import Draw, Sample
@@ -47,14 +48,21 @@ class DraftModel:
     def allocate_cache(self, limits: Limits) -> None:
         self._context = min(self._context, limits.max_single_sequence_length)
         self._runner.allocate_cache(limits.pages, self._context)
-        self._costs = StepCosts.measure(self._runner.run, self._context)
+        with loading("inference"):
+            self._costs = StepCosts.measure(self._runner.run, self._context, "draft model")
 
     def forget(self) -> None:
         self._filled_for.clear()
 
-    def seconds(self, drafts: list[Draft]) -> float:
-        behind = sum((draft.end - self._ready(draft) - 1) / min(draft.tokens_left, PAYBACK_STEPS) for draft in drafts)
-        return self._costs.of_step(len(drafts)) + behind * self._costs.of_another_row(CATCH_UP_TOKENS)
+    def seconds(self, count: int) -> float:
+        return self._costs.of_step(count)
+
+    def extra_seconds(self, draft: Draft) -> float:
+        """Its share of catching up with the sequence."""
+        if draft.end > self._context:
+            return math.inf
+        behind = draft.end - self._ready(draft) - 1
+        return behind * self._costs.of_another_row(CATCH_UP_TOKENS) / min(draft.tokens_left, PAYBACK_STEPS)
 
     def guess(self, drafts: list[Draft]) -> list[Guess | None]:
         chunks: list[Chunk] = []

@@ -22,7 +22,10 @@ class NgramDrafter:
     def forget(self) -> None:
         self._texts.clear()
 
-    def seconds(self, drafts: list[Draft]) -> float:
+    def seconds(self, count: int) -> float:
+        return 0
+
+    def extra_seconds(self, draft: Draft) -> float:
         return 0
 
     def _guess(self, sequence: Sequence, drafted: list[int]) -> Guess | None:

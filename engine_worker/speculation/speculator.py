@@ -57,8 +57,8 @@ class Speculator:
         ]
         for _ in range(self._fixed_length or MAX_DRAFT_LENGTH):
             # A guess at the last token would save nothing: the row before it draws that token.
-            growing = self._promising([draft for draft in growing if draft.tokens_left > 1], plan)
-            if not growing:
+            growing = [draft for draft in growing if draft.tokens_left > 1 and not draft.record.is_barred]
+            if not (growing := self._promising(growing, plan)):
                 break
             growing = self._grow(growing, plan, batch, scheduler)
         for draft in drafts:
@@ -71,16 +71,18 @@ class Speculator:
 
     def _promising(self, drafts: list[Draft], plan: _Plan) -> list[Draft]:
         """Those for which another guess is worth the drafter's time, which is then counted as spent."""
-        if self._fixed_length or not drafts or not self._drafter.seconds(drafts):
+        if self._fixed_length or not self._drafter.seconds(1):
             return drafts
-        drafts = [draft for draft in drafts if plan.is_worth(draft.reach * draft.record.outlook, 1)]
-        if not drafts:
+        prospects = {each: (each.reach * each.record.outlook, self._drafter.extra_seconds(each)) for each in drafts}
+        worthy = {each: (gain, cost) for each, (gain, cost) in prospects.items() if plan.is_worth(gain, 1, cost)}
+        if not worthy:
             return []
-        seconds = self._drafter.seconds(drafts)
-        if not plan.is_worth(sum(draft.reach * draft.record.outlook for draft in drafts), len(drafts), seconds):
+        chances, extras = zip(*worthy.values(), strict=True)
+        seconds = self._drafter.seconds(len(worthy)) + sum(extras)
+        if not plan.is_worth(sum(chances), len(worthy), seconds):
             return []
         plan.seconds += seconds
-        return drafts
+        return list(worthy)
 
     def _grow(self, drafts: list[Draft], plan: _Plan, batch: Batch, scheduler: Scheduler) -> list[Draft]:
         """Gives those that have gained a token."""

@@ -25,13 +25,17 @@ class FakeDrafter:
     token: int
     cost: float
     calls: int = 0
+    far_behind: str = ""
 
     def guess(self, drafts):
         self.calls += 1
         return [Guess(self.token, 0)] * len(drafts)
 
-    def seconds(self, drafts):
+    def seconds(self, count):
         return self.cost
+
+    def extra_seconds(self, draft):
+        return 100 * (draft.sequence.request_id == self.far_behind)
 
 
 class Streams:
@@ -63,6 +67,13 @@ def test_drafts_shrink_to_none_when_they_fail_and_grow_again_when_they_succeed(c
     assert cost * drafter.calls < 0.03 * 100 * COSTS.of_step(1)
     drafter.token = TRUTH
     assert streams.guesses_in(100)[-1] >= 8
+
+
+def test_a_stream_that_is_dear_to_draft_for_does_not_stop_another():
+    streams = Streams(FakeDrafter(TRUTH, 1.5, far_behind="0"), 2)
+    streams.guesses_in(10)
+    slow, fast = (len(generation.sequences[0].tokens) for generation in streams.generations.values())
+    assert slow == 11 and fast > 20
 
 
 def test_under_load_nothing_is_guessed():

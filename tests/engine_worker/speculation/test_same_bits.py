@@ -80,6 +80,16 @@ def test_a_model_that_drafts_for_itself_is_always_right_even_when_sampling(tiny_
     assert metrics["decode_tokens_sum"] == metrics["completion_tokens_sum"] - 2
 
 
+def test_a_wrong_guess_that_gives_nans_fails_nothing(tiny_model, poisoned_model):
+    tempted = {"logit_bias": {tiny.POISON_TOKEN: 2.5}, "max_tokens": 100}
+    healthy = {"speculative_mode": "small_draft", "additional_models": [str(tiny_model)], "spec_draft_length": 3}
+    plain, speculating = (engines.create(poisoned_model, quantization="q8", **each) for each in ({}, healthy))
+    expected = engines.generate_one(plain, PROMPT, **tempted)
+    assert expected.finish_reason == "length"
+    assert engines.generate_one(speculating, PROMPT, **tempted) == expected
+    assert 0 < engines.metrics(speculating)["draft_tokens_sum"] < 60  # it has stopped guessing
+
+
 def test_a_draft_with_another_vocabulary_is_refused(tiny_model, tmp_path):
     other, tokenizer = tiny.write_checkpoint(tmp_path), tiny.byte_tokenizer()
     tokenizer["model"]["vocab"] |= {"a": ord("b"), "b": ord("a")}
