@@ -2,7 +2,7 @@
 
 import math
 import re
-from functools import cached_property, reduce
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -18,7 +18,7 @@ from engine_worker.kernels.quantize import Weights
 
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 FLOATS = ("F32", "F16", "BF16")
-# Some versions of Transformers save a text model and its vision encoder under other names than these.
+# Some versions of Transformers save a text model and its vision encoder under other names: (theirs, the usual one).
 OTHER_NAMES = (
     (r"^model\.language_model\.", "language_model.model."),
     (r"^model\.(?=vision_tower\.|multi_modal_projector\.)", ""),
@@ -63,7 +63,10 @@ class SafetensorsReader(Reader):
     @cached_property
     def _renamed(self) -> dict[str, str]:
         """Stored names, by the ones that models ask for."""
-        return {reduce(lambda name, rule: re.sub(*rule, name), OTHER_NAMES, each): each for each in self._file_of}
+        names = {name: name for name in self._file_of}
+        for pattern, usual in OTHER_NAMES:
+            names = {re.sub(pattern, usual, name): stored for name, stored in names.items()}
+        return names
 
     @cached_property
     def _file_of(self) -> dict[str, Path]:
