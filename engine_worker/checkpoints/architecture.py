@@ -9,7 +9,7 @@ from engine_worker.checkpoints.json_files import read_object
 from engine_worker.checkpoints.mlc_config import MLC_CONFIG, read_mlc_config
 from engine_worker.errors import Fixable, describe
 from engine_worker.models.architectures import ARCHITECTURES
-from engine_worker.models.architectures.multimodal import MULTIMODAL
+from engine_worker.models.architectures.multimodal import MULTIMODAL, NULLABLE
 from engine_worker.models.config import Fields, ModelConfig
 
 HF_CONFIG = "config.json"
@@ -30,7 +30,7 @@ def read_model_config(folder: Path) -> ModelConfig:
     if (classes := fields.get("architectures")) and not re.search("ForCausalLM|ForConditionalGeneration", str(classes)):
         raise Fixable(f"the model does not generate text: architectures is {classes}", "use a causal language model")
     if kind in MULTIMODAL:
-        fields = MULTIMODAL[kind](fields, read_image_processor(folder))
+        fields = MULTIMODAL[kind](read_object(path, NULLABLE), read_image_processor(folder))
         kind = _model_type(fields, [*ARCHITECTURES], "text_config.model_type")
     try:
         return ARCHITECTURES[kind].model_validate(fields)

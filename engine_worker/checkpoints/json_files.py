@@ -1,6 +1,7 @@
 """Reads a model folder's JSON files."""
 
 import json
+from collections.abc import Container
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,11 +20,11 @@ def read_settings(path: Path, kind: type[Settings]) -> Settings:
         raise ValueError(f"{path}: {describe(error)}") from error
 
 
-def read_object(path: Path) -> dict[str, Any]:
-    """A `null` counts as unset."""
+def read_object(path: Path, nullable: Container[str] = ()) -> dict[str, Any]:
+    """A `null` counts as unset, except under the `nullable` keys."""
 
     def without_nulls(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        return {key: value for key, value in pairs if value is not None}
+        return {key: value for key, value in pairs if value is not None or key in nullable}
 
     try:
         settings = json.loads(path.read_bytes(), object_pairs_hook=without_nulls)

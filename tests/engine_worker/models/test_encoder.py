@@ -91,6 +91,20 @@ def test_a_config_that_leaves_out_its_defaults_as_llava_1_5_does(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("text", "window"),
+    [
+        ({"model_type": "mistral"}, 4096),
+        ({"model_type": "mistral", "sliding_window": None}, None),
+        ({"model_type": "qwen2", "sliding_window": None}, None),
+        ({"model_type": "phi3"}, None),
+    ],
+)
+def test_a_nested_window_that_is_left_out_differs_from_a_null_one(text, window, tmp_path):
+    edit_json(tiny_vision.write_checkpoint(tmp_path, "llava") / "config.json", lambda c: c.update(text_config=text))
+    assert read_model_config(tmp_path).window(0) == window
+
+
+@pytest.mark.parametrize(
     ("name", "edit", "cause"),
     [
         ("llava", lambda config: config["vision_config"].update(model_type="pixtral"), "pixtral"),
