@@ -2,19 +2,16 @@
 
 import re
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import msgspec
 
-from engine_worker.journal import Entry, Note, StepRecord
+from engine_worker.journal import Note, StepRecord
 from engine_worker.trace import EventTraceRecorder
 
 MOST_MATCHES = 16  # a client may send one id with all its requests
 
-_NOTE_TAG = msgspec.msgpack.encode(Note.__name__)
-
-decode_entry = msgspec.msgpack.Decoder(Entry).decode
+decode_note, decode_step = msgspec.msgpack.Decoder(Note).decode, msgspec.msgpack.Decoder(StepRecord).decode
 
 
 @dataclass(frozen=True)
@@ -31,8 +28,9 @@ class Excerpt:
     node: str  # processes on one share their clock
     now: int
     wall_clock_lead: int  # over the monotonic one
-    since: int  # earlier entries are here only because they start a span that lasted until then
-    entries: list[bytes]  # oldest first
+    since: int  # earlier notes are here only because they start a span that lasted until then
+    notes: list[bytes]  # oldest first
+    steps: list[bytes]
     detokenizations: list[str]  # as `spans_json` gives them
     reply_ids: tuple[str, ...]  # that the query's ids stand for
     is_cut: bool  # by the query's limits
@@ -44,59 +42,61 @@ def reply_id(request_id: str) -> str:
 
 
 def take_excerpt(recorder: EventTraceRecorder, query: Query, node: str) -> Excerpt:
-    entries, now = recorder.journal.entries(), time.monotonic_ns()
-    lead = time.time_ns() - time.monotonic_ns()
-    ids = _reply_ids(entries, query.ids)
-    if ids:
-        encoded_ids = [each.encode() for each in ids]
-        entries = [entry for entry in entries if any(each in entry for each in encoded_ids)]
+    recorder.catch_up()
+    steps, notes, now = recorder.steps.entries(), recorder.notes.entries(), time.monotonic_ns()
+    lead, ids = time.time_ns() - time.monotonic_ns(), _reply_ids(notes, query.ids)
     since = 0 if query.seconds is None else max(0, now - int(query.seconds * 1e9))
-
-    chosen, shares, steps, is_cut = [], 0, 0, False
-    while entries:
-        entry = decode_entry(entries[-1])
-        if entry.at < since:
-            break
-        if isinstance(entry, StepRecord):
-            wanted = sum(reply_id(share.request_id) in ids for share in entry.shares) if ids else len(entry.shares)
-            is_wanted = wanted > 0 or not ids
-            shares, steps = shares + wanted, steps + is_wanted
-            if is_cut := shares > query.most_shares or steps > query.most_steps:
-                since = entry.at
-                break
-        else:
-            is_wanted = not query.only_steps and _is_about(entry, ids)
-        encoded = entries.pop()
-        if is_wanted:
-            chosen.append(encoded)
-
-    spans: list[str] = []
-    if not query.only_steps:
-        chosen += _unfinished_starts(entries, ids)
-        spans = [recorder.spans_json("detokenization", prefix, (since + lead) // 1000) for prefix in ids or [""]]
-    return Excerpt(node, now, lead, since, chosen[::-1], spans, ids, is_cut)
+    steps, cut_at = _chosen_steps(_mentioning(steps, ids), ids, since, query)
+    since = cut_at or since
+    if query.only_steps:
+        return Excerpt(node, now, lead, since, [], steps, [], ids, bool(cut_at))
+    notes = _chosen_notes(_mentioning(notes, ids), ids, since)
+    spans = [recorder.spans_json("detokenization", prefix, (since + lead) // 1000) for prefix in ids or [""]]
+    return Excerpt(node, now, lead, since, notes, steps, spans, ids, bool(cut_at))
 
 
-def _reply_ids(entries: list[bytes], asked: tuple[str, ...]) -> tuple[str, ...]:
+def _reply_ids(notes: list[bytes], asked: tuple[str, ...]) -> tuple[str, ...]:
     found: list[str] = []
     for each in asked:
-        field = msgspec.msgpack.encode({"client_id": each})[1:]
-        notes = [decode_entry(entry) for entry in [entry for entry in entries if field in entry][-MOST_MATCHES:]]
-        found += [note.request_id for note in notes if isinstance(note, Note)] or [reply_id(each)]
+        detail = msgspec.msgpack.encode("client_id") + msgspec.msgpack.encode(each)
+        arrivals = [note for note in notes if detail in note][-MOST_MATCHES:]
+        found += [decode_note(note).request_id for note in arrivals] or [reply_id(each)]
     return tuple(found)
 
 
-def _is_about(note: Note, ids: tuple[str, ...]) -> bool:
-    return not ids or reply_id(note.request_id) in ids
+def _mentioning(entries: list[bytes], ids: tuple[str, ...]) -> list[bytes]:
+    """A first sifting, which decodes nothing."""
+    search = re.compile(b"|".join(re.escape(each.encode()) for each in ids)).search
+    return [entry for entry in entries if search(entry)] if ids else entries
 
 
-def _unfinished_starts(entries: list[bytes], ids: tuple[str, ...]) -> Iterator[bytes]:
-    """Newest first. A request that has been in the queue all along is the very one that someone looks for."""
-    finished = set()
-    for encoded in reversed(entries):
-        if encoded.startswith(_NOTE_TAG, 1) and isinstance(note := decode_entry(encoded), Note):
-            edge, _, name = note.event.partition(" ")
-            if edge == "start" and (note.request_id, name) not in finished and _is_about(note, ids):
-                yield encoded
-            if edge in ("start", "finish"):
-                finished.add((note.request_id, name))
+def _chosen_steps(steps: list[bytes], ids: tuple[str, ...], since: int, query: Query) -> tuple[list[bytes], int | None]:
+    """Also gives the end of the newest step that the limits left out."""
+    chosen: list[bytes] = []
+    shares = 0
+    for encoded in reversed(steps):
+        if (step := decode_step(encoded)).at < since:
+            break
+        if own := [each for each in step.request_ids() if not ids or (each.startswith(ids) and reply_id(each) in ids)]:
+            if (shares := shares + len(own)) > query.most_shares or len(chosen) == query.most_steps:
+                return chosen[::-1], step.at
+            chosen.append(encoded)
+    return chosen[::-1], None
+
+
+def _chosen_notes(notes: list[bytes], ids: tuple[str, ...], since: int) -> list[bytes]:
+    chosen = []
+    # A request that has been in the queue all along is the very one that someone looks for.
+    started_earlier: dict[tuple[str, str], bytes] = {}
+    for encoded in notes:
+        note = decode_note(encoded)
+        edge, _, name = note.event.partition(" ")
+        if ids and reply_id(note.request_id) not in ids:
+            continue
+        if note.at >= since:
+            chosen.append(encoded)
+        elif edge == "start":
+            started_earlier[note.request_id, name] = encoded
+        elif edge == "finish":
+            started_earlier.pop((note.request_id, name), None)
+    return [*started_earlier.values(), *chosen]

@@ -10,15 +10,14 @@ from typing import Any
 
 import msgspec
 
-CAPACITY_BYTES = 16 * 2**20
 ENTRY_OVERHEAD_BYTES = 48  # of a `bytes` object and its place in the queue
 
 # Phases in which a shard only waits for what another one sends, and the one in which that is sent.
 RECEIVE, GATHER, SEND = "receive", "gather logits", "send"
-FORWARD = "forward"
+FORWARD, EMBEDDING = "forward", "embedding"
 
 
-class Note(msgspec.Struct, array_like=True, tag=True, gc=False):
+class Note(msgspec.Struct, array_like=True, gc=False):
     """`start x` and `finish x` make a span."""
 
     at: int
@@ -44,7 +43,7 @@ class Phase(msgspec.Struct, array_like=True, gc=False):
     request_ids: list[str] | None  # None for all that the step has
 
 
-class StepRecord(msgspec.Struct, array_like=True, tag=True, gc=False):
+class StepRecord(msgspec.Struct, array_like=True, gc=False):
     at: int  # its end
     number: int
     submitted_at: int  # on the leader's clock
@@ -53,11 +52,14 @@ class StepRecord(msgspec.Struct, array_like=True, tag=True, gc=False):
     collective_wait: int | None  # None where the device cannot tell
     shares: list[Share]
     phases: list[Phase]
-    counts: dict[str, int]
 
     def timed_phases(self) -> Iterator[tuple[Phase, int]]:
         """Each with its end."""
         return zip(self.phases, [*(phase.at for phase in self.phases[1:]), self.at], strict=False)
+
+    def request_ids(self) -> list[str]:
+        """Once for each sequence, and for each other part that a request has in the step."""
+        return [each.request_id for each in self.shares] + [i for each in self.phases for i in each.request_ids or ()]
 
     def waited(self) -> int:
         """For other shards."""
@@ -65,17 +67,14 @@ class StepRecord(msgspec.Struct, array_like=True, tag=True, gc=False):
         return receiving + (self.collective_wait or 0)
 
 
-Entry = Note | StepRecord
-
-
 class Journal:
     """Thread-safe. Entries are kept encoded, so their size is known and the garbage collector has none to visit."""
 
-    def __init__(self, capacity_bytes: int = CAPACITY_BYTES) -> None:
+    def __init__(self, capacity_bytes: int) -> None:
         self._entries: deque[bytes] = deque()
         self._room, self._lock = capacity_bytes, threading.Lock()
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: Note | StepRecord) -> None:
         encoded = msgspec.msgpack.encode(entry)
         with self._lock:
             self._entries.append(encoded)

@@ -56,8 +56,7 @@ class Shard:
 
     def __repr__(self) -> str:
         """Ray puts this before each log line, and in the dashboard."""
-        model = self._settings.served_model_name or self._settings.model
-        return f"Shard {model} replica {self._replica} {self._place}" if self._replica else f"Shard {self._place}"
+        return f"Shard {self._replica} {self._place}" if self._replica else f"Shard {self._place}"
 
     # Start-up, in the order of the calls.
 
@@ -152,8 +151,8 @@ class Shard:
 
     async def status(self) -> dict[str, Any]:
         """Never waits for a step. The times are running totals, which only grow while tracing is on."""
-        busy, waiting = (self._runner.trace.busy, self._runner.trace.waiting) if self._is_serving else (0, 0)
-        state = {"is_serving": self._is_serving, "busy_s": busy / 1e9, "waiting_s": waiting / 1e9}
+        busy, waiting = self._runner.trace.seconds() if self._is_serving else (0, 0)
+        state = {"is_serving": self._is_serving, "busy_s": busy, "waiting_s": waiting}
         return await self.describe() | self._holding | state
 
     async def replica_if_serving(self) -> str | None:

@@ -10,8 +10,6 @@ from deployments.traces.loads import ms, shard_loads
 from deployments.traces.recording import Process, Recording, Span
 from deployments.traces.step_spans import request_spans
 from deployments.traces.stretches import Stretch, coarsened, flattened, time_by_name
-from engine_worker.excerpt import reply_id
-from engine_worker.journal import FORWARD
 
 WATERFALL_RESOLUTION = 200  # parts of a request's time
 
@@ -56,16 +54,18 @@ def explain(recording: Recording) -> dict[str, Any] | None:
 
 
 def _narrowed(recording: Recording, id_: str) -> Recording:
+    narrow = replace(recording, reply_ids=(id_,))
+
     def narrowed(process: Process) -> Process:
         steps = process.steps.items()
         return replace(
             process,
-            steps={n: step for n, step in steps if any(reply_id(share.request_id) == id_ for share in step.shares)},
-            spans=[s for s in process.spans if reply_id(s.request_id) == id_ and s.name != "detokenization"],
-            instants=[note for note in process.instants if reply_id(note.request_id) == id_],
+            steps={n: step for n, step in steps if any(map(narrow.is_about, step.request_ids()))},
+            spans=[s for s in process.spans if narrow.is_about(s.request_id) and s.name != "detokenization"],
+            instants=[note for note in process.instants if narrow.is_about(note.request_id)],
         )
 
-    return replace(recording, processes=[*map(narrowed, recording.processes)], reply_ids=(id_,))
+    return replace(narrow, processes=[*map(narrowed, recording.processes)])
 
 
 def _stretches(recording: Recording, ingress: Process) -> Iterator[Stretch]:
@@ -90,7 +90,10 @@ def _stretches(recording: Recording, ingress: Process) -> Iterator[Stretch]:
         elif span.name != "generate":
             yield Stretch(span.name, start, end, PHASE)
     for leader in leaders:
-        yield from _engine_stretches(recording, leader)
+        yield from _between_steps(leader)
+        yield from _steps(recording, leader)
+    for shard in recording.processes:
+        yield from _phases(recording, shard)
 
 
 def _unseen(attempt: Span) -> str:
@@ -100,20 +103,27 @@ def _unseen(attempt: Span) -> str:
     return "on a lost replica" if attempt.details["ending"] == "lost" else "not on record"
 
 
-def _engine_stretches(recording: Recording, leader: Process) -> Iterator[Stretch]:
-    yield from _queue(leader)
+def _steps(recording: Recording, leader: Process) -> Iterator[Stretch]:
+    """Each from when the leader sent it out until the leader had its result."""
     for step in leader.steps.values():
-        kinds = {share.kind for share in step.shares if recording.is_about(share.request_id)}
-        name = "prefill" if "prefill" in kinds else max(kinds)
-        if name != "prefill" and any(share.kind == "prefill" for share in step.shares):
-            name += " beside others' prefill"
-        yield Stretch(name, step.submitted_at - leader.offset, step.at - leader.offset, STEP)
+        if kinds := {share.kind for share in step.shares if recording.is_about(share.request_id)}:
+            name = "prefill" if "prefill" in kinds else max(kinds)
+            if name != "prefill" and any(share.kind == "prefill" for share in step.shares):
+                name += " beside others' prefill"
+            yield Stretch(name, step.submitted_at - leader.offset, step.at - leader.offset, STEP)
+
+
+def _phases(recording: Recording, shard: Process) -> Iterator[Stretch]:
+    """The parts of steps, other than the pass, that are done for particular requests."""
+    for step in shard.steps.values():
         for phase, end in step.timed_phases():
-            if phase.name != FORWARD and phase.request_ids != []:
-                yield Stretch(phase.name, phase.at - leader.offset, end - leader.offset, PHASE)
+            if ids := step.request_ids() if phase.request_ids is None else phase.request_ids:
+                name = phase.name if any(map(recording.is_about, ids)) else f"others' {phase.name}"
+                yield Stretch(name, phase.at - shard.offset, end - shard.offset, PHASE)
 
 
-def _queue(process: Process) -> Iterator[Stretch]:
+def _between_steps(process: Process) -> Iterator[Stretch]:
+    """Waiting in the queue, and drafting."""
     for span in process.spans:
         name = "preempted" if span.details.get("after_preemption") else span.name
         yield Stretch(name, span.start - process.offset, span.end - process.offset, QUEUE)
@@ -122,7 +132,7 @@ def _queue(process: Process) -> Iterator[Stretch]:
 def _lane(recording: Recording, process: Process) -> Iterator[Stretch]:
     offset = process.offset
     if process.shard:
-        yield from _queue(process)
+        yield from _between_steps(process)
         spans = chain.from_iterable(map(request_spans, process.steps.values()))
         yield from (
             Stretch(s.name, s.start - offset, s.end - offset, STEP) for s in spans if recording.is_about(s.request_id)

@@ -6,10 +6,10 @@ from statistics import median
 
 from deployments.traces.handovers import handovers
 from deployments.traces.recording import Group, Process, Recording
-from engine_worker.journal import FORWARD, RECEIVE, StepRecord
+from engine_worker.journal import EMBEDDING, FORWARD, StepRecord
 
 # Heads and layers do not always divide evenly, so a shard stands out only by this much more work than the others'.
-NOTABLE_EXCESS, NOTABLE_MS = 0.25, 5
+NOTABLE_EXCESS, NOTABLE_MS = 0.5, 5
 
 
 @dataclass
@@ -43,23 +43,21 @@ def _group_loads(group: Group, leader: Process | None) -> list[ShardLoad]:
     sent = {(h.receiver, h.step): h.sent_at - h.sender.offset for h in handovers(group) if h.what == "activations"}
     working, waiting = Counter[Process](), Counter[Process]()
     for number in numbers:
-        passes = {shard: found for shard in group.values() if (found := _forward(shard.steps[number], shard.offset))}
+        works = {shard: _work(shard.steps[number], shard.offset) for shard in group.values()}
         for (stage, _), shard in group.items():
-            step = shard.steps[number]
+            step, (began, duration) = shard.steps[number], works[shard]
             waiting[shard] += step.waited()
-            if shard not in passes:
-                continue
-            start, end = passes[shard]
             if (waited := step.collective_wait) is None:
                 # All that a GPU's host can tell is that no rank gets far before the last one has begun.
-                waited = max(passes.get(peer, (start,))[0] for at, peer in group.items() if at[0] == stage) - start
+                waited = min(duration, max(works[peer][0] for at, peer in group.items() if at[0] == stage) - began)
                 waiting[shard] += waited
-            working[shard] += max(0, end - start - waited)
+            working[shard] += max(0, duration - waited)
             # A shard that is short of a core loses much of its time in waking up.
             if leader and (stage == 0 or (shard, number) in sent):
-                ready = [step.submitted_at - leader.offset, step.free_since - shard.offset]
-                began = next(phase.at for phase in step.phases if phase.name != RECEIVE) - shard.offset
-                working[shard] += max(0, began - max(*ready, sent.get((shard, number), ready[0])))
+                # The leader's time between steps is the engine's, and no fault of its shard.
+                free = (step.began_at if shard is leader else step.free_since) - shard.offset
+                ready = max(free, step.submitted_at - leader.offset, sent.get((shard, number), free))
+                working[shard] += max(0, began - ready)
     return [
         ShardLoad(shard.name, name.model, name.replica, *at, len(numbers), ms(working[shard]), ms(waiting[shard]))
         for at, shard in group.items()
@@ -67,10 +65,10 @@ def _group_loads(group: Group, leader: Process | None) -> list[ShardLoad]:
     ]
 
 
-def _forward(step: StepRecord, offset: int) -> tuple[int, int] | None:
-    return next(
-        ((phase.at - offset, end - offset) for phase, end in step.timed_phases() if phase.name == FORWARD), None
-    )
+def _work(step: StepRecord, offset: int) -> tuple[int, int]:
+    """When the shard began to compute its part of the model, and for how long."""
+    parts = [(phase.at, end) for phase, end in step.timed_phases() if phase.name in (EMBEDDING, FORWARD)]
+    return (parts[0][0] if parts else step.at) - offset, sum(end - start for start, end in parts)
 
 
 def ms(nanoseconds: int) -> float:

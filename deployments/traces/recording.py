@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import msgspec
 
 from deployments.cluster.shard_name import ShardName
-from engine_worker.excerpt import Excerpt, decode_entry, reply_id
+from engine_worker.excerpt import Excerpt, decode_note, decode_step, reply_id
 from engine_worker.journal import Note, StepRecord
 
 
@@ -52,11 +52,9 @@ class Process:
     def read(cls, name: str | ShardName, excerpt: Excerpt, pings: list[Ping]) -> Self:
         shard = name if isinstance(name, ShardName) else None
         process = cls(str(name), shard, excerpt.node, excerpt.now, excerpt.since, excerpt.is_cut, pings=pings)
+        process.steps = {step.number: step for step in map(decode_step, excerpt.steps)}
         started: dict[tuple[str, str], Span] = {}
-        for entry in map(decode_entry, excerpt.entries):
-            if isinstance(entry, StepRecord):
-                process.steps[entry.number] = entry
-                continue
+        for entry in map(decode_note, excerpt.notes):
             edge, _, what = entry.event.partition(" ")
             if edge == "start":
                 span = Span(entry.request_id, what, entry.at, excerpt.now, entry.details | {"unfinished": True})

@@ -1,10 +1,11 @@
 """What a step was to each of its requests."""
 
-from collections import Counter
+from bisect import bisect_right
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from deployments.traces.recording import Span
+from deployments.traces.recording import Process, Span
 from engine_worker.journal import FORWARD, StepRecord
 
 
@@ -21,7 +22,16 @@ def request_spans(step: StepRecord) -> Iterator[Span]:
             yield from (Span(id_, kind, phase.at, end, details) for (id_, kind), details in passes.items())
         else:
             ids = [share.request_id for share in step.shares] if phase.request_ids is None else phase.request_ids
-            yield from (Span(id_, phase.name, phase.at, end, {}) for id_ in ids)
+            yield from (Span(id_, phase.name, phase.at, end, {}) for id_ in dict.fromkeys(ids))
+
+
+def drafts_by_step(leader: Process) -> dict[int, Counter[str]]:
+    """The tokens that were drafted and accepted, which the engine notes just after each step."""
+    steps, drafts = list(leader.steps.values()), defaultdict[int, Counter[str]](Counter)
+    for note in leader.instants:
+        if note.event == "draft verification" and (done := bisect_right(steps, note.at, key=lambda step: step.at)):
+            drafts[steps[done - 1].number].update(note.details)
+    return drafts
 
 
 def tokens_by_kind(step: StepRecord) -> Counter[str]:

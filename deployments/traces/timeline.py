@@ -11,7 +11,7 @@ import msgspec
 from deployments.cluster.shard_name import ShardName
 from deployments.traces.handovers import handovers
 from deployments.traces.recording import Process, Recording, Span
-from deployments.traces.step_spans import request_spans, tokens_by_kind
+from deployments.traces.step_spans import drafts_by_step, request_spans, tokens_by_kind
 from engine_worker.journal import FORWARD, Note, StepRecord
 
 Event = dict[str, Any]
@@ -63,10 +63,10 @@ class _Timeline:
         return max(0, at - process.offset - self._origin) // 1000
 
     def _steps(self, process: Process) -> Iterator[Event]:
-        pid, spans = self._pids[process], []
+        pid, spans, drafts = self._pids[process], [], drafts_by_step(process)
         for step in process.steps.values():
             tokens = tokens_by_kind(step)
-            spans.append(Span("", "step", step.began_at, step.at, _step_details(step)))
+            spans.append(Span("", "step", step.began_at, step.at, _step_details(step) | drafts[step.number]))
             for phase, end in step.timed_phases():
                 name = " + ".join(sorted(tokens)) if phase.name == FORWARD else phase.name
                 spans.append(Span("", name or phase.name, phase.at, end, {}))
@@ -134,7 +134,7 @@ def _first_time(process: Process) -> int:
 def _step_details(step: StepRecord) -> dict[str, Any]:
     tokens = {f"{kind}_tokens": count for kind, count in tokens_by_kind(step).items()}
     waited = {} if step.collective_wait is None else {"collective_wait_ms": step.collective_wait / 1e6}
-    return {"number": step.number, "batch_size": len(step.shares), **tokens, **waited, **step.counts}
+    return {"number": step.number, "batch_size": len(step.shares), **tokens, **waited}
 
 
 def _label(name: str | ShardName) -> str:

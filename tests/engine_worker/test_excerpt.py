@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from engine_worker.excerpt import Query, decode_entry, take_excerpt
+from engine_worker.excerpt import Query, decode_note, decode_step, take_excerpt
 from engine_worker.journal import Journal, Note
 from engine_worker.runtime.step_trace import StepTrace
 from engine_worker.scheduling.step import Chunk, Step
@@ -11,14 +11,15 @@ from engine_worker.trace import EventTraceRecorder, mark, note, token_span
 
 
 def chosen(recorder, **query):
-    return [decode_entry(entry) for entry in take_excerpt(recorder, Query(**query), "node").entries]
+    excerpt = take_excerpt(recorder, Query(**query), "node")
+    return [*map(decode_note, excerpt.notes), *map(decode_step, excerpt.steps)]
 
 
 def test_a_full_journal_drops_its_oldest_entries():
     journal = Journal(capacity_bytes=2000)
     for number in range(1000):
         journal.add(Note(number, "id", "event", {}))
-    kept = [decode_entry(entry).at for entry in journal.entries()]
+    kept = [decode_note(entry).at for entry in journal.entries()]
     assert kept == list(range(1000 - len(kept), 1000)) and 10 < len(kept) < 2000 / 48
 
 
@@ -43,7 +44,7 @@ def test_a_period_has_the_spans_that_began_before_it_and_lasted_into_it():
     with token_span(recorder, "new", "detokenization"):
         pass
     excerpt = take_excerpt(recorder, Query(seconds=0.5), "node")
-    assert [(e.request_id, e.event) for e in map(decode_entry, excerpt.entries)] == [
+    assert [(e.request_id, e.event) for e in map(decode_note, excerpt.notes)] == [
         ("b", "start queue"),
         ("c", "abort"),
     ]

@@ -1,7 +1,10 @@
 import json
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+from engine_worker.runtime.step_trace import StepTrace
+from engine_worker.scheduling.step import Chunk, Step
 from engine_worker.trace import EventTraceRecorder, span
 
 
@@ -63,3 +66,18 @@ def test_threads_lose_no_event():
     shared = [event for event in events if event["tid"] == "shared"]
     assert [event["name"] for event in shared] == [f"tick ({number})" for number in range(2000)]
     assert [event["ts"] for event in shared] == sorted(event["ts"] for event in shared)
+
+
+def test_steps_are_written_late_and_yet_appear_in_their_place():
+    recorder = EventTraceRecorder()
+    trace = StepTrace(recorder, lambda: None)
+    trace.begin(Step([Chunk("a", 0, [1], [0], 1, is_decode) for is_decode in (False, True, True)]))
+    trace.enter_forward()
+    trace.enter("sampling", ["a", "a"])
+    trace.end()
+    time.sleep(0.001)
+    recorder.add_event("a", "abort")
+    assert [(event["name"], event["ph"]) for event in dump(recorder)] == [
+        *[("prefill (0)", "B"), ("decode (0)", "B"), ("decode (0)", "E"), ("prefill (0)", "E")],
+        *[("sampling (0)", "B"), ("sampling (0)", "E"), ("abort (0)", "i")],
+    ]

@@ -23,6 +23,8 @@ from engine_worker.runtime.local_group import run_local_group
 from engine_worker.runtime.runner import ShardRunner
 from engine_worker.trace import EventTraceRecorder, mark, note
 from tests.support import engines, tiny
+from tests.support.browser import chromium, needs_chromium
+from tests.support.trace_viewers import as_it_should_be_read, read_by_chromium, read_by_perfetto
 from tests.support.traces import Trace
 
 PLACES = [Place(stage, rank, 2, 2) for stage in range(2) for rank in range(2)]
@@ -60,8 +62,7 @@ class Rig:
 
         # The journals wrap at different steps.
         for number, recorder in enumerate(self.recorders):
-            recorder.journal = Journal(40_000 + 5_000 * number)
-        self.ingress.journal = Journal()
+            recorder.steps, recorder.notes = Journal(25_000 + 5_000 * number), Journal(10_000)
         for step in range(300):
             if step % 10 == 0:
                 self._send(f"load{step}", [2 + step // 10] * 20, max_tokens=60, n=1 + step % 3)
@@ -105,6 +106,15 @@ def rig(tiny_model):
 
 def written(recording):
     return Trace(json.loads(b"".join(trace_file(recording))))
+
+
+@needs_chromium
+@pytest.mark.parametrize("read", [read_by_perfetto, read_by_chromium])
+def test_a_viewer_reads_all_of_it_without_a_complaint(rig, tmp_path, read):
+    recording = replace(rig.recording("load"), missing=[ShardName("tiny", "other", 0, 0)])
+    (path := tmp_path / "trace.json").write_bytes(b"".join(trace_file(recording)))
+    with chromium() as browser:
+        assert read(browser, path) == as_it_should_be_read(written(recording))
 
 
 def test_a_request_shows_its_queue_chunks_and_tokens(rig):

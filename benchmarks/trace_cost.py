@@ -1,0 +1,88 @@
+"""What recording adds to a decode step. One engine takes pairs of steps, one with tracing and one without.
+
+python benchmarks/trace_cost.py HuggingFaceTB/SmolLM2-135M-Instruct [DEVICE]
+"""
+
+import json
+import random
+import statistics
+import sys
+import time
+import uuid
+
+from engine_worker.data import Request, TokenData
+from engine_worker.engine import Engine
+from engine_worker.generation_config import GenerationConfig
+from engine_worker.runtime.step_trace import StepTrace
+from engine_worker.trace import MOST_DEFERRED, EventTraceRecorder
+
+RUNS_BY_SEQUENCES = {1: 200, 16: 100, 64: 25}
+RUN = MOST_DEFERRED  # pairs, whose records are written together
+
+
+class Stopwatch:
+    """Stands in for a `StepTrace`, and adds up the time spent in it. This resolves what the pairs cannot."""
+
+    def __init__(self, trace: StepTrace) -> None:
+        self.seconds = 0.0
+        for name in ("begin", "enter", "enter_forward", "end"):
+            setattr(self, name, self._timed(getattr(trace, name)))
+
+    def _timed(self, method):
+        def timed(*arguments):
+            began = time.perf_counter()
+            method(*arguments)
+            self.seconds += time.perf_counter() - began
+
+        return timed
+
+
+def start_decoding(engine: Engine, sequences: int) -> None:
+    engine.reset()
+    config, decoding = GenerationConfig(temperature=0, max_tokens=1000, ignore_eos=True), set()
+    engine.request_stream_callback = lambda outputs: decoding.update(output.request_id for output in outputs)
+    for _ in range(sequences):
+        engine.add_request(Request(f"chatcmpl-{uuid.uuid4().hex}", [TokenData([random.randrange(1000, 9000)])], config))
+    while len(decoding) < sequences:
+        engine.step()
+
+
+def measure(engine: Engine, recorder: EventTraceRecorder, sequences: int, runs: int) -> dict[str, object]:
+    runner = engine._executor.runner
+    traces = [Stopwatch(StepTrace(each, runner.device.wait)) for each in (None, recorder)]
+    steps, inside = ([], []), []
+    for _ in range(runs):
+        # Short sequences make the fastest steps, of which recording is the largest share.
+        runner.trace = traces[0]
+        start_decoding(engine, sequences)
+        took, traces[1].seconds = [0.0, 0.0], 0
+        for is_on in [each for _ in range(RUN) for each in random.sample([0, 1], 2)]:
+            runner.trace, began = traces[is_on], time.perf_counter()
+            engine.step()
+            took[is_on] += time.perf_counter() - began
+        for means, seconds in zip(steps, took, strict=True):
+            means.append(seconds / RUN)
+        inside.append(traces[1].seconds / RUN)
+    step, differences = statistics.median(steps[0]), [on - off for off, on in zip(*steps, strict=True)]
+    medians = sorted(statistics.median(random.choices(differences, k=runs)) for _ in range(1000))
+    return {
+        "sequences": sequences,
+        "step_ms": round(1000 * step, 2),
+        "recording_us": round(1e6 * statistics.median(inside)),
+        "recording_percent": round(100 * statistics.median(inside) / step, 2),
+        "paired_percent": round(100 * statistics.median(differences) / step, 2),
+        "paired_95_percent_interval": [round(100 * medians[at] / step, 2) for at in (25, 974)],
+    }
+
+
+def main(model: str, device: str = "auto") -> None:
+    config = {"model": model, "max_num_sequence": max(RUNS_BY_SEQUENCES), "max_total_sequence_length": 16384}
+    engine, recorder = Engine.create(json.dumps(config), device, lambda _: None).engine, EventTraceRecorder()
+    for _ in range(100_000):  # a full recorder also has to drop events
+        recorder.add_event("earlier", "decode")
+    for sequences, runs in RUNS_BY_SEQUENCES.items():
+        print(json.dumps(measure(engine, recorder, sequences, runs)), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
