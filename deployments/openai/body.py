@@ -1,5 +1,6 @@
 """How the JSON objects of a request are read."""
 
+import re
 from typing import Any, ClassVar, Self
 
 import pydantic_core
@@ -10,6 +11,7 @@ from engine_worker.errors import RequestError, describe
 Json = dict[str, Any]
 
 MAX_IMAGES = 256  # in a request
+_URL_KEY = re.compile(rb'["_]url"\s*:\s*\Z')
 
 
 def read_json(body: bytes) -> Any:
@@ -22,10 +24,11 @@ def read_json(body: bytes) -> Any:
 def data_url_bytes(body: bytes | bytearray) -> int:
     """How much of a body is data URLs. Unlike other JSON, they cost little to parse."""
     size = end = 0
-    for _ in range(MAX_IMAGES):
+    for _ in range(2 * MAX_IMAGES):
         if (start := body.find(b'"data:', end)) < 0 or (end := body.find(b'"', start + 1)) < 0:
             break
-        size += end - start
+        # Under another key, such as `arguments`, a string may be parsed in its turn.
+        size += end - start if _URL_KEY.search(body, max(0, start - 100), start) else 0
     return size
 
 

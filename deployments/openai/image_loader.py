@@ -2,11 +2,12 @@
 
 import asyncio
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import asynccontextmanager, nullcontext
 from typing import TypeVar
 
+from deployments.openai.engine_link import EngineLostError
 from engine_worker.errors import RequestError
 from engine_worker.images.files import ImageFiles
 from engine_worker.images.picture import Picture, open_pictures
@@ -43,7 +44,7 @@ class ImageLoader:
         def open_and_work() -> Result:
             return work(open_pictures(files.read(), self._settings.max_image_pixels))
 
-        async with self._fetching if files.needs_fetching else nullcontext():  # for as long as its files are held
+        async with self._turn_to_fetch() if files.needs_fetching else nullcontext():  # while its files are held
             if files.needs_fetching:
                 await files.fetch()
             async with self._decoding:
@@ -52,3 +53,15 @@ class ImageLoader:
                     return await asyncio.shield(working)
                 finally:
                     await asyncio.wait([working])  # a thread cannot be stopped, so its turn lasts until it is done
+
+    @asynccontextmanager
+    async def _turn_to_fetch(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(self._settings.image_fetch_timeout_s):
+                await self._fetching.acquire()
+        except TimeoutError:
+            raise EngineLostError("The server is fetching too many images. Try again, or send data URLs.") from None
+        try:
+            yield
+        finally:
+            self._fetching.release()

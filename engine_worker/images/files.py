@@ -4,10 +4,12 @@ import asyncio
 import binascii
 import socket
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from urllib.parse import unquote_to_bytes
 
 import aiohttp
+from aiohttp.abc import AbstractResolver, ResolveResult
 
 from engine_worker.errors import RequestError
 from engine_worker.images.addresses import may_connect
@@ -46,7 +48,7 @@ class ImageFiles:
         open_socket = partial(_open_socket, self._settings.allowed_image_networks)
         # A session of its own shares no connection with another user's, and reads no proxy variables or .netrc.
         session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=CONNECTIONS, socket_factory=open_socket),
+            connector=aiohttp.TCPConnector(limit=CONNECTIONS, resolver=_Resolver(), socket_factory=open_socket),
             cookie_jar=aiohttp.DummyCookieJar(),
             headers=HEADERS,
             timeout=aiohttp.ClientTimeout(),
@@ -63,6 +65,9 @@ class ImageFiles:
 
     def read(self) -> list[bytes]:
         """After `fetch`, and off the event loop."""
+        for number, url in enumerate(self._urls, 1):
+            if self._numbers.get(url, number) != number:  # fetched once, but decoded each time
+                self._count(number, len(self._fetched[url]))
         return [self._decode(n, url) if is_data_url(url) else self._fetched[url] for n, url in enumerate(self._urls, 1)]
 
     async def _download(self, session: aiohttp.ClientSession, url: str) -> None:
@@ -105,6 +110,26 @@ class ImageFiles:
     def _check_size(self, number: int, more: int) -> None:
         if self._size + more > (limit := self._settings.max_image_bytes):
             raise refusal(number, f"a request's image files may have {limit} bytes together (max_image_bytes)")
+
+
+class _Resolver(AbstractResolver):
+    """A look-up cannot be cancelled, so slow ones must not take the threads that the event loop lends to others."""
+
+    _threads = ThreadPoolExecutor(16, "names")
+
+    async def resolve(
+        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
+    ) -> list[ResolveResult]:
+        found = await asyncio.wrap_future(
+            self._threads.submit(socket.getaddrinfo, host, port, family, socket.SOCK_STREAM)
+        )
+        return [
+            ResolveResult(hostname=host, host=str(address[0]), port=port, family=its_family, proto=protocol, flags=0)
+            for its_family, _, protocol, _, address in found
+        ]
+
+    async def close(self) -> None:
+        pass
 
 
 class _NotPublic(OSError):

@@ -1,6 +1,5 @@
 """Opens an image file, and decodes it to what an image viewer shows."""
 
-import io
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -9,6 +8,7 @@ from PIL import ExifTags, Image, TiffImagePlugin
 
 from engine_worker.errors import RequestError
 from engine_worker.images.colours import as_srgb
+from engine_worker.images.containers import PNG_SIGNATURE, MeteredFile, plain_png
 
 # Pillow has dozens more, some of them little tested and one that starts Ghostscript.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "AVIF", "BMP", "TIFF")
@@ -70,7 +70,8 @@ class Picture:
     @contextmanager
     def _opened(self) -> Iterator[Image.Image]:
         try:
-            yield Image.open(io.BytesIO(self._file), formats=FORMATS)
+            file = plain_png(self._file) if self._file.startswith(PNG_SIGNATURE) else self._file
+            yield Image.open(MeteredFile(file), formats=FORMATS)
         except RequestError:
             raise
         except Image.DecompressionBombError:
@@ -99,10 +100,7 @@ class Picture:
     def _find_turn(self, image: Image.Image) -> Image.Transpose | None:
         if image.format == "TIFF":
             return None  # Pillow does it
-        # A PNG's EXIF may follow its pixels, and its own `getexif` would decode those to get there.
-        if image.format == "PNG" and (late := re.search(rb"(?s)eXIf(?=MM\0\*|II\*\0)", self._file)):
-            length = int.from_bytes(self._file[late.start() - 4 : late.start()])
-            image.info.setdefault("exif", self._file[late.end() : late.end() + length])
         with suppress(Exception):  # a viewer shows a picture whose metadata is broken
+            # A PNG's own `getexif` would decode the pixels, to look behind them.
             return _TURNS.get(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
         return None

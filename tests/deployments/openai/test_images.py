@@ -17,6 +17,8 @@ from PIL import Image
 
 from deployments.api_settings import ApiSettings
 from deployments.chat import chat
+from deployments.openai import image_loader
+from deployments.openai.engine_link import EngineLostError
 from deployments.openai.image_loader import DECODING_REQUESTS, ImageLoader
 from engine_worker.errors import RequestError
 from engine_worker.images.picture import Picture
@@ -132,6 +134,25 @@ def test_a_body_has_room_for_images_but_not_for_more_json(viewer):
     assert "max_image_bytes" in refusal(viewer, FILE + bytes(6 * 2**20))
     reply = viewer.post("/v1/chat/completions", {"messages": [says(part(FILE))], "metadata": "a" * 2**22})
     assert reply.status_code == 413 and "without its images" in reply.text
+    call = {"function": {"name": "f", "arguments": '{"url":"data:' + "a" * 2**22 + '"}'}}
+    for message in ({"role": "assistant", "tool_calls": [call]}, says("data:" + "a" * 2**22)):
+        assert viewer.post("/v1/chat/completions", {"messages": [message]}).status_code == 413
+
+
+def test_the_wait_for_a_turn_to_fetch_is_bounded():
+    async def fetch_twice(url):
+        with patch.object(image_loader, "FETCHING_REQUESTS", 1):
+            loader = ImageLoader(SETTINGS.model_copy(update={"image_fetch_timeout_s": 1}))
+        first = asyncio.create_task(loader.run(lambda _: go_on.wait(60), [url]))
+        await asyncio.sleep(0)
+        with pytest.raises(EngineLostError, match="fetching too many"):
+            await loader.run(len, [url])
+        go_on.set()
+        assert await first and await loader.run(len, [url]) == 1
+
+    go_on = threading.Event()
+    with file_server() as web:
+        asyncio.run(fetch_twice(web.offer(FILE)))
 
 
 def test_decoding_is_bounded_and_holds_up_no_text(viewer):

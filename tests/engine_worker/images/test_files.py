@@ -114,6 +114,7 @@ def test_the_byte_limit_is_for_all_files_together(web):
     urls = web.offer(FILE), data_url(FILE), web.offer(FILE)
     assert get(*urls, max_image_bytes=3 * len(FILE)) == [FILE] * 3
     refused("max_image_bytes", *urls, max_image_bytes=3 * len(FILE) - 1)
+    refused("max_image_bytes", *[urls[0]] * 3, max_image_bytes=3 * len(FILE) - 1)
     refused("max_image_bytes", web.offer(Content_Length=str(2**40)))
 
 

@@ -128,6 +128,28 @@ def test_exif_that_comes_late_or_is_broken():
         assert same(saved(noise(), "JPEG", exif=exif), plainly(saved(noise(), "JPEG")))
 
 
+def test_a_png_is_shown_whatever_else_it_holds():
+    file, exif = saved(noise().rotate(90, expand=True)), orientation(6).tobytes()
+    text = chunk(b"zTXt", b"Raw profile type exif\0\0" + zlib.compress(f"\nexif\n{len(exif)}\n{exif.hex()}\n".encode()))
+    bloated = b"\0\0" + zlib.compress(bytes(2**21))
+    extras = [chunk(b"zTXt", b"Raw profile type xmp" + bloated), *[chunk(b"iCCP", b"name" + bloated)] * 20]
+    extras += [chunk(b"tEXt", b"a\0b")[:-1] + b"?", chunk(b"eXIf", orientation(3).tobytes()[6:])[:-1] + b"?", text]
+    assert same(file[:33] + b"".join(extras) + file[33:], UPRIGHT)
+
+
+def test_files_of_countless_parts_are_refused():
+    jpeg, gif = saved(noise(), "JPEG"), saved(Image.new("P", (1, 1)), "GIF", comment=b"a")
+    padded, chatty = jpeg[:20] + b"\xff" * 10**5 + jpeg[20:], gif.replace(b"\1a", b"\1a" * 10**4)
+    for file in (png(1, 1, 8, 0, b"\0", chunk(b"prVt") * 10**4), padded, chatty):
+        with pytest.raises(RequestError, match="too many small parts"):
+            Picture(1, file, 2**26)
+
+
+def test_a_tiff_with_a_strip_for_each_row():
+    image = noise(200, 1500)
+    assert all(same(saved(image, "TIFF", tiffinfo={278: 1}, compression=way), image) for way in ("raw", "tiff_lzw"))
+
+
 def test_colour_profiles_are_applied():
     red_for_blue = SRGB.replace(b"rXYZ", b"----").replace(b"bXYZ", b"rXYZ").replace(b"----", b"bXYZ")
     assert same(saved(noise(), icc_profile=red_for_blue), UPRIGHT[..., ::-1], within=1)
