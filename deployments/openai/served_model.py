@@ -79,8 +79,7 @@ class ServedModel:
         if config.prompt_logprobs and sum(map(len, prompts)) * body.n * (config.top_logprobs + 1) > MAX_ECHOED_LOGPROBS:
             raise RequestError(f"A reply may echo up to {MAX_ECHOED_LOGPROBS} logprobs, over all its choices.", "echo")
         for number, (given, prompt) in enumerate(zip(body.prompt, prompts, strict=True)):
-            if body.seed in (None, RANDOM_SEED):
-                config = config.model_copy(update={"seed": secrets.randbits(63)})  # or equal prompts get equal answers
+            config = config.model_copy(update={"seed": _seed(body)})  # or equal prompts get equal answers
             request = Request(f"{request_id}.{number}" if number else request_id, [TokenData(prompt)], config)
             echo = self._echo(given, prompt) if body.echo else None
             answers.append(Answer(request, prompt, self._tokenizer, expected, number * body.n, echo))
@@ -152,11 +151,9 @@ class ServedModel:
     def _generation_config(self, body: GenerationRequest, expected: Expected, own: Json) -> GenerationConfig:
         check_tokens(body.logit_bias, self._vocab_size, "logit_bias")
         check_tokens(body.stop_token_ids, self._vocab_size, "stop_token_ids")
-        values = self._defaults.model_dump(exclude={"seed"}) | own | self._stops(body)
+        values = self._defaults.model_dump() | own | self._stops(body)
         values |= body.model_dump(include=set(Sampling.model_fields), exclude_none=True)
-        if body.seed not in (None, RANDOM_SEED):
-            values["seed"] = body.seed
-        return GenerationConfig(**values | {"grammar": write_grammar(expected)})
+        return GenerationConfig(**values | {"grammar": write_grammar(expected), "seed": _seed(body)})
 
     def _stops(self, body: GenerationRequest) -> Json:
         if body.debug_config.ignore_eos:
@@ -171,3 +168,7 @@ class ServedModel:
             "stop_strs": strings,
             "stop_token_ids": [*tokens, *(silent[text] for text in strings if text in silent)],
         }
+
+
+def _seed(body: GenerationRequest) -> int:
+    return secrets.randbits(63) if body.seed is None or body.seed == RANDOM_SEED else body.seed
