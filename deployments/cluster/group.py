@@ -3,9 +3,7 @@
 import asyncio
 import logging
 import os
-import sys
 from collections.abc import Awaitable, Sequence
-from contextlib import redirect_stderr
 from typing import Any
 
 import ray
@@ -157,8 +155,7 @@ async def _first(*jobs: Awaitable[Any]) -> Any:
 
 class EngineGroup(ShardGroup):
     async def __init__(self, settings: ServeSettings) -> None:  # type: ignore[misc]  # Serve awaits it
-        with redirect_stderr(sys.__stderr__):  # Serve's stand-in may only buffer lines for a file
-            show_logs()
+        show_logs()
         await self.start(settings, serve.get_replica_context().replica_id.unique_id)
         self._watcher = asyncio.create_task(self._exit_on_loss())
 
