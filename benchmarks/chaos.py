@@ -10,7 +10,7 @@ import random
 import statistics
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -137,20 +137,19 @@ def run(nodes: Nodes, model: str, replicas: int, kills: int, streams: int, token
         with (crowd := Crowd(server, streams, tokens)).running():
             for victim in victims:
                 kill = (lambda worker: nodes.kill(worker["node"])) if victim == "node" else kill_shard
-                pauses[victim] += strike(server, crowd, replicas, int(victim == "follower"), kill)
+                pauses[victim] += (seen := strike(server, crowd, replicas, int(victim == "follower"), kill))
+                print(f"  killed a {victim}: {_summary(seen)}", flush=True)
                 if victim == "node":
                     nodes.add(num_cpus=2)
-    count = crowd.outcomes.count
-    print(
-        f"{replicas} replica(s): {count('same')} streams the same, {count('different')} not, {count('failed')} failed"
-    )
-    for victim, seen in sorted(pauses.items()):
-        resumed, prefill = _spread([each.until_resumed_s for each in seen]), _spread([each.prefill_s for each in seen])
-        print(
-            f"  {victims.count(victim)} x {victim}, {len(seen)} pauses: resumed {resumed}, prefill {prefill}",
-            flush=True,
-        )
-    return count("same") == len(crowd.outcomes)
+        print(f"{replicas} replica(s): against a calm run, the streams were {dict(Counter(crowd.outcomes))}")
+        for victim, seen in sorted(pauses.items()):
+            print(f"  {victims.count(victim)} x {victim}: {_summary(seen)}", flush=True)
+    return set(crowd.outcomes) == {"same"}
+
+
+def _summary(pauses: list[Pause]) -> str:
+    resumed, prefill = _spread([each.until_resumed_s for each in pauses]), _spread([each.prefill_s for each in pauses])
+    return f"{len(pauses)} pauses, resumed {resumed}, prefill {prefill}"
 
 
 def _spread(seconds: list[float]) -> str:

@@ -121,7 +121,8 @@ def _joined_cluster(address: str, grace_s: float) -> Iterator[str | None]:
     logger.info("Joining the Ray cluster at %s", address)
     with ray.init(address=address) as context:
         if APP_NAME in (status := serve.status()).applications:
-            raise StartupError(f"this cluster already has an application named {APP_NAME}")
+            advice = "if its command has just been killed, try again once its requests have had their grace period"
+            raise StartupError(f"this cluster already has an application named {APP_NAME}; {advice}")
         owns_serve = not status.proxies
         with if_killed([sys.executable, "-P", "-m", __name__, json.dumps([address, grace_s, owns_serve])]):
             try:

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -22,7 +23,8 @@ class Admission:
         """`running` gives the sequences that the engines can run at once."""
         self._settings, self._running = settings, running
         self._jobs: set[Job] = set()
-        self.held = self.refused = self._image_bytes = 0
+        self.held = self.refused = 0
+        self._image_bytes: Counter[str] = Counter()  # in bodies, and in tiles
         self.is_open = True
 
     @property
@@ -37,7 +39,8 @@ class Admission:
     @contextmanager
     def slot(self, body: bytes = b"") -> Iterator[None]:
         self.check()
-        with self._holding_images(2 * data_url_bytes(body)), self._holding(1):  # as they came, and parsed
+        size = 2 * data_url_bytes(body)  # as they came, and parsed
+        with self._holding_images("bodies", size, self._image_bytes.total()), self._holding(1):
             yield
 
     @contextmanager
@@ -48,7 +51,8 @@ class Admission:
         tiles = sum(answer.request.image_bytes for answer in job.reply.answers)
         self._jobs.add(job)
         try:
-            with self._holding_images(tiles), self._holding(max(0, job.choices - 1)):
+            others = self._image_bytes["tiles"]  # its own body is among the bodies
+            with self._holding_images("tiles", tiles, others), self._holding(max(0, job.choices - 1)):
                 yield
         finally:
             self._jobs.remove(job)
@@ -67,16 +71,16 @@ class Admission:
             raise too_busy("The server's queue is full.")
 
     @contextmanager
-    def _holding_images(self, size: int) -> Iterator[None]:
+    def _holding_images(self, kind: str, size: int, held_by_others: int) -> Iterator[None]:
         """A few bytes of PNG can make megabytes of tiles, which are kept for as long as a request may be resumed."""
-        if size and self._image_bytes >= self._settings.max_held_image_bytes:
+        if size and held_by_others >= self._settings.max_held_image_bytes:
             self.refused += 1
             raise too_busy("The server's queue has no room for more images.")
-        self._image_bytes += size
+        self._image_bytes[kind] += size
         try:
             yield
         finally:
-            self._image_bytes -= size
+            self._image_bytes[kind] -= size
 
     @contextmanager
     def _holding(self, slots: int) -> Iterator[None]:

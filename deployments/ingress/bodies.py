@@ -11,7 +11,8 @@ from deployments.openai.body import data_url_bytes
 
 MAX_BODY_BYTES = 4 * 2**20  # but for its data URLs
 MAX_ARRIVING_BYTES = 256 * 2**20  # of all the bodies that are on their way in
-# A body has this long, and a second more for each so many bytes that have come.
+SMALL_BODY_BYTES = 2**16  # which that bound never refuses
+# A body has this long, and a second more for each so many bytes that have come. It may not pause for longer, either.
 BODY_TIMEOUT_S, SLOWEST_BYTES_PER_S = 20, 2**15
 
 
@@ -24,16 +25,17 @@ class Bodies:
     async def read(self, request: Request) -> bytes:
         body, declared = bytearray(), request.headers.get("Content-Length", "")
         _check_size(int(declared) if declared.isdecimal() else 0, self._largest)
-        deadline = asyncio.get_running_loop().time() + BODY_TIMEOUT_S
+        now = asyncio.get_running_loop().time
+        deadline = now() + BODY_TIMEOUT_S
         try:
             async with asyncio.timeout_at(deadline) as limit:
                 async for part in request.stream():
                     body += part
                     self._arriving += len(part)
                     _check_size(len(body), self._largest)
-                    if part and self._arriving > MAX_ARRIVING_BYTES:
+                    if part and len(body) > SMALL_BODY_BYTES and self._arriving > MAX_ARRIVING_BYTES:
                         raise too_busy("The server is receiving too many large requests.")
-                    limit.reschedule(deadline + len(body) / SLOWEST_BYTES_PER_S)
+                    limit.reschedule(min(deadline + len(body) / SLOWEST_BYTES_PER_S, now() + BODY_TIMEOUT_S))
         except (TimeoutError, ClientDisconnect):
             raise HTTPException(408, "The request body did not arrive in time.", {"Connection": "close"}) from None
         finally:

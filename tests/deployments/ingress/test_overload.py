@@ -7,15 +7,17 @@ import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing, contextmanager
 from itertools import islice
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import openai
 import pytest
 import requests
+from starlette.exceptions import HTTPException
 
 from deployments.api_settings import KEY_VARIABLE, ApiSettings
 from deployments.embedded.runtime import Runtime
 from deployments.ingress import bodies, event_stream
+from deployments.ingress.admission import Admission
 from deployments.openai.served_model import ServedModel
 from deployments.openai.service import Service
 from engine_worker.checkpoints.source import find_checkpoint
@@ -82,6 +84,18 @@ def test_a_burst_of_batches_cannot_overfill_the_queue(api, runtime):
         assert sorted(response.status_code for response in responses) == [200] + [429] * 5
     for response in responses:
         response.close()
+
+
+def test_a_request_is_refused_for_the_images_of_others_and_never_for_its_own():
+    admission = Admission(ApiSettings(max_held_image_bytes=10), lambda: 8)
+    job = Mock(choices=1, reply=Mock(answers=[Mock(request=Mock(image_bytes=100))]))
+    body = b'"data:image/png;base64,%b"' % (b"A" * 100)
+    with admission.slot(body), admission.running(job):
+        for another in (admission.slot(body), admission.running(Mock(choices=1, reply=job.reply))):
+            with pytest.raises(HTTPException, match="no room for more images"), another:
+                pass
+        with admission.slot(b"text"):
+            assert admission.held == 2
 
 
 def test_a_fault_in_preparing_a_request_is_not_taken_for_a_lost_engine(api):
@@ -188,22 +202,22 @@ def half_sent(api, size):
 
 def test_a_body_that_stalls_is_given_up_and_holds_no_slot(api, monkeypatch):
     monkeypatch.setattr(bodies, "BODY_TIMEOUT_S", 0.5)
-    with half_sent(api, 10) as connection:
+    with half_sent(api, 2 * 10**6) as connection:  # which at the slowest rate would have a minute
         assert held(api) == 0
         response = connection.getresponse()
         assert response.status == 408 and "in time" in json.load(response)["error"]["message"]
 
 
 def test_bodies_on_their_way_share_a_bound(api, monkeypatch):
-    monkeypatch.setattr(bodies, "MAX_ARRIVING_BYTES", 1000)
+    monkeypatch.setattr(bodies, "MAX_ARRIVING_BYTES", 200_000)
 
     def status(padding):
         return api.post("/tokenize", data='{"prompt": "a"}' + " " * padding).status_code
 
-    with half_sent(api, 900):
-        wait_until(lambda: status(200) == 429)
-        assert status(0) == 200
-    wait_until(lambda: status(200) == 200)
+    with half_sent(api, 190_000):
+        wait_until(lambda: status(100_000) == 429)
+        assert status(20_000) == 200
+    wait_until(lambda: status(100_000) == 200)
 
 
 def test_a_full_queue_refuses_before_the_body_has_come(api):
