@@ -2,7 +2,7 @@
 
 import hmac
 
-from starlette.routing import get_route_path  # type: ignore[attr-defined]
+from starlette.routing import get_route_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from deployments.ingress.responses import json_response

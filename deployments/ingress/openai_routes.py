@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -55,12 +55,14 @@ def openai_app(catalog: Catalog, settings: ApiSettings, monitor: Monitor | None 
         return catalog.asked_for(body), body
 
     async def generate(kind: RequestKind, request: Request) -> Response:
-        ids = new_id(kind), request.headers.get("X-Request-Id")
+        ids = new_id(kind), _client_id(request)
         request.state.reply_headers = {ID_HEADER: ids[0]}  # for an error's reply
         try:
             offer, body = await read(request)
         except (HTTPException, RequestError) as error:
-            catalog.first.service.ledger.open(*ids).fail(error)
+            entry = catalog.first.service.ledger.open(*ids)
+            entry.model = entry.model if len(catalog) == 1 else None
+            entry.fail(error)
             raise
         return HeldResponse(_generating(kind, offer, body, *ids))
 
@@ -129,6 +131,14 @@ async def _generating(
         raise
     finally:
         entry.end("cancelled")
+
+
+def _client_id(request: Request) -> str:
+    """Starlette reads a header as Latin-1, but an id that is looked up in a URL is UTF-8."""
+    given = request.headers.get("X-Request-Id", "")
+    with suppress(UnicodeError):
+        return given.encode("latin-1").decode()
+    return given
 
 
 def _with(headers: dict[str, str], response: Response) -> Response:

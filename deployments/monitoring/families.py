@@ -1,6 +1,6 @@
 """The application's figures as Prometheus metrics."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import Any
 
@@ -86,7 +86,7 @@ def _engine_gauges(models: dict[str, Figures]) -> Iterator[Metric]:
     yield _gauge("kv_usage_ratio", "The share of an engine's KV pages that running sequences hold.", use)
 
 
-def _gauge(name: str, meaning: str, values: dict[Any, float]) -> Metric:
+def _gauge(name: str, meaning: str, values: Mapping[Any, float]) -> Metric:
     """The keys are `(model,)` or `(model, replica)`."""
     gauge = GaugeMetricFamily(PREFIX + name, meaning, labels=["model", "replica"])
     for labels, value in values.items():

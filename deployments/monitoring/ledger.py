@@ -33,6 +33,7 @@ class Entry:
     id: str
     client_id: str | None
     ledger: "Ledger"
+    model: str | None  # None if it was refused before it could name one of several
     state: State = "waiting"
     cause: str | None = None  # of a refusal or a failure
     replica: str | None = None  # the latest
@@ -51,6 +52,8 @@ class Entry:
 
     def note_output(self, answer: Answer, output: RequestStreamOutput) -> None:
         """Runs for every token."""
+        if self.duration_s is not None:
+            return
         now = time.monotonic()
         last = self._last_token.get(answer) or self._begin(answer, output, now)
         for choice, delta in enumerate(output.outputs):
@@ -88,7 +91,7 @@ class Entry:
             "began_at": self.began_at,
             "id": self.id,
             "client_id": self.client_id,
-            "model": self.ledger.model,
+            "model": self.model,
             "state": self.state,
             "cause": self.cause,
             "queue_s": self.queue_s,
@@ -99,7 +102,7 @@ class Entry:
         }
 
     def _begin(self, answer: Answer, output: RequestStreamOutput, now: float) -> list[float]:
-        if self._sent and not self._last_token:
+        if self._sent and self.state == "waiting":
             # So it includes the router and the wait for a step to end, and needs no clock in common with the engine.
             self.queue_s = max(0, now - self._sent - (output.outputs[0].prefill_s or 0))
             self.ledger.totals.queue.add(self.queue_s)
@@ -116,7 +119,8 @@ class Ledger:
         self._closed: OrderedDict[str, Entry] = OrderedDict()
 
     def open(self, request_id: str, client_id: str | None) -> Entry:
-        entry = self._open[request_id] = Entry(request_id, client_id[:MAX_CLIENT_ID] if client_id else None, self)
+        client_id = client_id[:MAX_CLIENT_ID] if client_id else None
+        entry = self._open[request_id] = Entry(request_id, client_id, self, self.model)
         return entry
 
     def close(self, entry: Entry) -> None:
@@ -125,7 +129,7 @@ class Ledger:
         self.totals.counts[str(entry.cause) if entry.state == "refused" else entry.state] += 1
         if entry.state == "finished" and entry.duration_s:
             self.totals.duration.add(entry.duration_s)
-        if entry.state != "refused":  # or an overload would push out the requests that explain it
+        if entry.state != "refused" or entry.cause == "fault":  # or an overload would push out what explains it
             self._closed[entry.id] = entry
             if len(self._closed) > REMEMBERED:
                 self._closed.popitem(last=False)

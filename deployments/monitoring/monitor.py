@@ -58,10 +58,9 @@ class Monitor:
         return {offer.service.name: _figures(offer) for offer in self.catalog}
 
     async def figures(self) -> dict[str, Figures]:
-        theirs, *models = await asyncio.gather(
-            self._exchange_with_others(self.exchange({})), *map(self._engine_side, self.catalog)
-        )
-        for books in theirs:
+        models = await asyncio.gather(*map(self._engine_side, self.catalog))
+        # Only now, so that the totals are those of the moment when this returns.
+        for books in await self._exchange_with_others(self.exchange({})):
             self._keep(books)
         return {
             offer.service.name: self._with_every_book(offer.service.name, model)

@@ -1,7 +1,7 @@
 """A reply that has been accepted, and the outputs that wait to be read into it."""
 
 import asyncio
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from deployments.monitoring.ledger import Entry
 from deployments.openai.answer import Answer
@@ -11,12 +11,30 @@ from engine_worker.data import RequestStreamOutput
 MAX_UNREAD_STEPS = 512
 
 
+News = tuple[Answer, RequestStreamOutput] | Exception | None
+
+
+class Inbox(asyncio.Queue[News]):
+    """Outputs are timed as they come in, so that a slow reader does not pass for a slow engine."""
+
+    def __init__(self, entry: Entry | None) -> None:
+        super().__init__()
+        self._entry = entry
+
+    def put_nowait(self, item: News) -> None:
+        if self._entry and isinstance(item, tuple):
+            self._entry.note_output(*item)
+        super().put_nowait(item)
+
+
 @dataclass(eq=False)
 class Job:
     reply: Reply
     context: int  # that its prompts were checked against
     entry: Entry | None = None  # a Python caller's requests are not logged or counted
-    inbox: asyncio.Queue[tuple[Answer, RequestStreamOutput] | Exception | None] = field(default_factory=asyncio.Queue)
+
+    def __post_init__(self) -> None:
+        self.inbox = Inbox(self.entry)
 
     @property
     def choices(self) -> int:

@@ -29,7 +29,7 @@ class Relay:
     async def run(self, job: Job) -> AsyncGenerator[list[Piece]]:
         """Yields each step's text. Closing the generator early aborts what is left."""
         waiting = {answer.request.id: answer for answer in job.reply.answers}
-        errands = [asyncio.create_task(Errand(answer, job, self._dispatch).run()) for answer in waiting.values()]
+        errands = {id_: asyncio.create_task(Errand(each, job, self._dispatch).run()) for id_, each in waiting.items()}
         if entry := job.entry:
             entry.note_sending()
         try:
@@ -43,8 +43,6 @@ class Relay:
                     if isinstance(news, Exception):
                         raise news
                     answer, output = news
-                    if entry:
-                        entry.note_output(answer, output)
                     if output.is_last:
                         del waiting[answer.request.id]
                     with token_span(self._recorder, answer.request.id, "detokenization"):
@@ -58,5 +56,5 @@ class Relay:
                 entry.fail(error)
             raise
         finally:
-            for errand in errands:
-                errand.cancel()
+            for id_ in waiting:  # the others are about to end, and would be recorded as abandoned
+                errands[id_].cancel()

@@ -2,9 +2,9 @@
 
 import asyncio
 import uuid
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -21,7 +21,7 @@ from deployments.openai.responses_request import ResponsesRequest
 from deployments.openai.served_model import ServedModel
 from engine_worker.images.picture import Picture
 from engine_worker.metrics import added_up
-from engine_worker.trace import EventTraceRecorder, mark, span
+from engine_worker.trace import EventTraceRecorder, mark, note, span
 
 Result = TypeVar("Result")
 AnyRequest = ChatRequest | CompletionRequest | ResponsesRequest
@@ -57,14 +57,23 @@ class Service:
         """Raises `RequestError`. Nothing runs until the job is given to `whole` or `stream`."""
         request_id = entry.id if entry else new_id(kind)
         mark(self._recorder, request_id, "receive request", client_id=entry and entry.client_id)
-        engine = await self.engine.describe()
-        given, body = await self.off_loop(_parse, kind, content)
-        prepare = partial(self._prepare, request_id, given, body, engine)
-        reply = await self._with_pictures(prepare, self._model.image_urls(body, engine.context))
+        with self._noted(request_id, "reading the request"):
+            engine = await self.engine.describe()
+            given, body = await self.off_loop(_parse, kind, content)
+
+        def prepare(pictures: Sequence[Picture]) -> Reply:
+            fetching.close()
+            return self._prepare(request_id, given, body, engine, pictures)
+
+        with ExitStack() as fetching:
+            if urls := self._model.image_urls(body, engine.context):
+                fetching.enter_context(self._noted(request_id, "fetching images"))
+            reply = await self._with_pictures(prepare, urls)
         if not reply.answers:
             reply.engine_metrics = await self.metrics()
         elif lark := reply.answers[0].request.generation_config.grammar:
-            await asyncio.wrap_future(self._grammar_workers.submit(check_grammar, lark, reply.answers[0].expected))
+            with self._noted(request_id, "grammar check"):
+                await asyncio.wrap_future(self._grammar_workers.submit(check_grammar, lark, reply.answers[0].expected))
         return Job(reply, engine.context, entry)
 
     async def whole(self, job: Job) -> Json:
@@ -98,6 +107,15 @@ class Service:
 
     async def off_loop(self, function: Callable[..., Result], *args: Any) -> Result:
         return await asyncio.wrap_future(self._text_workers.submit(function, *args))
+
+    @contextmanager
+    def _noted(self, request_id: str, name: str) -> Iterator[None]:
+        """A span that MLC-LLM's event trace does not have."""
+        note(self._recorder, request_id, f"start {name}")
+        try:
+            yield
+        finally:
+            note(self._recorder, request_id, f"finish {name}")
 
     async def _with_pictures(self, work: Callable[[Sequence[Picture]], Result], urls: list[str]) -> Result:
         return await (self._model.image_loader.run(work, urls) if urls else self.off_loop(work, ()))

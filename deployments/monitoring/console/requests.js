@@ -3,14 +3,14 @@
 const STATE_TONES = { waiting: "warn", running: "busy", finished: "good", failed: "bad" };
 
 function requestCells(request, longest) {
-  const { queue_s, first_token_s, duration_s } = request;
+  const { queue_s, first_token_s, duration_s, resumes } = request;
   const [queued, begun] = [queue_s ?? duration_s, first_token_s ?? duration_s];
   const times = [["queue", queued], ["prefill", begun - queued], ["decode", duration_s - begun]];
   const cached = request.cached_tokens ? `${amount(request.cached_tokens)} from the prefix cache` : null;
   const number = (text, title) => element("td", { class: "number", title }, text);
   return [
-    element("td", { title: request.cause }, pill(STATE_TONES[request.state], request.state),
-      request.resumes > 0 && [" ", pill("warn", "resumed")]),
+    element("td", { title: request.cause ?? (resumes ? `Resumes after the loss of an engine: ${resumes}` : null) },
+      pill(STATE_TONES[request.state], request.state), resumes > 0 && pill("warn", "↻")),
     number(amount(request.prompt_tokens || null), cached),
     number(amount(request.completion_tokens)),
     ...[queue_s, first_token_s, duration_s].map((seconds) => number(duration(seconds))),

@@ -87,7 +87,7 @@ function showTotals({ counts, queue }, bounds) {
   const totals = [
     counted("Finished", null, "finished"),
     counted("Cancelled", null, "cancelled"),
-    counted("Failed", "bad", "failed"),
+    counted("Failed", "bad", "failed", "fault"),
     counted("Refused as busy", "warn", "queue_full", "unavailable"),
     counted("Refused as invalid", null, "invalid"),
     counted("Preemptions", "warn", "preemptions"),

@@ -8,15 +8,17 @@ const KINDS = [
   [/prefill|image/, "prefill"],
   [/sampl|draft/, "sampling"],
   [/decode|verify/, "decode"],
-  [/token/, "text"],
+  [/token|reading|grammar/, "text"],
   [/generate/, "open"],
 ];
 const kindOf = (name) => KINDS.find(([pattern]) => pattern.test(name))?.[1] ?? "other";
 
+const REFRESH_MS = 4000;
+
 let chosen = null;
 
 async function explain(id) {
-  const own = (chosen = { id });
+  const own = (chosen = { id }), began = performance.now();
   markChosenRow();
   try {
     const story = await getJson(`debug/explain?${new URLSearchParams({ request_id: id })}`);
@@ -24,7 +26,9 @@ async function explain(id) {
     own.id = story.id;
     markChosenRow();
     byId("waterfall").replaceChildren(...waterfall(story));
-    if (!story.is_finished) setTimeout(() => own === chosen && explain(story.id), 4000);
+    // A long request is costly to explain.
+    const again = () => own === chosen && (document.hidden ? setTimeout(again, REFRESH_MS) : explain(story.id));
+    if (!story.is_finished) setTimeout(again, Math.max(REFRESH_MS, 10 * (performance.now() - began)));
   } catch (error) {
     if (own === chosen) byId("waterfall").replaceChildren(element("p", { class: "empty" }, error.message));
   }

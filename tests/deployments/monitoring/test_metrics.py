@@ -1,10 +1,11 @@
 """The figures, log lines, ids and keys, over an engine in this process."""
 
 import asyncio
+import json
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import aclosing, closing, contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -16,6 +17,7 @@ from deployments.ingress.admission import Admission
 from deployments.ingress.catalog import Catalog, Offer
 from deployments.monitoring import ledger, monitor
 from deployments.monitoring.totals import BOUNDS, Histogram
+from deployments.openai.requests import CompletionRequest
 from engine_worker.config import EngineConfig
 from engine_worker.engine import Engine
 from tests.support import local_api, tiny
@@ -140,6 +142,29 @@ def test_a_request_logs_one_line_with_both_ids_and_no_text(api, lines):
     assert re.search(r"state=finished queue_s=[\d.]+ first_token_s=[\d.]+ duration_s=[\d.]+ ", line)
     assert f"prompt_tokens={reply['usage']['prompt_tokens']} cached_tokens=0 completion_tokens=3 resumes=0" in line
     assert "secret" not in line + api.get("/debug/status").text
+
+
+def test_a_clients_id_may_be_utf_8(api):
+    api.post("/v1/completions", {"prompt": "a", "max_tokens": 1}, headers={"X-Request-Id": "zé".encode()})
+    (model,) = api.get("/debug/status").json()["models"].values()
+    assert model["requests"][0]["client_id"] == "zé"
+
+
+def test_tokens_are_timed_as_they_come_and_not_as_they_are_read(runtime):
+    async def read_late():
+        entry = service.ledger.open("late", None)
+        body = LONG | {"max_tokens": 5, "logit_bias": {ord("a"): 100}}  # so that each token is a piece of text
+        job = await service.accept(CompletionRequest, json.dumps(body).encode(), entry)
+        async with aclosing(service.relay.run(job)) as steps:
+            await anext(steps)
+            while job.inbox.qsize() < 5:
+                await asyncio.sleep(0.01)
+        entry.end("cancelled")
+        return sum(service.ledger.totals.between_tokens.counts)
+
+    service = runtime.service
+    before = sum(service.ledger.totals.between_tokens.counts)
+    assert runtime.submit(read_late()).result(60) - before == 4
 
 
 @pytest.mark.parametrize("stream", [False, True])
