@@ -38,6 +38,8 @@ from engine_worker.models.layout import GROUP
 
 class Format(WeightFormat, Protocol):
     planes: Planes
+    heights: tuple[int, ...]  # of a matmul's passes
+    accumulators: int
 
     def unpack(self, block: Block, output: Expr, position: Expr) -> Expr:
         """One weight as a float."""
@@ -60,6 +62,8 @@ class Floats:
 
     def __init__(self, processor: Processor, dtype: str) -> None:
         self._lanes, self._is_bfloat16 = processor.lanes, dtype == "bfloat16"
+        self.heights = processor.float_heights + processor.matmul_heights
+        self.accumulators = processor.matmul_accumulators * (2 if processor.float_heights else 1)
         self.planes = Planes(GROUP, TILE)
         # TVM would rewrite every use of a bfloat16, so those are kept as their bits.
         self.block = (self.planes.block_size, "uint16" if self._is_bfloat16 else dtype)
@@ -94,6 +98,7 @@ class Codes:
 
     def __init__(self, processor: Processor, bits: int) -> None:
         self._lanes, self._bits, self._dot = processor.lanes, bits, processor.dot_by_bits[bits]
+        self.heights, self.accumulators = processor.matmul_heights, processor.matmul_accumulators
         self._quads_per_word = 8 // bits
         self.planes = Planes(QUADS // self._quads_per_word, 4 * TILE, tail_size=2 * TILE)
         self.block = (self.planes.block_size, "uint8")

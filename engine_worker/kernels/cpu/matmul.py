@@ -73,7 +73,7 @@ class _Band:
         width = self.processor.lanes
 
         def one_pass(first: Expr, count: int) -> None:
-            vectors = vectors_per_pass(self.processor.matmul_accumulators, count, TILE // width)
+            vectors = vectors_per_pass(self.format.accumulators, count, TILE // width)
             rows, turns = [self.first_row + first + r for r in range(count)], TILE // (vectors * width)
             with loop(turns) as turn:
                 outputs = [(turn * vectors + v) * width for v in range(vectors)]
@@ -87,7 +87,7 @@ class _Band:
                     for v, output in enumerate(outputs):
                         store(products, [part, first + r, lanes(output, width)], sums[r, v])
 
-        cover(self.height, self.processor.matmul_heights, one_pass)
+        cover(self.height, self.format.heights, one_pass)
 
     def _prefetcher(self, tile: Expr, begin: Expr, end: Expr, whole: Expr) -> Callable[[Expr], None]:
         """Prefetches for the pass that does `begin` to `end` of the `whole` work on a tile.

@@ -20,6 +20,8 @@ class Processor:
     matmul_accumulators: int
     attention_accumulators: int  # each a page wide
     attention_height: int = 6  # queries that meet a key together
+    # Float weights need no integer totals beside their sums, which can leave registers for taller passes.
+    float_heights: tuple[int, ...] = ()
 
     @property
     def target(self) -> Target:
@@ -42,6 +44,7 @@ PROCESSORS = (
         matmul_accumulators=12,
         attention_accumulators=24,
         attention_height=12,
+        float_heights=(12,),
     ),
     Processor(
         name="avx-vnni",
