@@ -40,7 +40,7 @@ def build(args: dict[str, Any]) -> serve.Application:
 
 def application(settings: ServeSettings, start_tries: int) -> serve.Application:
     """Takes pinned settings."""
-    options = _SHARED_OPTIONS | {"max_constructor_retry_count": start_tries}
+    options: dict[str, Any] = _SHARED_OPTIONS | {"max_constructor_retry_count": start_tries}
     groups = [_groups(own, number, options) for number, own in enumerate(settings.each_model(), start=1)]
     ingress = serve.deployment(
         serve.ingress()(Ingress),
