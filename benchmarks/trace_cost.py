@@ -16,7 +16,7 @@ from engine_worker.generation_config import GenerationConfig
 from engine_worker.runtime.step_trace import StepTrace
 from engine_worker.trace import MOST_DEFERRED, EventTraceRecorder
 
-RUNS_BY_SEQUENCES = {1: 200, 16: 100, 64: 25}
+RUNS_BY_SEQUENCES = {1: 200, 16: 50, 64: 8}
 RUN = MOST_DEFERRED  # pairs, whose records are written together
 
 

@@ -3,6 +3,7 @@
 import re
 import time
 from dataclasses import dataclass
+from functools import lru_cache
 
 import msgspec
 
@@ -29,13 +30,15 @@ class Excerpt:
     now: int
     wall_clock_lead: int  # over the monotonic one
     since: int  # earlier notes are here only because they start a span that lasted until then
-    notes: list[bytes]  # oldest first
+    notes: list[bytes]  # those of one name are oldest first
     steps: list[bytes]
     detokenizations: list[str]  # as `spans_json` gives them
     reply_ids: tuple[str, ...]  # that the query's ids stand for
     is_cut: bool  # by the query's limits
+    dropped_until: int  # the journal has no steps from before this
 
 
+@lru_cache(4096)
 def reply_id(request_id: str) -> str:
     """Without the number of a batch's prompt, and that of a later try."""
     return re.sub(r"(\.\d+)?(~\d+)?$", "", request_id, count=1)
@@ -46,13 +49,14 @@ def take_excerpt(recorder: EventTraceRecorder, query: Query, node: str) -> Excer
     steps, notes, now = recorder.steps.entries(), recorder.notes.entries(), time.monotonic_ns()
     lead, ids = time.time_ns() - time.monotonic_ns(), _reply_ids(notes, query.ids)
     since = 0 if query.seconds is None else max(0, now - int(query.seconds * 1e9))
+    dropped_until = decode_step(steps[0]).began_at if steps and recorder.steps.has_dropped else 0
     steps, cut_at = _chosen_steps(_mentioning(steps, ids), ids, since, query)
     since = cut_at or since
     if query.only_steps:
-        return Excerpt(node, now, lead, since, [], steps, [], ids, bool(cut_at))
-    notes = _chosen_notes(_mentioning(notes, ids), ids, since)
+        return Excerpt(node, now, lead, since, [], steps, [], ids, bool(cut_at), dropped_until)
+    notes = _chosen_notes(_mentioning(notes + recorder.drafting.entries(), ids), ids, since)
     spans = [recorder.spans_json("detokenization", prefix, (since + lead) // 1000) for prefix in ids or [""]]
-    return Excerpt(node, now, lead, since, notes, steps, spans, ids, bool(cut_at))
+    return Excerpt(node, now, lead, since, notes, steps, spans, ids, bool(cut_at), dropped_until)
 
 
 def _reply_ids(notes: list[bytes], asked: tuple[str, ...]) -> tuple[str, ...]:

@@ -63,8 +63,8 @@ class StepRecord(msgspec.Struct, array_like=True, gc=False):
 
     def waited(self) -> int:
         """For other shards."""
-        receiving = sum(end - phase.at for phase, end in self.timed_phases() if phase.name in (RECEIVE, GATHER))
-        return receiving + (self.collective_wait or 0)
+        passing = sum(end - phase.at for phase, end in self.timed_phases() if phase.name in (RECEIVE, GATHER, SEND))
+        return passing + (self.collective_wait or 0)
 
 
 class Journal:
@@ -73,6 +73,7 @@ class Journal:
     def __init__(self, capacity_bytes: int) -> None:
         self._entries: deque[bytes] = deque()
         self._room, self._lock = capacity_bytes, threading.Lock()
+        self.has_dropped = False
 
     def add(self, entry: Note | StepRecord) -> None:
         encoded = msgspec.msgpack.encode(entry)
@@ -81,6 +82,7 @@ class Journal:
             self._room -= len(encoded) + ENTRY_OVERHEAD_BYTES
             while self._room < 0:
                 self._room += len(self._entries.popleft()) + ENTRY_OVERHEAD_BYTES
+                self.has_dropped = True
 
     def entries(self) -> list[bytes]:
         """Oldest first."""

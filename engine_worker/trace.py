@@ -14,17 +14,19 @@ from engine_worker.journal import Journal, Note
 
 NOTES_BYTES, STEPS_BYTES = 8 * 2**20, 16 * 2**20
 MOST_DEFERRED = 16
+# These come with every step, and would push whole requests out of the other notes.
+DRAFTING_EVENTS = {"start proposal decode", "finish proposal decode", "draft verification"}
 
 
 @tvm_ffi.register_object("shardserve.EventTraceRecorder")
 class EventTraceRecorder(tvm_ffi.Object):
-    """A thread-safe log that keeps the newest `capacity` events. Its two journals are for the merged timeline."""
+    """A thread-safe log that keeps the newest `capacity` events. Its journals are for the merged timeline."""
 
-    __slots__ = ("_catching_up", "_deferred", "notes", "steps")
+    __slots__ = ("_catching_up", "_deferred", "drafting", "notes", "steps")
 
     def __init__(self, capacity: int = 100_000) -> None:
         self.__ffi_init__(capacity)
-        self.notes, self.steps = Journal(NOTES_BYTES), Journal(STEPS_BYTES)
+        self.notes, self.drafting, self.steps = Journal(NOTES_BYTES), Journal(NOTES_BYTES), Journal(STEPS_BYTES)
         self._deferred: deque[Callable[[], None]] = deque()
         self._catching_up = threading.Lock()
 
@@ -65,7 +67,8 @@ class EventTraceRecorder(tvm_ffi.Object):
 def note(recorder: EventTraceRecorder | None, request_id: str, event: str, **details: Any) -> None:
     """Records an event for the timeline alone, unless tracing is off."""
     if recorder is not None:
-        recorder.notes.add(Note(time.monotonic_ns(), request_id, event, details))
+        journal = recorder.drafting if event in DRAFTING_EVENTS else recorder.notes
+        journal.add(Note(time.monotonic_ns(), request_id, event, details))
 
 
 def mark(recorder: EventTraceRecorder | None, request_id: str | Sequence[str], event: str, **details: Any) -> None:

@@ -71,6 +71,7 @@ def _narrowed(recording: Recording, id_: str) -> Recording:
 def _stretches(recording: Recording, ingress: Process) -> Iterator[Stretch]:
     leaders = [leader for replica in recording.groups() if (leader := recording.leader(replica))]
     times = {(n.request_id, n.event): n.at - leader.offset for leader in leaders for n in leader.instants}
+    steps_since = {n.request_id: leader.steps_since - leader.offset for leader in leaders for n in leader.instants}
     before: dict[str, Span] = {}  # each prompt's latest try
     for span in ingress.spans:
         start, end = span.start - ingress.offset, span.end - ingress.offset
@@ -85,8 +86,11 @@ def _stretches(recording: Recording, ingress: Process) -> Iterator[Stretch]:
             left_at = times.get((span.request_id, "request left engine"), end)
             yield Stretch("delivery", left_at, end, JOURNEY)
             if (added_at := times.get((span.request_id, "request added to engine"))) is not None:
-                yield Stretch("reaching the engine", start, added_at, JOURNEY)
-                yield Stretch("between steps", added_at, left_at, ENGINE)
+                # After a loss, the router holds the next try until there is a replica.
+                way = "waiting for an engine" if last and last.is_lost else "reaching the engine"
+                yield Stretch(way, start, added_at, JOURNEY)
+                yield Stretch("not on record", added_at, left_at, JOURNEY)
+                yield Stretch("between steps", max(added_at, steps_since[span.request_id]), left_at, ENGINE)
         elif span.name != "generate":
             yield Stretch(span.name, start, end, PHASE)
     for leader in leaders:
@@ -133,10 +137,9 @@ def _lane(recording: Recording, process: Process) -> Iterator[Stretch]:
     offset = process.offset
     if process.shard:
         yield from _between_steps(process)
-        spans = chain.from_iterable(map(request_spans, process.steps.values()))
-        yield from (
-            Stretch(s.name, s.start - offset, s.end - offset, STEP) for s in spans if recording.is_about(s.request_id)
-        )
+        for step in process.steps.values():
+            for span in request_spans(step, recording.is_about):
+                yield Stretch(span.name, span.start - offset, span.end - offset, STEP)
         return
     for span in process.spans:
         if span.name != "attempt":
@@ -147,7 +150,7 @@ def _lane(recording: Recording, process: Process) -> Iterator[Stretch]:
 
 def _waterfall(row: list[Stretch], start: int, end: int) -> list[dict[str, Any]]:
     if len(row) > WATERFALL_RESOLUTION:
-        row = coarsened(row, (end - start) // WATERFALL_RESOLUTION)
+        row = coarsened(row, (end - start) // WATERFALL_RESOLUTION, kept_apart="prefill")
     return [
         {"name": name, "start_ms": ms(since - start), "duration_ms": ms(until - since), "count": spans}
         for name, since, until, _, spans in row
@@ -173,4 +176,6 @@ def _notes(recording: Recording, ingress: Process) -> Iterator[str]:
     for replica, steps in lost.items():
         yield f"Replica {replica} was lost after {steps} of this request's steps, and its shards' records with it."
     if any(attempt.details["ending"] == "abandoned" for attempt in attempts):
-        yield "It was aborted."
+        yield "It ended early: it was aborted, or it failed."
+    if not any(span.name in ("generate", "attempt") for span in ingress.spans):
+        yield "It has not been sent to an engine: it was refused, or is still being prepared."

@@ -23,6 +23,11 @@ class Span:
     def is_finished(self) -> bool:
         return "unfinished" not in self.details
 
+    @property
+    def is_lost(self) -> bool:
+        """Whether it is a try whose replica died."""
+        return self.details.get("ending") == "lost" and self.details.get("replica") is not None
+
 
 class Ping(NamedTuple):
     """A reading of another process's clock, between two of our own."""
@@ -42,6 +47,7 @@ class Process:
     now: int
     since: int = 0
     is_cut: bool = False
+    steps_since: int = 0  # from when none is missing
     steps: dict[int, StepRecord] = field(default_factory=dict)  # by number
     spans: list[Span] = field(default_factory=list)
     instants: list[Note] = field(default_factory=list)
@@ -52,6 +58,7 @@ class Process:
     def read(cls, name: str | ShardName, excerpt: Excerpt, pings: list[Ping]) -> Self:
         shard = name if isinstance(name, ShardName) else None
         process = cls(str(name), shard, excerpt.node, excerpt.now, excerpt.since, excerpt.is_cut, pings=pings)
+        process.steps_since = max(excerpt.since, excerpt.dropped_until)
         process.steps = {step.number: step for step in map(decode_step, excerpt.steps)}
         started: dict[tuple[str, str], Span] = {}
         for entry in map(decode_note, excerpt.notes):

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.responses import StreamingResponse
 
 from deployments.ingress.responses import json_response
+from deployments.monitoring.ledger import MAX_CLIENT_ID
 from deployments.traces.collect import collect
 from deployments.traces.explanation import explain
 from deployments.traces.loads import shard_loads
@@ -47,8 +48,10 @@ def trace_routes(is_tracing: bool) -> APIRouter:
 
     @router.get("/explain", dependencies=takes("request_id"))
     async def explain_request(request_id: str = "") -> Response:
-        recording = await collect(Query(_ids(request_id)))
-        if (explanation := await asyncio.to_thread(explain, recording)) is None:
+        async with one_at_a_time:
+            recording = await collect(Query(_ids(request_id)))
+            explanation = await asyncio.to_thread(explain, recording)
+        if explanation is None:
             raise _unknown(recording)
         return json_response(explanation)
 
@@ -68,7 +71,7 @@ async def recent_loads(seconds: float) -> dict[str, Any]:
 def _ids(request_id: str) -> tuple[str]:
     if not request_id:
         raise RequestError("Give the id of a reply, or the X-Request-Id that was sent with it.", "request_id")
-    return (request_id,)
+    return (request_id[:MAX_CLIENT_ID],)
 
 
 def _period(text: str) -> float:

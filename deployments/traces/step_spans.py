@@ -2,19 +2,19 @@
 
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from deployments.traces.recording import Process, Span
 from engine_worker.journal import FORWARD, StepRecord
 
 
-def request_spans(step: StepRecord) -> Iterator[Span]:
+def request_spans(step: StepRecord, is_wanted: Callable[[str], bool]) -> Iterator[Span]:
     """A request's choices share one span."""
     for phase, end in step.timed_phases():
         if phase.name == FORWARD:
             passes: dict[tuple[str, str], dict[str, Any]] = {}
-            for share in step.shares:
+            for share in (share for share in step.shares if is_wanted(share.request_id)):
                 details = passes.setdefault((share.request_id, share.kind), {"step": step.number, "tokens": 0})
                 details["tokens"] += share.tokens
                 if share.kind == "prefill":
@@ -22,7 +22,7 @@ def request_spans(step: StepRecord) -> Iterator[Span]:
             yield from (Span(id_, kind, phase.at, end, details) for (id_, kind), details in passes.items())
         else:
             ids = [share.request_id for share in step.shares] if phase.request_ids is None else phase.request_ids
-            yield from (Span(id_, phase.name, phase.at, end, {}) for id_ in dict.fromkeys(ids))
+            yield from (Span(id_, phase.name, phase.at, end, {}) for id_ in dict.fromkeys(ids) if is_wanted(id_))
 
 
 def drafts_by_step(leader: Process) -> dict[int, Counter[str]]:

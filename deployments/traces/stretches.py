@@ -32,11 +32,12 @@ def flattened(stretches: Iterable[Stretch]) -> list[Stretch]:
     return row
 
 
-def coarsened(row: list[Stretch], resolution: int) -> list[Stretch]:
+def coarsened(row: list[Stretch], resolution: int, kept_apart: str) -> list[Stretch]:
     """Joins neighbours that are too short to see, under the name that has most of their time."""
     runs: list[list[Stretch]] = []
     for each in row:
-        if runs and each.end - runs[-1][0].start <= resolution:
+        is_near = runs and each.end - runs[-1][0].start <= resolution
+        if is_near and (each.name == kept_apart) == (runs[-1][0].name == kept_apart):
             runs[-1].append(each)
         else:
             runs.append([each])

@@ -84,10 +84,14 @@ class _Timeline:
 
         spans: dict[str, list[Span]] = defaultdict(list)
         instants: dict[str, list[Note]] = defaultdict(list)
-        for span in itertools.chain(process.spans, *map(request_spans, process.steps.values())):
-            spans[lane(span.request_id)].append(span)
-            if span.name == "attempt" and "~" in span.request_id and span.start >= process.since:
-                instants[lane(span.request_id)].append(Note(span.start, span.request_id, "resume", {}))
+        of_steps = (request_spans(step, self._recording.is_about) for step in process.steps.values())
+        tries: dict[str, Span] = {}  # each lane's latest
+        for span in itertools.chain(process.spans, *of_steps):
+            spans[name := lane(span.request_id)].append(span)
+            if span.name == "attempt":
+                if name in tries and tries[name].is_lost:
+                    instants[name].append(Note(span.start, span.request_id, "resume", {}))
+                tries[name] = span
         for note in process.instants:
             instants[lane(note.request_id)].append(note)
         for name in filter(self._recording.is_about, list(spans | instants)):

@@ -134,7 +134,7 @@ def test_the_console_names_a_slowed_shard_draws_a_request_and_saves_traces(serve
         enter(page, "API key", KEY)
         expect(page.locator(".shard .pill")).to_have_count(3)
         with slowed(server.pids[2]):
-            id_ = complete(server, MARKUP, max_tokens=100)
+            id_ = complete(server, MARKUP, max_tokens=200)  # so that no earlier step is among the recent ones
         slow = page.locator(".shard", has_text="slow")
         expect(slow).to_contain_text(f"pid {server.pids[2]}")
         expect(page.get_by_role("alert")).to_contain_text(f"wait for {(name := slow.get_attribute('data-name'))}.")

@@ -162,6 +162,15 @@ def test_the_slow_shard_is_named(rig, place):
     assert max(explanation["parts"], key=lambda part: part["ms"])["name"] == "decode"
 
 
+def test_steps_that_have_been_dropped_are_not_taken_for_time_between_steps(rig):
+    recording = rig.recording("load")
+    recording.processes[0].instants = [n for n in recording.processes[0].instants if n.request_id == "first"]
+    for ours, earlier in zip(recording.processes[1:], rig.recording("first").processes[1:], strict=True):
+        ours.instants = earlier.instants
+    parts = {part["name"] for part in explain(recording)["parts"]}
+    assert "not on record" in parts and "between steps" not in parts
+
+
 def test_a_ranks_wait_for_its_peer_is_summed_for_each_step(rig):
     steps = written(rig.recording("slow stage 0 rank 1")).find("stage 0 rank 0", "steps", "step")
     assert sum(step["args"]["collective_wait_ms"] for step in steps) > 8 * 25
