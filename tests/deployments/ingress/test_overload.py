@@ -89,7 +89,7 @@ def test_a_burst_of_batches_cannot_overfill_the_queue(api, runtime):
 def test_a_request_is_refused_for_the_images_of_others_and_never_for_its_own():
     admission = Admission(ApiSettings(max_held_image_bytes=10), lambda: 8)
     job = Mock(choices=1, reply=Mock(answers=[Mock(request=Mock(image_bytes=100))]))
-    body = b'"data:image/png;base64,%b"' % (b"A" * 100)
+    body = b'{"url": "data:image/png;base64,%b"}' % (b"A" * 100)
     with admission.slot(body), admission.running(job):
         for another in (admission.slot(body), admission.running(Mock(choices=1, reply=job.reply))):
             with pytest.raises(HTTPException, match="no room for more images"), another:
