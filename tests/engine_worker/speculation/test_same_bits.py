@@ -1,9 +1,13 @@
 """Speculation changes nothing but the number of steps."""
 
+import json
+from collections import Counter
+
 import numpy as np
 import pytest
 
 from engine_worker.errors import LoadError
+from engine_worker.trace import EventTraceRecorder
 from tests.support import engines, tiny
 
 # With few tokens to choose from, a random model often repeats itself, so that the text gives right guesses too.
@@ -78,6 +82,15 @@ def test_a_model_that_drafts_for_itself_is_always_right_even_when_sampling(tiny_
     assert metrics["accepted_tokens_sum"] == metrics["draft_tokens_sum"] > 130
     assert metrics["spec_decode"]["accept_len"]["accept_len{step=3}"] == 4
     assert metrics["decode_tokens_sum"] == metrics["completion_tokens_sum"] - 2
+
+
+def test_the_trace_shows_drafting_and_verifying(tiny_model):
+    itself = {"speculative_mode": "small_draft", "additional_models": [str(tiny_model)], "spec_draft_length": 3}
+    engine = engines.create(tiny_model, recorder := EventTraceRecorder(), quantization="q8", **itself)
+    engines.generate_one(engine, PROMPT[:20], max_tokens=9)
+    events = [event for event in json.loads(recorder.dump_json()) if event["tid"] != "warm-up"]
+    spans = Counter(event["name"].partition(" (")[0] for event in events if event["ph"] == "B")
+    assert (spans["proposal decode"], spans["verify"], spans["decode"]) == (6, 2, 0)
 
 
 def test_a_wrong_guess_that_gives_nans_fails_nothing(tiny_model, poisoned_model):
