@@ -18,7 +18,7 @@ class RequestTrace:
             mark(self._recorder, sequence.request_id, "preempt", choice=sequence.choice)
             self._enqueue(sequence.request_id, sequence.choice)
         if self._queued:
-            for sequence, chunk in zip(batch.sequences, batch.step.chunks, strict=True):
+            for sequence, chunk in batch.chunks.items():
                 if self._queued.get(chunk.request_id, -1) in (None, sequence.choice):
                     found = "tokens" if self._queued[chunk.request_id] is None else "tokens_after_preemption"
                     self._dequeue(chunk.request_id)

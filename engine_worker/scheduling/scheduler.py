@@ -39,10 +39,6 @@ class Batch:
     chunks: dict[Sequence, Chunk] = field(default_factory=dict)  # those of the step
 
     @property
-    def sequences(self) -> list[Sequence]:
-        return list(self.chunks)
-
-    @property
     def has_work(self) -> bool:
         return bool(self.chunks or self.step.tile_work)
 

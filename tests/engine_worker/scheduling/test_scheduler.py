@@ -96,7 +96,7 @@ class Simulation:
         while len(self.in_flight) < self.stages and (batch := self.scheduler.schedule()).has_work:
             self.guess(batch)
             assert sum(len(chunk.tokens) for chunk in batch.step.chunks) <= self.step_tokens
-            assert len(batch.sequences) <= self.max_sequences
+            assert len(batch.chunks) <= self.max_sequences
             self.in_flight.append(batch)
             self.batches.append(batch)
         assert self.in_flight or not self.unfinished(), "stalled"
