@@ -15,6 +15,7 @@ from deployments.openai.answer import Answer
 from deployments.openai.engine_link import EngineLostError
 from engine_worker.data import RequestStreamOutput
 from engine_worker.errors import RequestError
+from engine_worker.excerpt import reply_id
 
 logger = logging.getLogger(__name__)
 
@@ -137,7 +138,7 @@ class Ledger:
 
     def count_usage(self, try_id: str, usage_json: str) -> None:
         """Takes an engine's last output for a prompt, which may be another model's."""
-        request_id = re.split(r"[.~]", try_id, maxsplit=1)[0]
+        request_id = reply_id(try_id)
         if request_id in self._open or request_id in self._closed:
             extra = json.loads(usage_json)["extra"]
             self.totals.counts.update({name: extra.get(name, 0) for name in ENGINE_COUNTS})
