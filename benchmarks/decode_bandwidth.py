@@ -10,6 +10,8 @@ import sys
 import time
 from collections.abc import Callable
 
+import tvm_ffi
+
 from engine_worker.config import EngineConfig
 from engine_worker.coord import ShardCoord
 from engine_worker.devices.host import usable_cores
@@ -41,8 +43,9 @@ def measure(model: str, device_name: str = "auto", quantization: str | None = No
     decoding = runner.model.weight_bytes / seconds(lambda: runner.run(step, [draw]), 50)
     with device.in_use():
         a, b = (device.allocate((COPY_BYTES,), "uint8") for _ in range(2))
-        a.copyfrom(b)  # pages that were never written are all the same page
-        return decoding, 2 * COPY_BYTES / seconds(lambda: (b.copyfrom(a), device.tvm_device.sync()), 5)
+        copy = tvm_ffi.get_global_func("runtime.TVMTensorCopyFromTo")
+        copy(b, a)  # pages that were never written are all the same page
+        return decoding, 2 * COPY_BYTES / seconds(lambda: (copy(a, b), device.wait()), 5)
 
 
 if __name__ == "__main__":

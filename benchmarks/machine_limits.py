@@ -15,6 +15,7 @@ import tvm_ffi
 import engine_worker.native  # noqa: F401
 from engine_worker.devices import host
 from engine_worker.kernels import ir
+from engine_worker.kernels.cpu.dots import BY_BITS
 from engine_worker.kernels.cpu.processors import usable_processors
 from engine_worker.kernels.cpu.vectors import Sums, fma, lanes, parallel, prefetch, view
 from engine_worker.kernels.ir import Buffer, let, loop, store
@@ -48,7 +49,7 @@ def multiply(is_integer: bool, x: Buffer, out: Buffer) -> None:
             for n in range(CHAINS):
                 # Each feeds on itself, so that the compiler can lift nothing out of the loop.
                 own = let(sums[0, n])
-                sums[0, n] = PROCESSOR.dot_by_bits[8].add(own, own, own) if is_integer else fma(own, own, own)
+                sums[0, n] = BY_BITS[PROCESSOR.dots][8].add(own, own, own) if is_integer else fma(own, own, own)
         for n in range(CHAINS):
             store(out, [task, n, lanes(0, LANES)], view(sums[0, n], "int32", LANES))
 
@@ -57,7 +58,9 @@ def best_seconds(kernel: ir.Kernel, options: ir.Options, arrays: list[np.ndarray
     function = ir.define(kernel, options, tuple((array.shape, "int32") for array in arrays))
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder, "kernel.so"))
-        tvm.tirx.build(function.with_attr("global_symbol", "kernel"), PROCESSOR.target, "tirx").export_library(path)
+        tvm.tirx.build(
+            function.with_attr("global_symbol", "kernel"), tvm.target.Target(PROCESSOR.options), "tirx"
+        ).export_library(path)
         run = tvm.runtime.load_module(path)["kernel"]
         tvm_ffi.get_global_func("shardserve.attach_thread_pool")(path, THREADS)
     tensors, times = [tvm.runtime.from_dlpack(array) for array in arrays], []

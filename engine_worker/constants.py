@@ -16,3 +16,9 @@ TILE = GROUP  # outputs of a matrix that are stored side by side, and that a mat
 
 def whole_groups(size: int) -> int:
     return size + -size % GROUP
+
+
+GPU_ALL_GATHER = "shardserve.gpu_all_gather"
+
+
+NOT_FINITE = -1  # the token that a GPU samples from logits that are not finite

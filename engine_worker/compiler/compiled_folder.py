@@ -4,7 +4,7 @@ import logging
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -25,8 +25,8 @@ from engine_worker.compiler.weights import read_in_pieces
 from engine_worker.config import EngineConfig
 from engine_worker.constants import whole_groups
 from engine_worker.errors import FixableError, loading
-from engine_worker.kernels.backend import CompileTarget
 from engine_worker.kernels.parameters import Vector, WeightSlice
+from engine_worker.kernels.target import CompileTarget
 from engine_worker.models.shard_model import ShardModel, split_model
 from engine_worker.quantization.formats import Formats
 from engine_worker.text.tokenizer import Tokenizer
@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 FILE_BYTES = 2**27  # a file of weights ends with the tensor that takes it past this
 
 
-def write_compiled_folder(config: EngineConfig, targets: list[CompileTarget], output: Path) -> Manifest:
+def write_compiled_folder(config: EngineConfig, targets: Sequence[CompileTarget], output: Path) -> Manifest:
     with _new_folder(output) as folder:
         checkpoint = find_checkpoint(config)
         Tokenizer(checkpoint.folder)  # fail early: a folder without a working tokenizer could never serve

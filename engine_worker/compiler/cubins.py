@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import tvm_ffi
-from tvm.target import Target
 
 from engine_worker.errors import NoCompilerError
 
@@ -22,7 +21,7 @@ _replacing = threading.RLock()
 def cuda_as_cubins() -> Iterator[None]:
     """Wraps the building or loading of a library."""
 
-    def encode(source: str, target: Target) -> str:
+    def encode(source: str, target: Any) -> str:
         return base64.b64encode(compile_to_cubin(source, str(target.attrs["arch"]))).decode()
 
     with _callback("tvm_callback_cuda_postproc", encode), _callback("tvm_callback_cuda_compile", base64.b64decode):
@@ -50,16 +49,12 @@ def _callback(name: str, ours: Callable[..., Any]) -> Iterator[None]:
 
 def compile_to_cubin(source: str, arch: str) -> bytes:
     """Replaces TVM's own call to NVRTC, which needs a whole CUDA toolkit and turns on fast math."""
-    try:
-        from cuda import pathfinder
-        from cuda.bindings import nvrtc
+    nvrtc = _nvrtc()
+    from cuda import pathfinder
 
-        pathfinder.load_nvidia_dynamic_lib("nvrtc")
-    except (ImportError, RuntimeError) as error:
-        remedy = 'install the extra with pip install ".[cuda]"'
-        raise NoCompilerError("compiling for a GPU needs NVRTC", remedy) from error
     folders = {pathfinder.find_nvidia_header_directory(library) for library in ("cudart", "cccl")} - {None}
-    options = [f"--gpu-architecture={arch}", *(f"--include-path={folder}" for folder in folders)]
+    # Kernels say where they want a fused multiply-add, so that every copy of a loop's body rounds alike.
+    options = [f"--gpu-architecture={arch}", "--fmad=false", *(f"--include-path={folder}" for folder in folders)]
     # NVRTC has no host headers, and kernels need none.
     source = source.replace("#include <cuda.h>", "")
     program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], []))
@@ -74,6 +69,22 @@ def compile_to_cubin(source: str, arch: str) -> bytes:
         return cubin
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def nvrtc_version() -> str:
+    return ".".join(map(str, checked(_nvrtc().nvrtcVersion())))
+
+
+def _nvrtc() -> Any:
+    try:
+        from cuda import pathfinder
+        from cuda.bindings import nvrtc
+
+        pathfinder.load_nvidia_dynamic_lib("nvrtc")
+    except (ImportError, RuntimeError) as error:
+        remedy = 'install the extra with pip install ".[cuda]"'
+        raise NoCompilerError("compiling for a GPU needs NVRTC", remedy) from error
+    return nvrtc
 
 
 def checked(reply: tuple[Any, ...]) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 from tvm.ir import IRModule
@@ -9,9 +10,9 @@ from tvm.relax.frontend import nn
 
 from engine_worker.constants import GROUP, MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, RUN_FIELDS, SAMPLE_FIELDS
 from engine_worker.coord import shard_coords
-from engine_worker.kernels.backend import CompileTarget
 from engine_worker.kernels.operations import Ops
 from engine_worker.kernels.parameters import Parameter
+from engine_worker.kernels.target import CompileTarget
 from engine_worker.models.blocks.block import ForwardContext, parameters_of
 from engine_worker.models.shard_model import ShardModel
 from engine_worker.models.vision.encoder import EncoderBlock
@@ -39,7 +40,7 @@ def export(target: CompileTarget, functions: dict[str, RelaxFunction]) -> IRModu
 def export_model(target: CompileTarget, model: ShardModel) -> IRModule:
     """A shard's functions: `step`, the vision encoder's, and on the leader `sample` if the device samples."""
     functions = {"step": _step(model)} | {block.function_name: _encode(block) for block in model.encoder}
-    if (sample := target.backend.sample) and model.coord.is_leader:
+    if (sample := import_module(target.ops_module).OPS.sample) and model.coord.is_leader:
         vocab_size = model.config.vocab_size
         widths = [len(coord.share(vocab_size, GROUP)) for coord in shard_coords(1, model.coord.ranks)]
         inputs = {"logits": [_floats("logit_rows", n) for n in widths], "table": _floats("samples", SAMPLE_FIELDS)}
@@ -84,7 +85,8 @@ def _method(target: CompileTarget, function: RelaxFunction) -> nn.spec.MethodSpe
     def run(*arguments: Any) -> Any:
         inputs = dict(zip(specs, arguments, strict=True))
         weights = dict(zip(function.parameters, inputs.pop("weights", ()), strict=True))
-        return function.body(Ops(target.backend, target.hardware, weights, inputs.pop("communicator", None)), **inputs)
+        ops = Ops(import_module(target.ops_module).OPS, target, weights, inputs.pop("communicator", None))
+        return function.body(ops, **inputs)
 
     weights = [nn.spec.Tensor(parameter.shape, parameter.dtype) for parameter in function.parameters]
     specs = function.inputs | ({"weights": weights} if weights else {})

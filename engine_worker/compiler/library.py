@@ -11,29 +11,29 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import psutil
-import tvm
+from tvm_ffi import Device, Module
 
 from engine_worker.checkpoints.manifest import CompiledFolder
 from engine_worker.compiler.cache import CacheEntry, CacheKey, cached_file
 from engine_worker.compiler.code_digest import code_digest
 from engine_worker.compiler.cubins import cuda_as_cubins
-from engine_worker.compiler.graph import export_model
-from engine_worker.compiler.passes import write_library
 from engine_worker.errors import FixableError, NoCompilerError
-from engine_worker.kernels.backend import CompileTarget
-from engine_worker.kernels.cpu import CPU
-from engine_worker.kernels.gpu import GPU
+from engine_worker.kernels.cpu.processors import Processor
+from engine_worker.kernels.gpu.hardware import Gpu
+from engine_worker.kernels.target import CompileTarget
 from engine_worker.models.architectures.base import ARCHITECTURES
 from engine_worker.models.shard_model import ShardModel
 from engine_worker.quantization.formats import Formats
+from engine_worker.runtime import TVM_VERSION, load_module, virtual_machine
 
 logger = logging.getLogger(__name__)
 
 LINKERS = ("g++", "clang++", "gcc", "clang", "c++", "cc")
-COMPILER_MODULES = (export_model.__module__, write_library.__module__)
+# These import TVM's compiler, so they are imported only to build a library.
+COMPILER_MODULES = ("engine_worker.compiler.graph", "engine_worker.compiler.passes")
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,15 @@ class LibrarySpec:
     formats: Formats
     inputs: object  # whatever else its content depends on
     module: str  # the module that `export` depends on, besides the compiler and the kernels
-    export: Callable[[], tvm.IRModule]
+    export: Callable[[], Any]  # gives TVM's `IRModule`
 
     @classmethod
     def of_model(cls, target: CompileTarget, model: ShardModel) -> Self:
-        export = partial(export_model, target, model)
+        def export() -> Any:
+            from engine_worker.compiler.graph import export_model
+
+            return export_model(target, model)
+
         inputs = model.config, model.coord
         return cls(str(model.coord), target, model.formats, inputs, type(model.config).__module__, export)
 
@@ -57,15 +61,10 @@ class LibrarySpec:
     def name(self) -> str:
         return f"{self.target.name}-{self.formats.quantization}"
 
-    @property
-    def machine(self) -> str:
-        """The CPU architecture, such as x86_64. A GPU's host is assumed to be like this machine."""
-        return str(self.target.hardware.target.attrs.get("mtriple", platform.machine())).partition("-")[0]
-
     @cached_property
     def key(self) -> CacheKey:
-        inputs = self.purpose, self.name, self.inputs, tvm.__version__, self.machine
-        return CacheKey(inputs, (*COMPILER_MODULES, self.target.backend.package, self.module))
+        inputs = self.purpose, self.name, self.inputs, TVM_VERSION, self.target.machine
+        return CacheKey(inputs, (*COMPILER_MODULES, self.target.ops_module, self.module))
 
     @property
     def file(self) -> str:
@@ -75,7 +74,7 @@ class LibrarySpec:
 
 @dataclass(frozen=True)
 class Library:
-    module: tvm.runtime.Module
+    vm: Module  # has the library's functions
     path: Path
 
 
@@ -96,11 +95,11 @@ class Libraries:
         self._in_use.append(cached_file(self.cache_root, "library.so", spec.key, partial(self._build, spec)))
         return self._in_use[-1].path
 
-    def load(self, spec: LibrarySpec) -> Library:
+    def load(self, spec: LibrarySpec, device: Device) -> Library:
         path = self.find(spec)
         _release_compiler_memory()
         with cuda_as_cubins():
-            return Library(tvm.runtime.load_module(str(path)), path)
+            return Library(virtual_machine(load_module(path), device), path)
 
     def _build(self, spec: LibrarySpec, path: Path) -> None:
         if self.compiled is None:
@@ -118,7 +117,7 @@ class Libraries:
 def build_digest() -> str:
     """A digest of all the code behind libraries, which tells one build's compiled folders from another's."""
     architectures = [each.__module__ for each in ARCHITECTURES.values()]
-    return code_digest(*COMPILER_MODULES, CPU.package, GPU.package, *architectures)
+    return code_digest(*COMPILER_MODULES, Processor.ops_module, Gpu.ops_module, *architectures)
 
 
 def _why_not_in(compiled: CompiledFolder, spec: LibrarySpec) -> str:
@@ -127,17 +126,20 @@ def _why_not_in(compiled: CompiledFolder, spec: LibrarySpec) -> str:
         return f"{compiled.path} has libraries from another build of shardserve (release {made.release})"
     layout = f"{made.pipeline_parallel_stages} stage(s) of {made.tensor_parallel_shards} shard(s)"
     held = f"{made.quantization} on {', '.join(made.targets)} with {layout}"
-    wanted = f"{spec.name} library for {spec.purpose} with this model config and TVM {tvm.__version__}"
+    wanted = f"{spec.name} library for {spec.purpose} with this model config and TVM {TVM_VERSION}"
     return f"{compiled.path} was compiled for {held}, and has no {wanted}"
 
 
 def _compile(spec: LibrarySpec, path: Path) -> None:
-    linkers = LINKERS if spec.machine == platform.machine() else (f"{spec.machine}-linux-gnu-g++",)
+    machine = spec.target.machine
+    linkers = LINKERS if machine == platform.machine() else (f"{machine}-linux-gnu-g++",)
     if (linker := next(filter(shutil.which, linkers), None)) is None:
-        raise NoCompilerError(f"linking for {spec.machine} needs a C++ compiler", f"install {' or '.join(linkers[:2])}")
+        raise NoCompilerError(f"linking for {machine} needs a C++ compiler", f"install {' or '.join(linkers[:2])}")
     logger.info("Compiling %s for %s", spec.purpose, spec.name)
     began = time.monotonic()
-    write_library(spec.export(), spec.target.hardware.target, linker, path)
+    from engine_worker.compiler.passes import write_library
+
+    write_library(spec.export(), spec.target, linker, path)
     logger.info("Compiled %s in %.1f s", spec.purpose, time.monotonic() - began)
 
 

@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import tvm
 import tvm_ffi
-from tvm.relax import VirtualMachine
 from tvm_ffi import Tensor
 
 from engine_worker.compiler.library import Libraries, Library, LibrarySpec
@@ -19,10 +17,9 @@ from engine_worker.distributed.communicator import Rendezvous
 from engine_worker.distributed.cpu import CpuRendezvous
 from engine_worker.distributed.sockets import Host
 from engine_worker.errors import FixableError
-from engine_worker.kernels.backend import CompileTarget
-from engine_worker.kernels.cpu import CPU
 from engine_worker.kernels.cpu.processors import usable_processors
 from engine_worker.kernels.parameters import Parameter
+from engine_worker.runtime import CPU
 from engine_worker.sampling.sampler import Sample, SampleRequest, sample, without_padding
 from engine_worker.scheduling.limits import CacheCapacity
 
@@ -32,14 +29,14 @@ SHARE_OF_FREE_MEMORY = 0.5
 
 class CpuDevice(Device):
     name = "cpu"
-    tvm_device = tvm.cpu()
+    tvm_device = CPU
     prefill_beside_decoding = 64
     patience = 10
 
     def __init__(self, threads: int, groups: int = 1) -> None:
         """`groups` is how many engine groups may share this host's memory."""
         self._cache_share = SHARE_OF_FREE_MEMORY / groups
-        self.targets = [CompileTarget(CPU, processor) for processor in usable_processors()]
+        self.targets = usable_processors()
         self.threads = threads
 
     def check_weights_fit(self, own_bytes: int, host_bytes: int) -> None:
@@ -61,10 +58,10 @@ class CpuDevice(Device):
         content = host.allocate((path.stat().st_size,), "uint8", huge_pages=True)
         with path.open("rb") as file:
             file.readinto(content.data)
-        return [tvm.runtime.from_dlpack(view) for view in split_parameters(parameters, content)]
+        return [tvm_ffi.from_dlpack(view) for view in split_parameters(parameters, content)]
 
     def allocate(self, shape: tuple[int, ...], dtype: str) -> Tensor:
-        return tvm.runtime.from_dlpack(host.allocate(shape, dtype))
+        return tvm_ffi.from_dlpack(host.allocate(shape, dtype))
 
     def rendezvous(self, coord: ShardCoord, hosts: Sequence[Host]) -> Rendezvous:
         return CpuRendezvous(coord, hosts)
@@ -76,7 +73,7 @@ class CpuDevice(Device):
         """CPU kernels are synchronous."""
 
     def sample(
-        self, vm: VirtualMachine, logits: list[Tensor], vocab_size: int, requests: list[SampleRequest], table: Tensor
+        self, vm: tvm_ffi.Module, logits: list[Tensor], vocab_size: int, requests: list[SampleRequest], table: Tensor
     ) -> list[Sample | None]:
         parts = without_padding([np.from_dlpack(part) for part in logits], vocab_size)
         return [sample([part[request.row] for part in parts], request) for request in requests]

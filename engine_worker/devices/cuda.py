@@ -1,12 +1,9 @@
 """An NVIDIA GPU. Importing this needs the `cuda` extra."""
 
-import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 
-import tvm
 import tvm_ffi
 from cuda import pathfinder
 from cuda.bindings import runtime
@@ -19,6 +16,7 @@ from engine_worker.distributed.communicator import Rendezvous
 from engine_worker.distributed.nccl import NcclRendezvous
 from engine_worker.distributed.sockets import Host
 from engine_worker.kernels.gpu.hardware import cuda_gpu
+from engine_worker.runtime import load_tvm_library
 
 OLDEST_DRIVER = 13000  # TVM's wheel is built with CUDA 13
 
@@ -35,15 +33,15 @@ class CudaDevice(GpuDevice):
         count = 0 if reply[0] == runtime.cudaError_t.cudaErrorNoDevice else checked(reply)
         if number >= count:
             raise RuntimeError(f"there is no cuda:{number}: this process sees {count} GPU(s)")
-        # TVM loads its CUDA runtime on import, and silently goes without if libcudart is only in a Python package.
+        # The loader would not find a libcudart that is only in a Python package.
         pathfinder.load_nvidia_dynamic_lib("cudart")
-        ctypes.CDLL(str(Path(tvm.__file__).parent / "lib" / "libtvm_runtime_cuda.so"))
+        load_tvm_library("tvm_runtime_cuda")
 
         properties = checked(runtime.cudaGetDeviceProperties(number))
         capability = 10 * properties.major + properties.minor
         super().__init__(cuda_gpu(capability, tensor_cores=config.tensor_cores), config)
         self.name = f"cuda:{number}"
-        self.tvm_device = tvm.cuda(number)
+        self.tvm_device = tvm_ffi.device("cuda", number)
         self._number = number
         checked(runtime.cudaSetDevice(number))
         self._stream = checked(runtime.cudaStreamCreate())

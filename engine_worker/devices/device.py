@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-import tvm
-from tvm.relax import VirtualMachine
+import tvm_ffi
 from tvm_ffi import Tensor
 
 from engine_worker.compiler.library import Libraries, Library, LibrarySpec
@@ -14,16 +13,17 @@ from engine_worker.constants import MAX_STEP_TOKENS
 from engine_worker.coord import ShardCoord
 from engine_worker.distributed.communicator import Rendezvous
 from engine_worker.distributed.sockets import Host
-from engine_worker.kernels.backend import CompileTarget
 from engine_worker.kernels.parameters import Parameter
+from engine_worker.kernels.target import CompileTarget
+from engine_worker.runtime import empty
 from engine_worker.sampling.sampler import Sample, SampleRequest
 from engine_worker.scheduling.limits import CacheCapacity
 
 
 class Device(ABC):
     name: str
-    targets: list[CompileTarget]  # the targets whose code it can run, fastest first
-    tvm_device: tvm.runtime.Device
+    targets: Sequence[CompileTarget]  # the targets whose code it can run, fastest first
+    tvm_device: tvm_ffi.Device
     threads: int | None = None  # in a CPU's thread pool; None on a GPU
     prefill_beside_decoding = MAX_STEP_TOKENS  # prefill tokens that a step can add without stalling its decodes
     patience: int  # heartbeats (one a second) for which a step may run while no shard's `work_done` grows
@@ -36,14 +36,14 @@ class Device(ABC):
     def cache_capacity(self, own_bytes_per_token: int, host_bytes_per_token: int) -> CacheCapacity: ...
 
     def load_library(self, spec: LibrarySpec, libraries: Libraries) -> Library:
-        return libraries.load(spec)
+        return libraries.load(spec, self.tvm_device)
 
     @abstractmethod
     def load_weights(self, parameters: list[Parameter], path: Path) -> list[Tensor]: ...
 
     def allocate(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         """An uninitialized tensor."""
-        return tvm.runtime.empty(shape, dtype, self.tvm_device)
+        return empty(shape, dtype, self.tvm_device)
 
     @abstractmethod
     def rendezvous(self, coord: ShardCoord, hosts: Sequence[Host]) -> Rendezvous: ...
@@ -67,12 +67,12 @@ class Device(ABC):
     def forget_decodes(self) -> None:  # noqa: B027
         """Drops any captured graphs, because the buffers that they use are about to be replaced."""
 
+    @abstractmethod
     def wait(self) -> None:
         """Returns when the work given so far is done."""
-        self.tvm_device.sync()
 
     @abstractmethod
     def sample(
-        self, vm: VirtualMachine, logits: list[Tensor], vocab_size: int, requests: list[SampleRequest], table: Tensor
+        self, vm: tvm_ffi.Module, logits: list[Tensor], vocab_size: int, requests: list[SampleRequest], table: Tensor
     ) -> list[Sample | None]:
         """`logits` has each rank's [rows, vocabulary slice]. `table` holds the sample requests on the device."""

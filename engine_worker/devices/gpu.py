@@ -6,24 +6,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import tvm
-from tvm.relax import VirtualMachine
+import tvm_ffi
 from tvm_ffi import Tensor
 
 from engine_worker.compiler.library import Libraries, Library, LibrarySpec
 from engine_worker.compiler.self_check import check_tensor_cores, self_check_spec
 from engine_worker.compiler.weights import split_parameters
 from engine_worker.config import EngineConfig
+from engine_worker.constants import NOT_FINITE
 from engine_worker.devices.device import Device
 from engine_worker.errors import FixableError
-from engine_worker.kernels.backend import CompileTarget
-from engine_worker.kernels.gpu import GPU
 from engine_worker.kernels.gpu.hardware import Gpu
-from engine_worker.kernels.gpu.sampling import NOT_FINITE
 from engine_worker.kernels.parameters import Parameter
+from engine_worker.runtime import tensor_of, tensor_view, to_numpy
 from engine_worker.sampling.sampler import Sample, SampleRequest, sample, without_padding
 from engine_worker.scheduling.limits import CacheCapacity
-from engine_worker.tvm_compat import tensor_view
 
 
 @dataclass
@@ -37,7 +34,7 @@ class GpuDevice(Device):
     patience = 120
 
     def __init__(self, gpu: Gpu, config: EngineConfig) -> None:
-        self.targets = [CompileTarget(GPU, gpu)]
+        self.targets = [gpu]
         self._config = config
         self._graphs: dict[tuple[int, int], _Graph] = {}  # by the result's address (one for each model) and size
 
@@ -62,12 +59,12 @@ class GpuDevice(Device):
 
     def load_library(self, spec: LibrarySpec, libraries: Libraries) -> Library:
         if check := self_check_spec(spec.target, spec.formats):
-            check_tensor_cores(spec.formats, libraries.load(check).module, self.tvm_device)
+            check_tensor_cores(spec.formats, libraries.load(check, self.tvm_device).vm, self.tvm_device)
         return super().load_library(spec, libraries)
 
     def load_weights(self, parameters: list[Parameter], path: Path) -> list[Tensor]:
         views = split_parameters(parameters, np.memmap(path, mode="r"))
-        return [tvm.runtime.tensor(view, self.tvm_device) for view in views]
+        return [tensor_of(view, self.tvm_device) for view in views]
 
     def padded_batch(self, sequences: int) -> int:
         """Few sizes, so few graphs: powers of two up to 16, and then multiples of 16."""
@@ -86,9 +83,9 @@ class GpuDevice(Device):
             return
         graph.replay()
         if not graph.is_checked:
-            replayed = result.numpy()[:sequences]
+            replayed = to_numpy(result)[:sequences]
             forward()
-            if not np.array_equal(replayed, result.numpy()[:sequences], equal_nan=True):
+            if not np.array_equal(replayed, to_numpy(result)[:sequences], equal_nan=True):
                 raise RuntimeError("a replayed step gave other values than a plain one; turn cuda_graphs off")
             graph.is_checked = True
 
@@ -96,10 +93,10 @@ class GpuDevice(Device):
         self._graphs.clear()
 
     def sample(
-        self, vm: VirtualMachine, logits: list[Tensor], vocab_size: int, requests: list[SampleRequest], table: Tensor
+        self, vm: tvm_ffi.Module, logits: list[Tensor], vocab_size: int, requests: list[SampleRequest], table: Tensor
     ) -> list[Sample | None]:
         """Only the request decides whether the device or the host samples it, because they round differently."""
-        samples = read_samples(vm["sample"](logits, table).numpy(), requests)
+        samples = read_samples(to_numpy(vm["sample"](logits, table)), requests)
         for number, request in enumerate(requests):
             if request.needs_host:
                 parts = without_padding([_row(part, request.row) for part in logits], vocab_size)
@@ -109,7 +106,7 @@ class GpuDevice(Device):
 
 def _row(logits: Tensor, row: int) -> np.ndarray:
     columns = logits.shape[1]
-    return tensor_view(logits, (columns,), row * columns).numpy()
+    return to_numpy(tensor_view(logits, (columns,), row * columns))
 
 
 def read_samples(results: np.ndarray, requests: list[SampleRequest]) -> list[Sample | None]:

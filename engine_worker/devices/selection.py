@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-import tvm
+import tvm_ffi
 
 from engine_worker.config import DEVICE_PATTERN, EngineConfig
 from engine_worker.devices.cpu import CpuDevice
@@ -11,7 +11,7 @@ from engine_worker.devices.device import Device
 from engine_worker.errors import FixableError, loading
 
 
-def open_device(device: str | tvm.runtime.Device, config: EngineConfig, threads: int, groups: int = 1) -> Device:
+def open_device(device: str | tvm_ffi.Device, config: EngineConfig, threads: int, groups: int = 1) -> Device:
     """Never falls back to the CPU: `auto` means CUDA wherever an NVIDIA GPU is present."""
     name = device if isinstance(device, str) else str(device).replace("cpu:0", "cpu")
     if not re.match(DEVICE_PATTERN, name):

@@ -9,10 +9,10 @@ from nccl import core as nccl
 from nccl.bindings import nccl as calls
 from tvm_ffi import Tensor
 
+from engine_worker.constants import GPU_ALL_GATHER
 from engine_worker.coord import ShardCoord
 from engine_worker.distributed.sockets import Host
 from engine_worker.distributed.tcp import interface_with
-from engine_worker.kernels.gpu import GPU
 
 FLOAT32 = int(calls.DataType.Float32)
 
@@ -54,4 +54,4 @@ class NcclRendezvous:
         return NcclCommunicator(peer_infos[0], self._coord, self._stream)
 
 
-tvm_ffi.register_global_func(GPU.all_gather, NcclCommunicator.all_gather)
+tvm_ffi.register_global_func(GPU_ALL_GATHER, NcclCommunicator.all_gather)

@@ -6,7 +6,7 @@ from collections import abc, defaultdict, deque
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import tvm
+import tvm_ffi
 
 from engine_worker.config import EngineConfig
 from engine_worker.data import Request, RequestStreamCallback
@@ -47,7 +47,7 @@ class Engine:
     def create(
         cls,
         config_json: str,
-        device: str | tvm.runtime.Device,
+        device: str | tvm_ffi.Device,
         request_stream_callback: RequestStreamCallback,
         trace_recorder: EventTraceRecorder | None = None,
         *,

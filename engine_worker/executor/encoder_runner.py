@@ -4,8 +4,7 @@ from bisect import bisect_left
 
 import numpy as np
 import tvm_ffi
-from tvm.relax import VirtualMachine
-from tvm_ffi import Tensor
+from tvm_ffi import Module, Tensor
 
 from engine_worker.devices.device import Device
 from engine_worker.distributed.communicator import Communicator
@@ -15,8 +14,8 @@ from engine_worker.models.blocks.block import parameters_of
 from engine_worker.models.shard_model import ShardModel
 from engine_worker.models.vision.config import VisionConfig
 from engine_worker.models.vision.encoder import patch_rows
+from engine_worker.runtime import copy_into, tensor_view
 from engine_worker.scheduling.encoder_cache import NO_ENCODER, EncoderShape
-from engine_worker.tvm_compat import tensor_view
 
 CROP_TABLE_BYTES = 2**26
 
@@ -31,7 +30,7 @@ def encoder_shape(model: Architecture) -> EncoderShape:
 class EncoderRunner:
     """Every shard has one. It does work and takes memory only in the first stage of a vision model."""
 
-    def __init__(self, model: ShardModel, vm: VirtualMachine, loaded: dict[Parameter, Tensor], device: Device) -> None:
+    def __init__(self, model: ShardModel, vm: Module, loaded: dict[Parameter, Tensor], device: Device) -> None:
         self._blocks = model.encoder
         self._device = device
         self._width = model.config.hidden_size
@@ -56,7 +55,7 @@ class EncoderRunner:
         for number in parts:
             if number == 0:
                 assert pixels is not None
-                self._patches.copyfrom(patch_rows(pixels, vision, self._patches.shape[1]))
+                copy_into(self._patches, patch_rows(pixels, vision, self._patches.shape[1]))
             is_last = number == vision.parts - 1
             x = self._patches if number == 0 else self._states if is_last else self._state_after(number - 1, vision)
             out = _slice(self.table, slot, vision.embed_size) if is_last else self._state_after(number, vision)

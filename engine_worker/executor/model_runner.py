@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from functools import partial
 
 import tvm_ffi
-from tvm import relax
 from tvm_ffi import Tensor
 
 from engine_worker.checkpoints.source import find_checkpoint
@@ -29,12 +28,12 @@ from engine_worker.executor.step_trace import StepTrace
 from engine_worker.executor.watchdog import StepProgress
 from engine_worker.models.blocks.block import parameters_of
 from engine_worker.models.shard_model import ShardModel, split_model
+from engine_worker.runtime import copy_into, tensor_view
 from engine_worker.sampling.sampler import Sample, SampleRequest
 from engine_worker.sampling.state import SamplingState
 from engine_worker.scheduling.limits import CacheCapacity
 from engine_worker.scheduling.step import EncoderWork, Step
 from engine_worker.trace import EventTraceRecorder
-from engine_worker.tvm_compat import tensor_view
 
 logger = logging.getLogger(__name__)
 
@@ -92,8 +91,7 @@ class ModelRunner:
         model = self.model
         device = self.device
         with loading("library"), device.in_use():
-            library = device.load_library(self.library, self._libraries)
-            self._vm = relax.VirtualMachine(library.module, device.tvm_device)
+            self._vm = device.load_library(self.library, self._libraries).vm
             self._step = self._vm["step"]
         with loading("weights"), device.in_use():
             label = f"{self.coord} to {self.library.name}"
@@ -103,7 +101,8 @@ class ModelRunner:
             self.encoder = EncoderRunner(model, self._vm, loaded, device)
 
         # Groups whose shards have the same fingerprints give the same answers.
-        self.fingerprint = f"{self.library.key.digest} {self._weights.checksum} {sampling_digest()}"
+        toolchain = self._vm["toolchain"]()
+        self.fingerprint = f"{self.library.key.digest} {toolchain} {self._weights.checksum} {sampling_digest()}"
         holding = f"layers {model.layers[0]}-{model.layers[-1]}, {model.weight_bytes / 1e6:.0f} MB"
         logger.info("Loaded %s: %s in %s", self.coord, holding, self.library.name)
 
@@ -201,7 +200,7 @@ class ModelRunner:
         table = self.device.allocate((context, self.model.rope_table.width), "float32")
         for start in range(0, context, POSITIONS_AT_ONCE):
             rows = self.model.rope_table.rows(range(start, min(start + POSITIONS_AT_ONCE, context)))
-            tensor_view(table, rows.shape, start * rows.shape[1]).copyfrom(rows)
+            copy_into(tensor_view(table, rows.shape, start * rows.shape[1]), rows)
         return table
 
     def _holds_results_of(self, shard: ShardModel) -> bool:

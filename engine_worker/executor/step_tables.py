@@ -9,9 +9,9 @@ from tvm_ffi import Tensor
 from engine_worker.constants import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, PAGE, RUN_FIELDS, SAMPLE_FIELDS
 from engine_worker.devices.device import Device
 from engine_worker.executor.cascades import find_cascades
+from engine_worker.runtime import copy_into, tensor_view
 from engine_worker.sampling.sampler import SampleRequest
 from engine_worker.scheduling.step import Chunk, Step, pages_for
-from engine_worker.tvm_compat import tensor_view
 
 MAX_RUNS = MAX_STEP_TOKENS // PAGE + 2 * MAX_STEP_SEQUENCES
 # Where each table begins, in 32-bit words. The page table is last, so that an upload can stop where it ends.
@@ -60,7 +60,7 @@ class StepTables:
         for start, values in zip((TOKENS, RUNS, LOGITS_INDICES, SAMPLE_REQUESTS, PAGE_TABLE), tables, strict=True):
             self._host[start : start + len(values)] = values
         used = PAGE_TABLE + len(pages)
-        self._view(0, used).copyfrom(self._host[:used])
+        copy_into(self._view(0, used), self._host[:used])
         return Tables(
             tokens=self._view(TOKENS, len(tokens)),
             runs=self._view(RUNS, len(runs) // RUN_FIELDS, RUN_FIELDS),

@@ -1,14 +1,13 @@
-"""The kernels that each kind of device must supply, and compile targets."""
+"""The kernels that each kind of device must supply."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tvm.relax.frontend import nn
-from tvm.target import Target
 
 from engine_worker.kernels import ir
-from engine_worker.quantization.formats import Formats, WeightFormat, WeightType
+from engine_worker.quantization.formats import WeightType
 
 
 class RowKernels(Protocol):
@@ -29,8 +28,6 @@ class RowKernels(Protocol):
 class Backend:
     """The kernels of one kind of device. `Ops` shows the arguments that each is given."""
 
-    package: str
-    layout: type[WeightFormat]
     format: Callable[[Any, WeightType], Any]  # its arithmetic for one type of weights
     rows: RowKernels
     matmul: ir.Kernel
@@ -41,27 +38,3 @@ class Backend:
     all_gather: str  # the name of a global function of (communicator, this rank's part, output for all parts)
     # Only for devices on which copying the logits to the host would be too slow.
     sample: Callable[[list[nn.Tensor], nn.Tensor, int], nn.Tensor] | None = None
-
-
-class Hardware(Protocol):
-    @property
-    def name(self) -> str:
-        """Differs between any two kinds of hardware whose code or results differ."""
-
-    @property
-    def target(self) -> Target: ...
-
-
-@dataclass(frozen=True)
-class CompileTarget:
-    """A kind of hardware to compile for, which this machine need not have."""
-
-    backend: Backend
-    hardware: Hardware
-
-    @property
-    def name(self) -> str:
-        return self.hardware.name
-
-    def formats(self, quantization: str) -> Formats:
-        return Formats(quantization, self.backend.layout)

@@ -90,3 +90,8 @@ def ceil_div(a: Expr, b: int) -> Expr:
 def when(condition: Expr) -> Iterator[None]:
     with T.If(condition), T.Then():
         yield
+
+
+def relax_expr(value: Any) -> Any:
+    """The Relax expression behind an `nn.Tensor` or `nn.Object`, which TVM keeps private."""
+    return value._expr  # noqa: SLF001

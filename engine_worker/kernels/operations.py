@@ -11,9 +11,9 @@ from tvm.relax.frontend import nn
 from engine_worker.constants import GROUP, TILE
 from engine_worker.kernels import ir
 from engine_worker.kernels.activations import Nonlinearity
-from engine_worker.kernels.backend import Backend, Hardware
+from engine_worker.kernels.backend import Backend
 from engine_worker.kernels.parameters import Activation, Heads, Matrix, Parameter, Vector
-from engine_worker.tvm_compat import relax_expr
+from engine_worker.kernels.target import CompileTarget
 
 Operand: TypeAlias = nn.Tensor | Parameter | None
 
@@ -31,7 +31,7 @@ class Ops:
     """Adds kernel calls to the Relax function that is being built."""
 
     backend: Backend
-    hardware: Hardware
+    hardware: CompileTarget
     weights: Mapping[Parameter, nn.Tensor]
     communicator: nn.Object | None = None
 
@@ -122,8 +122,8 @@ class Ops:
         """Sums in rank order, so every rank gets the same bits whoever arrives first."""
         if ranks == 1:
             return part
-        arguments = [relax_expr(self.communicator), relax_expr(part)]
-        result_type = relax_expr(nn.Tensor.placeholder((ranks, *part.shape), "float32")).ty
+        arguments = [ir.relax_expr(self.communicator), ir.relax_expr(part)]
+        result_type = ir.relax_expr(nn.Tensor.placeholder((ranks, *part.shape), "float32")).ty
         parts = relax.call_dps_packed(self.backend.all_gather, arguments, result_type)
         return ir.call(self.backend.rows.sum_parts, (), [nn.op.wrap_nested(parts, "parts")], part.shape)
 

@@ -7,8 +7,6 @@ from tvm.relax.frontend import nn
 
 from engine_worker.compiler.graph import RelaxFunction, export
 from engine_worker.compiler.passes import compile_module
-from engine_worker.kernels.backend import CompileTarget
-from engine_worker.kernels.cpu import CPU
 from engine_worker.kernels.parameters import Matrix, WeightSlice
 
 
@@ -21,7 +19,7 @@ def matrix(values, format, **options):
 def build(processor, body, shapes, weights=()):
     """`body` takes `Ops` and inputs of these shapes, by name. `weights` has each parameter with its content."""
     inputs = {name: nn.spec.Tensor(shape, "float32") for name, shape in shapes.items()}
-    module = export(CompileTarget(CPU, processor), {"run": RelaxFunction(body, inputs, [each for each, _ in weights])})
-    function = relax.VirtualMachine(compile_module(module, processor.target), tvm.cpu())["run"]
+    module = export(processor, {"run": RelaxFunction(body, inputs, [each for each, _ in weights])})
+    function = relax.VirtualMachine(compile_module(module, processor), tvm.cpu())["run"]
     loaded = [[tvm.runtime.tensor(content) for _, content in weights]] if weights else []
     return lambda *arrays: function(*(tvm.runtime.tensor(np.ascontiguousarray(each)) for each in arrays), *loaded)

@@ -117,3 +117,11 @@ def _halves(vector: Expr, bits: int, count: int) -> tuple[Expr, Expr]:
     whole = let(view(vector, f"int{bits}", count))
     shift = splat(T.IntImm(f"int{bits}", bits // 2), count)
     return (whole << shift) >> shift, whole >> shift
+
+
+BY_BITS: dict[str, dict[int, Dot]] = {
+    "vnni": {8: Vnni(), 4: Vnni()},
+    "avx2": {8: Avx2Bytes(), 4: Avx2Nibbles()},
+    "arm": {8: ArmBytes(), 4: ArmNibbles()},
+    "portable": {8: PortableBytes(), 4: PortableNibbles()},
+}

@@ -6,6 +6,7 @@ from typing import Protocol
 from tvm.tirx.script import builder as T
 
 from engine_worker.constants import GROUP
+from engine_worker.kernels.cpu.dots import BY_BITS
 from engine_worker.kernels.cpu.processors import Processor
 from engine_worker.kernels.cpu.vectors import ROUNDER_BITS, Sums, convert, fma, lanes, nearest_int, reduce, splat, view
 from engine_worker.kernels.ir import Buffer, Expr, let, loop, store
@@ -74,7 +75,7 @@ class Codes:
     def __init__(self, processor: Processor, bits: int) -> None:
         self._lanes = processor.lanes
         self._bits = bits
-        self._dot = processor.dot_by_bits[bits]
+        self._dot = BY_BITS[processor.dots][bits]
         self.heights = processor.matmul_heights
         self.accumulators = processor.matmul_accumulators
         self._quads_per_word = 8 // bits

@@ -3,18 +3,18 @@
 import platform
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from tvm.target import Target
-
-from engine_worker.kernels.cpu import dots
+from engine_worker.kernels.target import CompileTarget
+from engine_worker.quantization.formats import CpuWeightFormat
 
 
 @dataclass(frozen=True, eq=False)
-class Processor:
+class Processor(CompileTarget):
     name: str
     flags: frozenset[str]  # as /proc/cpuinfo names them
     llvm_options: dict[str, object]
-    dot_by_bits: dict[int, dots.Dot]
+    dots: str  # names its integer dot products in `dots.BY_BITS`
     lanes: int  # floats in a matmul's vectors
     matmul_heights: tuple[int, ...]  # the row counts that a matmul pass can have, tallest first
     matmul_accumulators: int  # vector sums that fit in registers
@@ -23,9 +23,12 @@ class Processor:
     # Float weights need no integer totals beside their sums, which can leave registers for taller passes.
     float_heights: tuple[int, ...] = ()
 
+    ops_module = "engine_worker.kernels.cpu.ops"
+    layout = CpuWeightFormat
+
     @property
-    def target(self) -> Target:
-        return Target({"kind": "llvm", **self.llvm_options})
+    def options(self) -> dict[str, Any]:
+        return {"kind": "llvm", **self.llvm_options}
 
 
 _X86_64 = "x86_64-linux-gnu"
@@ -38,7 +41,7 @@ PROCESSORS = (
         name="avx512-vnni",
         flags=_X86_64_V4 | {"avx512_vnni"},
         llvm_options={"mtriple": _X86_64, "mcpu": "x86-64-v4", "mattr": ["+avx512vnni"]},
-        dot_by_bits={8: dots.Vnni(), 4: dots.Vnni()},
+        dots="vnni",
         lanes=16,
         matmul_heights=(6, 4, 2, 1),
         matmul_accumulators=12,
@@ -50,7 +53,7 @@ PROCESSORS = (
         name="avx-vnni",
         flags=_X86_64_V3 | {"avx_vnni"},
         llvm_options={"mtriple": _X86_64, "mcpu": "x86-64-v3", "mattr": ["+avxvnni"]},
-        dot_by_bits={8: dots.Vnni(), 4: dots.Vnni()},
+        dots="vnni",
         lanes=8,
         matmul_heights=(8, 4, 2, 1),
         matmul_accumulators=8,
@@ -59,7 +62,7 @@ PROCESSORS = (
         name="avx2",
         flags=_X86_64_V3,
         llvm_options={"mtriple": _X86_64, "mcpu": "x86-64-v3"},
-        dot_by_bits={8: dots.Avx2Bytes(), 4: dots.Avx2Nibbles()},
+        dots="avx2",
         lanes=8,
         matmul_heights=(8, 4, 1),
         matmul_accumulators=8,
@@ -68,7 +71,7 @@ PROCESSORS = (
         name="arm-dotprod",
         flags=frozenset({"asimddp"}),
         llvm_options={"mtriple": "aarch64-linux-gnu", "mattr": ["+neon", "+dotprod"]},
-        dot_by_bits={8: dots.ArmBytes(), 4: dots.ArmNibbles()},
+        dots="arm",
         lanes=4,
         matmul_heights=(6, 3, 1),
         matmul_accumulators=12,
@@ -77,7 +80,7 @@ PROCESSORS = (
         name=f"portable-{platform.machine()}",
         flags=frozenset(),
         llvm_options={},
-        dot_by_bits={8: dots.PortableBytes(), 4: dots.PortableNibbles()},
+        dots="portable",
         lanes=8,
         matmul_heights=(4, 1),
         matmul_accumulators=4,

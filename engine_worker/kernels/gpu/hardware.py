@@ -1,54 +1,28 @@
-"""The GPUs that kernels are compiled for, and their tensor-core instruction."""
+"""The GPUs that kernels are compiled for."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-from tvm.backend.cuda.op import cuda_func_call
-from tvm.target import Target
-from tvm.tirx.script import builder as T
+from engine_worker.kernels.target import CompileTarget
+from engine_worker.quantization.formats import WeightFormat
 
-from engine_worker.kernels.ir import Buffer, Expr
-
-# mma(kind, lane, sums, first, a, b): a warp adds A (16 outputs) times B (8 rows) to `sums[first : first + 4]`.
-# Both are eight 32-bit words deep. With g = lane // 4 and t = lane % 4, a lane holds
-#   a: A[g, t], A[g + 8, t], A[g, t + 4], A[g + 8, t + 4]      b: B[g, t], B[g, t + 4]
-#   sums: [g, 2t], [g, 2t + 1], [g + 8, 2t], [g + 8, 2t + 1]
-Mma = Callable[[str, Expr, Buffer, int, list[Expr], list[Expr]], None]
-
-FIRST_WITH_MMA = 80
-# By kind: the PTX shape and types, and the C type and register constraint of a sum.
-_INSTRUCTIONS = {
-    "codes": ("m16n8k32.row.col.s32.u8.s8.s32", "int", "r"),
-    "float16": ("m16n8k16.row.col.f32.f16.f16.f32", "float", "f"),
-    "bfloat16": ("m16n8k16.row.col.f32.bf16.bf16.f32", "float", "f"),
-}
-_SOURCE = """
-__device__ __forceinline__ void mma_{kind}({sum}* s, int a0, int a1, int a2, int a3, int b0, int b1) {{
-  asm volatile("mma.sync.aligned.{instruction} {{%0,%1,%2,%3}}, {{%4,%5,%6,%7}}, {{%8,%9}}, {{%0,%1,%2,%3}};"
-               : "+{r}"(s[0]), "+{r}"(s[1]), "+{r}"(s[2]), "+{r}"(s[3])
-               : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
-}}
-"""
+FIRST_WITH_TENSOR_CORES = 80  # older ones have them too, but not the instructions that the kernels use
 
 
-@dataclass(frozen=True, eq=False)
-class Gpu:
+@dataclass(frozen=True)
+class Gpu(CompileTarget):
     name: str
-    target: Target
-    mma: Mma | None
-    matmul_warps: int = 8  # they split the groups of a sum, so their number determines its order
+    capability: int  # 90 for 9.0
+    has_tensor_cores: bool
+
+    ops_module = "engine_worker.kernels.gpu.ops"
+    layout = WeightFormat
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"kind": "cuda", "arch": f"sm_{self.capability}", "max_threads_per_block": 1024, "host": "llvm"}
 
 
-def cuda_gpu(compute_capability: int, *, tensor_cores: bool = True) -> Gpu:
-    """`compute_capability` is 90 for 9.0."""
-    arch = f"sm_{compute_capability}"
-    has_mma = tensor_cores and compute_capability >= FIRST_WITH_MMA
-    limits = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 48 * 1024}
-    target = Target({"kind": "cuda", "arch": arch, **limits}, host="llvm")
-    return Gpu(arch if has_mma else f"{arch}-plain", target, _ptx_mma if has_mma else None)
-
-
-def _ptx_mma(kind: str, lane: Expr, sums: Buffer, first: int, a: list[Expr], b: list[Expr]) -> None:
-    instruction, sum_type, constraint = _INSTRUCTIONS[kind]
-    source = _SOURCE.format(kind=kind, instruction=instruction, sum=sum_type, r=constraint)
-    T.evaluate(cuda_func_call(f"mma_{kind}", T.address_of(sums[first]), *a, *b, source_code=source))
+def cuda_gpu(capability: int, *, tensor_cores: bool = True) -> Gpu:
+    has_tensor_cores = tensor_cores and capability >= FIRST_WITH_TENSOR_CORES
+    return Gpu(f"sm_{capability}" if has_tensor_cores else f"sm_{capability}-plain", capability, has_tensor_cores)

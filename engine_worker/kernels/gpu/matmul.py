@@ -10,7 +10,8 @@ from tvm.tirx.script import builder as T
 from engine_worker.constants import TILE
 from engine_worker.kernels.activations import Nonlinearity
 from engine_worker.kernels.gpu.formats import Format
-from engine_worker.kernels.gpu.hardware import Gpu, Mma
+from engine_worker.kernels.gpu.hardware import Gpu
+from engine_worker.kernels.gpu.mma import Mma, ptx_mma
 from engine_worker.kernels.gpu.threads import WARP, barrier, launch, own_items, shared
 from engine_worker.kernels.ir import Buffer, Expr, ceil_div, in_order, index, let, local, loop, store, when
 from engine_worker.kernels.layouts import WeightBlock
@@ -20,6 +21,7 @@ STRIP = 8
 OWN_OUTPUTS, OWN_ROWS = 4, 2
 OWN = [(output, row) for output in range(OWN_OUTPUTS) for row in range(OWN_ROWS)]
 MMA_WORDS = 8
+WARPS = 8
 
 
 def matmul(
@@ -34,19 +36,19 @@ def matmul(
     """`rest` is the bias and the residual, if there are any, and then the output."""
     *addends, out = rest
     rows = out.shape[0]
-    threads = WARP * gpu.matmul_warps
+    threads = WARP * WARPS
     parts = 2 if nonlinearity and nonlinearity.is_gated else 1
     share = BAND * TILE // threads
 
     with launch(threads, int(out.shape[1]) // TILE, ceil_div(rows, BAND)) as (thread, tile, band):
-        by_warp = shared(gpu.matmul_warps, BAND * TILE)
+        by_warp = shared(WARPS, BAND * TILE)
         products = local(parts, share)
         worker = _Thread(gpu, format, inputs, thread, let(band * BAND))
         for part in range(parts):
             worker.multiply(matrix, tile * parts + part, by_warp)
             barrier()
             with loop(share) as n:
-                total = in_order(by_warp[warp, n * threads + thread] for warp in range(gpu.matmul_warps))
+                total = in_order(by_warp[warp, n * threads + thread] for warp in range(WARPS))
                 store(products, [part, n], total)
             barrier()
 
@@ -67,8 +69,10 @@ class _Thread:
         self.format = format
         self.inputs = inputs
         self.first_row = first_row
-        self.warps = gpu.matmul_warps
-        self.mma = None if format.kind == "float32" else gpu.mma  # tensor cores would round a float32
+        self.warps = WARPS
+        self.mma = (
+            ptx_mma if gpu.has_tensor_cores and format.kind != "float32" else None
+        )  # tensor cores would round a float32
         self.warp, self.g, self.t = let(thread // WARP), let(thread % WARP // 4), let(thread % 4)
 
     def multiply(self, matrix: Buffer, tile: Expr, by_warp: Buffer) -> None:

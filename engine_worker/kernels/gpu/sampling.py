@@ -6,7 +6,7 @@ from collections.abc import Callable
 from tvm.relax.frontend import nn
 from tvm.tirx.script import builder as T
 
-from engine_worker.constants import SAMPLE_FIELDS
+from engine_worker.constants import NOT_FINITE, SAMPLE_FIELDS
 from engine_worker.generation_config import MAX_TOP_LOGPROBS
 from engine_worker.kernels.gpu.threads import across_threads, barrier, launch, own_items, shared
 from engine_worker.kernels.ir import Buffer, Expr, call, index, let, local, loop, store, when
@@ -14,7 +14,6 @@ from engine_worker.kernels.ir import Buffer, Expr, call, index, let, local, loop
 THREADS = 256
 # A result is (token, logprob) pairs: the sampled token, and then the likeliest ones. Floats hold the ids exactly.
 RESULT_PAIRS = 1 + MAX_TOP_LOGPROBS
-NOT_FINITE = -1
 LOWEST = -3e38
 
 

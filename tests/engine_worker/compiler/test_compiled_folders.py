@@ -3,6 +3,7 @@ import json
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from engine_worker.coord import ShardCoord
 from engine_worker.devices.cpu import CpuDevice
 from engine_worker.errors import LoadError
 from engine_worker.executor.model_runner import ModelRunner
+from engine_worker.kernels.cpu.processors import usable_processors
 from engine_worker.quantization.formats import WEIGHT_TYPES
 from engine_worker.quantization.quantize import as_floats
 from tests.support import engines, mlc, tiny, tiny_vision
@@ -157,6 +159,28 @@ def test_a_gpus_libraries_hold_its_machine_code(tiny_model, tmp_path, monkeypatc
         assert cubin in library or base64.b64encode(cubin) in library  # decoded already, where there is a driver
         with cubins.cuda_as_cubins():
             assert tvm_ffi.get_global_func("tvm_callback_cuda_compile")(base64.b64encode(cubin).decode()) == cubin
+
+
+SERVE_AND_LIST_IMPORTS = """
+import sys
+from pathlib import Path
+import deployments.cluster.shard
+from engine_worker.data import Request, TokenData
+from engine_worker.engine import Engine
+from engine_worker.generation_config import GenerationConfig
+engine = Engine.create(sys.argv[1], "cpu", print).engine
+engine.add_request(Request("id", [TokenData([1, 2])], GenerationConfig(max_tokens=3, ignore_eos=True)))
+while not engine.empty():
+    engine.step()
+assert engine.metrics()["decode_tokens_sum"] == 2
+assert "tvm" not in sys.modules and "libtvm_compiler" not in Path("/proc/self/maps").read_text()
+"""
+
+
+def test_serving_a_compiled_folder_does_not_import_the_compiler(tiny_model, tmp_path):
+    folder = compile_folder(tiny_model, tmp_path / "compiled", usable_processors()[:1])
+    config = json.dumps({"model": str(folder), "cache_dir": str(tmp_path / "empty cache")})
+    subprocess.run([sys.executable, "-c", SERVE_AND_LIST_IMPORTS, config], check=True)
 
 
 def append_a_byte(pattern):

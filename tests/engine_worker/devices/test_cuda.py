@@ -66,7 +66,7 @@ def cuda_source(quantization, folder):
         model = model.model_copy(update={"vision": LLAVA_WITH_SIGLIP_400M})
     target = target_named("sm_80")
     module = export_model(target, engines.shards(model, 1, 2, quantization, "sm_80")[0])
-    executable = compile_module(module, target.hardware.target)
+    executable = compile_module(module, target)
     executable.export_library(str(folder / "library.so"))
     return executable.mod.imports[0].imports[0].inspect_source("cuda")
 

@@ -39,7 +39,7 @@ def build(processor, bits):
         matmul(processor, Codes(processor, bits), None, 1, inputs, matrix, out)
 
     function = ir.define(linear, (), tuple((array.shape, array.dtype.name) for array in operands(processor, bits)))
-    return tvm.tirx.build(function.with_attr("global_symbol", "kernel"), processor.target, "tirx")
+    return tvm.tirx.build(function.with_attr("global_symbol", "kernel"), tvm.target.Target(processor.options), "tirx")
 
 
 def run_here(processor, bits):
