@@ -6,18 +6,14 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
-import tvm_ffi
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-import engine_worker.native  # noqa: F401
 from engine_worker.errors import RequestError
 from engine_worker.text.tokenizer import Tokenizer
 
 # Forcing would tokenize a grammar's literals by themselves, and some tokenizers then put a space in front.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 _LIMITS = LLParserLimits(verbose_errors=False)
-
-_keep_allowed = tvm_ffi.get_global_func("shardserve.keep_allowed")
 
 
 def grammar_error(lark: str) -> str | None:
@@ -43,6 +39,11 @@ class Grammar:
     def may_end(self) -> bool:
         return self._matcher.is_accepting()
 
+    @property
+    def mask(self) -> np.ndarray:
+        """32-bit words with a bit for each token, set if it is allowed."""
+        return self._allowed.view(np.int32)
+
     def fork(self) -> Self:
         other = copy.copy(self)
         other._matcher = self._matcher.deep_copy()
@@ -54,9 +55,6 @@ class Grammar:
 
     def allows(self, token: int) -> bool:
         return bool(self._allowed[token // 8] >> token % 8 & 1)
-
-    def keep_allowed(self, logits: np.ndarray) -> None:
-        _keep_allowed(logits, self._allowed)
 
     def _update_mask(self) -> None:
         self._allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8).copy()

@@ -1,12 +1,17 @@
 """Applies a request's penalties, bias and grammar to one choice's logits before sampling."""
 
 import copy
+from array import array
 from typing import Self
 
 import numpy as np
+import tvm_ffi
 
+import engine_worker.native  # noqa: F401
 from engine_worker.generation_config import GenerationConfig
 from engine_worker.sampling.grammar import Grammar
+
+_keep_allowed = tvm_ffi.get_global_func("shardserve.keep_allowed")
 
 
 def needs_logits_processor(config: GenerationConfig) -> bool:
@@ -15,27 +20,41 @@ def needs_logits_processor(config: GenerationConfig) -> bool:
 
 
 class LogitsProcessor:
-    """Its state depends only on the request and on the tokens passed to `follow`."""
+    """Its state depends only on the request and on the tokens passed to `follow`.
 
-    def __init__(self, config: GenerationConfig, prompt: list[int], max_length: int, grammar: Grammar | None) -> None:
-        self._config = config
+    That state is four lists of 32-bit words, which a GPU takes as they are. None names a token twice, so the
+    vocabulary bounds their length, however long the context is. A list that the request does not need stays empty.
+    """
+
+    def __init__(self, config: GenerationConfig, prompt: list[int], grammar: Grammar | None) -> None:
         self.grammar = grammar
-        self._tokens = np.empty(max_length, np.intp)
-        self._tokens[: len(prompt)] = prompt
-        self._prompt_length = self._length = len(prompt)
-        self._biased = np.fromiter(config.logit_bias, np.intp)
-        self._biases = np.fromiter(config.logit_bias.values(), np.float32)
+        self.penalties = config.repetition_penalty, config.presence_penalty, config.frequency_penalty
+        self._prompt = frozenset(prompt if config.repetition_penalty != 1 else ())
+        self._places: dict[int, int] = {}  # by produced token: where its count is in `counts`
+        self.seen = array("i", self._prompt)  # the tokens of the prompt and the answer
+        self.counts = array("i")  # pairs of a token of the answer, and how often it occurs there
+        biases = np.fromiter(config.logit_bias.values(), np.float32).view(np.int32)
+        self.biases = np.column_stack([np.fromiter(config.logit_bias, np.int32), biases]).ravel()  # pairs, likewise
+        self.mask = grammar.mask if grammar else np.empty(0, np.int32)  # a bit for each token, set if it is allowed
 
     def follow(self, token: int) -> None:
-        self._tokens[self._length] = token
-        self._length += 1
+        repetition, presence, frequency = self.penalties
+        if token not in self._places:
+            self._places[token] = len(self.counts) + 1
+            if repetition != 1 and token not in self._prompt:
+                self.seen.append(token)
+            if presence or frequency:
+                self.counts.extend((token, 0))
+        if presence or frequency:
+            self.counts[self._places[token]] += 1
         if self.grammar is not None:
             self.grammar.follow(token)
+            self.mask = self.grammar.mask
 
     def after(self, token: int) -> Self:
         """A copy that has followed one more token."""
         other = copy.copy(self)
-        other._tokens = np.append(self._tokens[: self._length], token)
+        other._places, other.seen, other.counts = self._places.copy(), self.seen[:], self.counts[:]
         other.grammar = self.grammar and self.grammar.fork()
         other.follow(token)
         return other
@@ -44,17 +63,15 @@ class LogitsProcessor:
         return self.grammar is None or self.grammar.allows(token)
 
     def __call__(self, logits: np.ndarray) -> None:
-        config = self._config
-        seen = self._tokens[: self._length]
-        produced = seen[self._prompt_length :]
-        # An assignment through repeated indexes acts once on each token; `at` acts once for each repeat.
-        if config.repetition_penalty != 1:
-            before = logits[seen]
-            logits[seen] = np.where(before > 0, before / config.repetition_penalty, before * config.repetition_penalty)
-        if config.presence_penalty:
-            logits[produced] -= config.presence_penalty
-        if config.frequency_penalty:
-            np.subtract.at(logits, produced, np.float32(config.frequency_penalty))
-        logits[self._biased] += self._biases
-        if self.grammar is not None:
-            self.grammar.keep_allowed(logits)
+        repetition, presence, frequency = self.penalties
+        if self.seen:
+            before = logits[seen := np.array(self.seen)]
+            logits[seen] = np.where(before > 0, before / repetition, before * repetition)
+        produced, counts = np.array(self.counts).reshape(-1, 2).T
+        if presence:
+            logits[produced] -= presence
+        if frequency:
+            np.subtract.at(logits, produced.repeat(counts), np.float32(frequency))
+        logits[self.biases[::2]] += self.biases[1::2].view(np.float32)
+        if len(self.mask):
+            _keep_allowed(logits, self.mask.view(np.uint8))

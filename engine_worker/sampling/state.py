@@ -18,7 +18,7 @@ class SamplingState:
         self.max_length = context if config.max_tokens is None else min(context, len(prompt) + config.max_tokens)
         self._seed = random_seed() if config.seed is None else config.seed
         self.processors = {  # by choice
-            choice: LogitsProcessor(config, prompt, self.max_length, grammar and grammar.fork())
+            choice: LogitsProcessor(config, prompt, grammar and grammar.fork())
             for choice in range(config.n)
             if needs_logits_processor(config)
         }

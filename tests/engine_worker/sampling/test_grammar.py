@@ -5,7 +5,9 @@ import pytest
 import tokenizers
 from tokenizers import decoders, normalizers
 
+from engine_worker.generation_config import GenerationConfig
 from engine_worker.sampling.grammar import GrammarCompiler
+from engine_worker.sampling.logits_processor import LogitsProcessor
 from engine_worker.text.tokenizer import Tokenizer
 
 PIECES = ["<s>", "</s>", "<tool_call>", "▁", "a", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
@@ -24,7 +26,7 @@ def tokenizer(tmp_path_factory):
 
 def allowed(grammar):
     logits = np.zeros(len(PIECES) + 2, np.float32)  # a model may have more rows than its tokenizer has tokens
-    grammar.keep_allowed(logits)
+    LogitsProcessor(GenerationConfig(), [], grammar)(logits)
     return [PIECES[token] for token in np.flatnonzero(logits == 0)]
 
 

@@ -23,7 +23,7 @@ def engine(tiny_model):
 )
 def test_only_the_repetition_penalty_counts_the_prompt(options, expected):
     logits_processor, logits = (
-        LogitsProcessor(GenerationConfig(**options), [0, 1, 0], 10, None),
+        LogitsProcessor(GenerationConfig(**options), [0, 1, 0], None),
         np.float32([4, -4, 4, 4, 4]),
     )
     for token in (2, 2, 3, 2):
