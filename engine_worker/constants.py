@@ -9,6 +9,9 @@ SAMPLE_FIELDS = 7  # floats that describe a sample request to a kernel
 MAX_STEP_TOKENS = 2048
 MAX_STEP_SEQUENCES = 256
 
+# In a step, token PENDING_TOKEN + n stands for the nth token of the sampling that the device has been given last.
+PENDING_TOKEN = 2**30
+
 # Weights and activations are quantized in groups of this many adjacent values, so ranks split between groups.
 GROUP = 32
 TILE = GROUP  # outputs of a matrix that are stored side by side, and that a matmul computes together

@@ -18,11 +18,13 @@ class RequestState:
     def __init__(self, request: Request, prompt: Prompt, sampling: SamplingState, tokenizer: Tokenizer) -> None:
         config = request.generation_config
         length = len(prompt.tokens)
-        crops = prompt.crops
         self.request_id = request.id
         self.images = prompt.images
         self.sampling = sampling
-        self.sequences = [Sequence(request.id, n, list(prompt.tokens), length, crops=crops) for n in range(config.n)]
+        self.sequences = [
+            Sequence(request.id, n, list(prompt.tokens), length, crops=prompt.crops, max_length=sampling.max_length)
+            for n in range(config.n)
+        ]
         if config.prompt_logprobs and not (request.produced and request.produced[0]):
             self.sequences[0].unscored = length - 1 - request.scored
         self.metrics = RequestMetrics(length, choices=config.n)

@@ -3,16 +3,21 @@
 There are no prefill and decode phases. A sequence has known tokens, of which some are already scheduled, and a step
 spends its budget on the rest, oldest sequence first. Shards run steps in order, and within a step they write every
 key before they read any, so a page can be shared or reused as soon as its step is scheduled.
+
+A step may be scheduled while the one before is being sampled. A token that the host has not seen yet is then pending:
+its chunk says which sample it is, and the device puts it in place. `Sequence.tokens` holds only known tokens.
 """
 
-from collections import deque
+from collections import abc, deque
 from dataclasses import dataclass, field
 
-from engine_worker.constants import MAX_STEP_SEQUENCES, PAGE
+from engine_worker.constants import MAX_STEP_SEQUENCES, PAGE, PENDING_TOKEN
 from engine_worker.scheduling.encoder_cache import NO_ENCODER, Crop, EncoderCache, EncoderShape
 from engine_worker.scheduling.pages import EMPTY_PREFIX, PagePool
 from engine_worker.scheduling.sequence import Sequence, common_length
 from engine_worker.scheduling.step import Chunk, Step, pages_for
+
+Row = tuple[int, Sequence, int]  # a row of a step's logits, its sequence, and its position there
 
 
 @dataclass
@@ -45,23 +50,29 @@ class Batch:
 
     def is_row_valid(self, sequence: Sequence, position: int) -> bool:
         """Whether these are the logits that the sequence needs next, and follow no rejected draft token."""
+        if position != sequence.first_wanted:
+            return False
         chunk = self.chunks[sequence]
-        is_right = not chunk.is_decode or sequence.tokens[chunk.start :] == chunk.tokens[: position + 1 - chunk.start]
-        return is_right and position == sequence.first_wanted
+        if position == chunk.start or not chunk.is_decode:
+            return True
+        return sequence.tokens[chunk.start + 1 :] == chunk.tokens[1 : position + 1 - chunk.start]
 
-    def awaited_rows(self) -> list[tuple[int, Sequence, int]]:
-        """(row, sequence, position) for each row of this step's logits that may still be needed.
+    def awaited_rows(self) -> list[Row]:
+        """The rows of this step's logits that may still be needed.
 
         While the step was in flight, a sequence may have ended, or been preempted and got its logits already.
         """
-        rows: list[tuple[Sequence, int]] = []
+        rows = []
+        row = 0
         for sequence, chunk in self.chunks.items():
-            rows += [(sequence, position) for position in range(chunk.end - chunk.logit_rows, chunk.end)]
-        return [
-            (row, sequence, position)
-            for row, (sequence, position) in enumerate(rows)
-            if not sequence.finished and position >= sequence.first_wanted
-        ]
+            end = chunk.start + len(chunk.tokens)
+            position = end - chunk.logit_rows
+            while position < end:
+                if not sequence.finished and position >= sequence.first_wanted:
+                    rows.append((row, sequence, position))
+                row += 1
+                position += 1
+        return rows
 
 
 @dataclass(eq=False)
@@ -91,21 +102,36 @@ class Scheduler:
         (self.running if sequence.pages else self.waiting).remove(sequence)
         self._release(sequence)
 
-    def schedule(self) -> Batch:
-        """The next step, which has no work if nothing can run yet."""
+    def schedule(self, sampling: abc.Sequence[Row] = ()) -> Batch:
+        """The next step, which has no work if nothing can run yet.
+
+        `sampling` has the rows that are being sampled, of a step without draft tokens. Their sequences go on with
+        pending tokens, so each must get its token, or finish, before the next call.
+        """
+        pending = {
+            sequence: PENDING_TOKEN + number
+            for number, (_, sequence, position) in enumerate(sampling)
+            if position + 1 == len(sequence.tokens) == sequence.scheduled < sequence.max_length - 1
+            and not sequence.draft_tokens
+        }
         for sequence in self.running:
-            self._keep_accepted_drafts(sequence)
+            if sequence.draft_tokens:
+                self._keep_accepted_drafts(sequence)
         self._crops.begin_step()
-        preempted = self._allocate_or_preempt()
-        decoding = sum(sequence.is_decoding for sequence in self.running)
+        preempted = self._allocate_or_preempt(pending)
+        decoding = sum([sequence in pending or sequence.is_decoding for sequence in self.running])
         # Decodes wait for the whole step, so limit its prefill to a small amount, or to twice the decode rows.
         prefill = max(self.prefill_beside_decoding, 2 * decoding) if decoding else self.step_tokens
         batch = Batch(Step([]), preempted, budget := _Budget(self.step_tokens, prefill))
         # Spread over as many steps as there are stages, the running sequences keep every stage busy.
         max_chunks = -(-len(self.running) // self.stages)
         for sequence in self.running:
-            has_work = sequence.scheduled < len(sequence.tokens)
-            if has_work and len(batch.chunks) < max_chunks and budget.allowance(sequence.is_decoding):
+            if len(batch.chunks) == max_chunks or not (budget.tokens and budget.logit_rows):
+                break
+            if sequence in pending:
+                self._add_pending(batch, sequence, pending[sequence])
+                batch.step.pending_tokens = len(sampling)
+            elif sequence.scheduled < len(sequence.tokens) and budget.allowance(sequence.is_decoding):
                 self._add_chunk(batch, sequence)
         while budget.allowance(is_decoding=False) and (admitted := self._admit()):
             self._add_chunk(batch, admitted)
@@ -141,13 +167,13 @@ class Scheduler:
             sequence.draft_tokens = []
             self._publish(sequence)
 
-    def _allocate_or_preempt(self) -> list[Sequence]:
+    def _allocate_or_preempt(self, pending: dict[Sequence, int]) -> list[Sequence]:
         """Gives each running sequence pages for all its tokens, preempting the youngest ones if needed."""
         preempted = []
         served = 0
         while served < len(self.running):
             sequence = self.running[served]
-            if len(sequence.pages) * PAGE >= len(sequence.tokens):
+            if len(sequence.pages) * PAGE >= len(sequence.tokens) + (sequence in pending):
                 served += 1
             elif self.pool.available > 0:
                 sequence.pages.append(self.pool.take())
@@ -213,16 +239,29 @@ class Scheduler:
         budget.spend(len(tokens), chunk.logit_rows, is_decoding)
         self._publish(sequence)
 
+    def _add_pending(self, batch: Batch, sequence: Sequence, token: int) -> None:
+        start = sequence.scheduled
+        chunk = Chunk(sequence.request_id, start, [token], sequence.pages[: start // PAGE + 1], 1, True)
+        sequence.scheduled = start + 1
+        batch.chunks[sequence] = chunk
+        batch.step.chunks.append(chunk)
+        batch.budget.spend(1, 1, True)
+        if start % PAGE == 0:
+            self._publish(sequence)
+
     def _table_row(self, crop: Crop, row: int) -> int:
         return -1 - (self._crops.first_row(crop) + row)
 
     def _publish(self, sequence: Sequence) -> None:
+        """A page with a pending token has no known content yet, so it is left for a later call."""
         prefixes = sequence.prefixes
-        while self.share_prefixes and (number := len(prefixes)) < sequence.scheduled // PAGE:
+        full_pages = min(sequence.scheduled, len(sequence.tokens)) // PAGE
+        while self.share_prefixes and (number := len(prefixes)) < full_pages:
             content = sequence.content(prefixes[-1] if prefixes else EMPTY_PREFIX, number)
             prefixes.append(self.pool.publish(sequence.pages[number], content))
 
     def _release(self, sequence: Sequence) -> None:
+        self._publish(sequence)
         self.pool.release(sequence.pages)
         sequence.pages = []
         sequence.prefixes = []

@@ -1,5 +1,6 @@
 """One choice of a request, as the scheduler sees it."""
 
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -18,8 +19,9 @@ class Sequence:
     prompt_length: int
     unscored: int = 0  # tokens at the end of the prompt whose logprobs are still wanted. The engine counts it down.
     crops: list[Crop] = field(default_factory=list)  # in order. Their positions hold a placeholder token.
+    max_length: int = sys.maxsize
     reused: int | None = None  # prompt tokens that the prefix cache held when it was first admitted
-    scheduled: int = 0  # tokens whose KV is cached, or will be by a step that is already scheduled
+    scheduled: int = 0  # tokens whose KV is cached, or will be by a scheduled step. The last may be pending.
     draft_tokens: list[int] = field(default_factory=list)  # scheduled after those, and not yet verified
     pages: list[int] = field(default_factory=list)
     prefixes: list[int] = field(default_factory=list)  # the pool's prefix number for each full page

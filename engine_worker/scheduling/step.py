@@ -14,7 +14,7 @@ class Chunk(msgspec.Struct, array_like=True):
 
     request_id: str
     start: int
-    tokens: list[int]  # -1 - n stands for row n of the table of encoded crops
+    tokens: list[int]  # -1 - n stands for row n of the table of encoded crops. See also `PENDING_TOKEN`.
     pages: list[int]  # of the whole sequence, up to the last of these tokens
     logit_rows: int  # how many of the last tokens need logits
     is_decode: bool  # if so, any tokens after the first are draft tokens. It is computed like any other chunk.
@@ -36,10 +36,11 @@ class EncoderWork(msgspec.Struct, array_like=True):
 
 
 class Step(msgspec.Struct, array_like=True, tag=True):
-    """One forward pass. It is self-contained: between steps, shards keep only KV pages and encoded crops."""
+    """One forward pass. Between steps, shards keep only KV pages and encoded crops, and the leader its last samples."""
 
     chunks: list[Chunk]
     encoder_work: EncoderWork | None = None  # done before the pass
+    pending_tokens: int = 0  # if any of its tokens is pending, the size of the sampling that they come from
     # For traces. The executor sets both.
     number: int = 0
     submitted_at: int = 0

@@ -3,8 +3,9 @@ from itertools import cycle
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
-from engine_worker.constants import MAX_STEP_SEQUENCES, PAGE
+from engine_worker.constants import MAX_STEP_SEQUENCES, PAGE, PENDING_TOKEN
 from engine_worker.scheduling.encoder_cache import Crop, EncoderShape
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.sequence import Sequence
@@ -28,6 +29,7 @@ class FakeShards:
 
     def __init__(self):
         self.slots, self.table, self.encoding, self.encoded = {}, {}, None, []
+        self.samples = []  # of the last sampling, which is all that a device keeps
 
     def encode(self, work, digest):
         assert work.start == 0 or self.encoding == (digest, work.slot, work.start)
@@ -35,6 +37,16 @@ class FakeShards:
         if work.stop == CROP_PARTS:
             self.table[work.slot] = digest
             self.encoded.append(digest)
+
+    def place_tokens(self, step):
+        """Returns the step as the first stage reads it. A failed sample becomes token 0."""
+
+        def placed(token):
+            return (
+                max(0, self.samples[: step.pending_tokens][token - PENDING_TOKEN]) if token >= PENDING_TOKEN else token
+            )
+
+        return replace(step, chunks=[replace(chunk, tokens=[*map(placed, chunk.tokens)]) for chunk in step.chunks])
 
     def embed(self, token):
         return token if token >= 0 else (self.table[(-1 - token) // CROP_ROWS], (-1 - token) % CROP_ROWS)
@@ -58,14 +70,28 @@ class FakeShards:
 
 class Simulation:
     def __init__(
-        self, pages, max_sequences=8, step_tokens=64, share_prefixes=True, stages=1, beside_decoding=64, draft_tokens=()
+        self,
+        pages,
+        max_sequences=8,
+        step_tokens=64,
+        share_prefixes=True,
+        stages=1,
+        beside_decoding=64,
+        draft_tokens=(),
+        runs_ahead=(False,),
+        endings=(),
     ):
-        """`draft_tokens` cycles through whether the next draft token is right or wrong, or None to end a draft."""
+        """`draft_tokens` cycles through whether the next draft token is right or wrong, or None to end a draft.
+
+        `runs_ahead` cycles through whether a step is scheduled before the last one's tokens are known, and `endings`
+        through what a sample does to its sequence: "stop", "fail" or nothing.
+        """
         encoder = EncoderShape(slots=2, parts=CROP_PARTS, tokens=32)
         self.scheduler = Scheduler(pages, max_sequences, step_tokens, beside_decoding, share_prefixes, stages, encoder)
         self.max_sequences, self.step_tokens, self.stages = max_sequences, step_tokens, stages
         self.shards, self.in_flight, self.goals, self.batches = FakeShards(), deque(), {}, []
         self.draft_tokens, self.digests = cycle([*draft_tokens, None]), {}
+        self.runs_ahead, self.endings = cycle(runs_ahead), cycle([*endings, None])
 
     def add(self, prompt, new_tokens, is_scored=False, images=()):
         """`images` are digests, whose crops follow the prompt's first token."""
@@ -75,7 +101,7 @@ class Simulation:
         crops = [crop for crop in crops if crop.positions.stop <= len(prompt)]
         sequence = Sequence(name, 0, prompt, len(prompt), len(prompt) - 1 if is_scored else 0, crops)
         self.digests |= {(name, crop.positions.start): crop.digest for crop in crops}
-        self.goals[sequence] = min(context, len(prompt) + new_tokens)
+        self.goals[sequence] = sequence.max_length = min(context, len(prompt) + new_tokens)
         self.scheduler.add(sequence)
         return sequence
 
@@ -92,30 +118,45 @@ class Simulation:
     def unfinished(self):
         return [sequence for sequence in self.goals if not sequence.finished]
 
+    def submit(self, batch):
+        assert sum(len(chunk.tokens) for chunk in batch.step.chunks) <= self.step_tokens
+        assert len(batch.chunks) <= self.max_sequences
+        assert all(chunk.end < self.goals[sequence] for sequence, chunk in batch.chunks.items())
+        self.in_flight.append((batch, self.shards.place_tokens(batch.step)))
+        self.batches.append(batch)
+
+    def finish_oldest(self):
+        batch, step = self.in_flight.popleft()
+        if work := step.encoder_work:
+            self.shards.encode(work, self.digests[work.request_id, work.position])
+        logits, rows = self.shards.run(step), batch.awaited_rows()
+        endings = [next(self.endings) for _ in rows]
+        samples = [-1 if ending == "fail" else logits[row] for (row, _, _), ending in zip(rows, endings, strict=True)]
+        self.shards.samples = samples
+        has_drafts = any(chunk.is_decode and len(chunk.tokens) > 1 for chunk in step.chunks)
+        if next(self.runs_ahead) and not has_drafts and (ahead := self.scheduler.schedule(rows)).has_work:
+            self.submit(ahead)
+        for (_, sequence, position), token, ending in zip(rows, samples, endings, strict=True):
+            if sequence.finished:
+                continue
+            if not batch.is_row_valid(sequence, position):
+                assert len(batch.chunks[sequence].tokens) > 1 and batch.chunks[sequence].is_decode
+                continue
+            assert ending == "fail" or token == next_token(as_read(sequence)[: position + 1])
+            if sequence.unscored:
+                sequence.unscored -= 1
+            elif ending != "fail":
+                sequence.tokens.append(token)
+            if ending or len(sequence.tokens) == self.goals[sequence]:
+                self.scheduler.finish(sequence)
+
     def step(self):
         while len(self.in_flight) < self.stages and (batch := self.scheduler.schedule()).has_work:
             self.add_draft_tokens(batch)
-            assert sum(len(chunk.tokens) for chunk in batch.step.chunks) <= self.step_tokens
-            assert len(batch.chunks) <= self.max_sequences
-            self.in_flight.append(batch)
-            self.batches.append(batch)
+            self.submit(batch)
         assert self.in_flight or not self.unfinished(), "stalled"
         if self.in_flight:
-            batch = self.in_flight.popleft()
-            if work := batch.step.encoder_work:
-                self.shards.encode(work, self.digests[work.request_id, work.position])
-            sampled = self.shards.run(batch.step)
-            for row, sequence, position in batch.awaited_rows():
-                if not batch.is_row_valid(sequence, position):
-                    assert len(batch.chunks[sequence].tokens) > 1 and batch.chunks[sequence].is_decode
-                    continue
-                assert sampled[row] == next_token(as_read(sequence)[: position + 1])
-                if sequence.unscored:
-                    sequence.unscored -= 1
-                    continue
-                sequence.tokens.append(sampled[row])
-                if len(sequence.tokens) == self.goals[sequence]:
-                    self.scheduler.finish(sequence)
+            self.finish_oldest()
         pool = self.scheduler.pool
         assert pool.in_use == len({page for sequence in self.scheduler.running for page in sequence.pages})
         assert pool.in_use + pool.available == pool.size
@@ -146,7 +187,7 @@ actions = st.one_of(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=500)
 @given(
     st.builds(
         Simulation,
@@ -157,6 +198,8 @@ actions = st.one_of(
         st.integers(1, 3),
         st.integers(1, 70),
         st.lists(st.sampled_from([True, True, True, False, None]), max_size=20),
+        st.sampled_from([[False], [True], [True], [True, False], [True, True, False]]),
+        st.lists(st.sampled_from([*[None] * 20, "stop", "fail"]), max_size=60),
     ),
     st.lists(actions, min_size=4, max_size=25),
 )
@@ -240,6 +283,28 @@ def test_accepted_draft_tokens_save_steps_and_their_pages_are_shared():
     simulation.add(first.tokens, 1)
     simulation.run_to_the_end()
     assert simulation.chunk_sizes() == [[4], [8], [8], [8], [8], [37 - 2 * PAGE]]
+
+
+def test_steps_that_run_ahead_are_the_same_steps_and_share_the_same_pages():
+    plain, ahead = simulations = [Simulation(pages=20, runs_ahead=[runs_ahead]) for runs_ahead in (False, True)]
+    for simulation in simulations:
+        first, _ = simulation.add([0] * 4, 2 * PAGE - 3), simulation.add([1] * 70, 9)
+        simulation.run_to_the_end()
+        second = simulation.add(first.tokens, 1)
+        simulation.run_to_the_end()
+        assert second.reused == 2 * PAGE
+    assert ahead.chunk_sizes() == plain.chunk_sizes()
+    decodes = [chunk for batch in ahead.batches for chunk in batch.step.chunks if chunk.is_decode]
+    assert decodes and all(chunk.tokens[0] >= PENDING_TOKEN for chunk in decodes)
+
+
+def test_a_page_that_ends_with_a_failed_sample_is_not_shared():
+    simulation = Simulation(pages=20, runs_ahead=[True], endings=["fail"])
+    simulation.add([0] * (PAGE - 1), 5)
+    simulation.step()
+    later = simulation.add([0] * (PAGE + 1), 1)
+    simulation.run_to_the_end()
+    assert simulation.chunk_sizes() == [[PAGE - 1], [1], [PAGE + 1]] and later.reused == 0
 
 
 def test_a_crop_is_encoded_in_small_parts_while_anyone_decodes():
