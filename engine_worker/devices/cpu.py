@@ -1,5 +1,6 @@
 """The CPU device. All shards on a host share its cores and memory."""
 
+import ctypes
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from engine_worker.compiler.library import Libraries, Library, LibrarySpec
 from engine_worker.compiler.weights import split_parameters
 from engine_worker.coord import ShardCoord
 from engine_worker.devices import host
-from engine_worker.devices.device import Device
+from engine_worker.devices.device import Device, copy_size
 from engine_worker.distributed.communicator import Rendezvous
 from engine_worker.distributed.cpu import CpuRendezvous
 from engine_worker.distributed.sockets import Host
@@ -27,9 +28,23 @@ from engine_worker.scheduling.limits import CacheCapacity
 SHARE_OF_FREE_MEMORY = 0.5
 
 
+class CpuEvent:
+    """Implements `Event`. Kernels are synchronous, so it is done when it is made."""
+
+    def __init__(self) -> None:
+        self.at = time.monotonic_ns()
+
+    def wait(self) -> None:
+        pass
+
+    def is_done(self) -> bool:
+        return True
+
+
 class CpuDevice(Device):
     name = "cpu"
     tvm_device = CPU
+    step_tokens = 512
     prefill_beside_decoding = 64
     patience = 10
 
@@ -62,6 +77,21 @@ class CpuDevice(Device):
 
     def allocate(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         return tvm_ffi.from_dlpack(host.allocate(shape, dtype))
+
+    def pinned(self, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+        return host.allocate(shape, dtype)
+
+    def upload(self, array: np.ndarray, tensor: Tensor) -> None:
+        ctypes.memmove(tensor.data_ptr(), array.ctypes.data, copy_size(array, tensor))
+
+    def download(self, tensor: Tensor, array: np.ndarray) -> None:
+        ctypes.memmove(array.ctypes.data, tensor.data_ptr(), copy_size(array, tensor))
+
+    def record(self) -> CpuEvent:
+        return CpuEvent()
+
+    def times(self, events: Sequence[CpuEvent]) -> list[int]:
+        return [event.at for event in events]
 
     def rendezvous(self, coord: ShardCoord, hosts: Sequence[Host]) -> Rendezvous:
         return CpuRendezvous(coord, hosts)

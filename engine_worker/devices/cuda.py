@@ -1,19 +1,25 @@
 """An NVIDIA GPU. Importing this needs the `cuda` extra."""
 
+import ctypes
+import math
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
+import numpy as np
 import tvm_ffi
 from cuda import pathfinder
 from cuda.bindings import runtime
+from tvm_ffi import Tensor
 
 from engine_worker.compiler.cubins import checked
 from engine_worker.config import EngineConfig
 from engine_worker.coord import ShardCoord
+from engine_worker.devices.cuda_events import CudaEvent, EventClock
+from engine_worker.devices.device import copy_size
 from engine_worker.devices.gpu import GpuDevice
 from engine_worker.distributed.communicator import Rendezvous
-from engine_worker.distributed.nccl import NcclRendezvous
 from engine_worker.distributed.sockets import Host
 from engine_worker.kernels.gpu.hardware import cuda_gpu
 from engine_worker.runtime import load_tvm_library
@@ -45,6 +51,8 @@ class CudaDevice(GpuDevice):
         self._number = number
         checked(runtime.cudaSetDevice(number))
         self._stream = checked(runtime.cudaStreamCreate())
+        self._spare_events: list[runtime.cudaEvent_t] = []
+        self._clock = EventClock()
 
         register = partial(tvm_ffi.register_global_func, override=True)
         register("shardserve.cuda_profiler_start", lambda: checked(runtime.cudaProfilerStart()))
@@ -56,6 +64,27 @@ class CudaDevice(GpuDevice):
         checked(runtime.cudaSetDevice(self._number))
         with tvm_ffi.use_raw_stream(self.tvm_device, int(self._stream)):
             yield
+
+    def pinned(self, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        address = int(checked(runtime.cudaHostAlloc(size, runtime.cudaHostAllocDefault)))
+        memory = (ctypes.c_byte * size).from_address(address)
+        weakref.finalize(memory, runtime.cudaFreeHost, address).atexit = False
+        return np.frombuffer(memory, dtype).reshape(shape)
+
+    def upload(self, array: np.ndarray, tensor: Tensor) -> None:
+        size, kind = copy_size(array, tensor), runtime.cudaMemcpyKind.cudaMemcpyHostToDevice
+        checked(runtime.cudaMemcpyAsync(tensor.data_ptr(), array.ctypes.data, size, kind, self._stream))
+
+    def download(self, tensor: Tensor, array: np.ndarray) -> None:
+        size, kind = copy_size(array, tensor), runtime.cudaMemcpyKind.cudaMemcpyDeviceToHost
+        checked(runtime.cudaMemcpyAsync(array.ctypes.data, tensor.data_ptr(), size, kind, self._stream))
+
+    def record(self) -> CudaEvent:
+        return CudaEvent(self._stream, self._spare_events)
+
+    def times(self, events: Sequence[CudaEvent]) -> list[int]:
+        return self._clock.times(events)
 
     def wait(self) -> None:
         checked(runtime.cudaStreamSynchronize(self._stream))
@@ -79,6 +108,8 @@ class CudaDevice(GpuDevice):
         return lambda: checked(runtime.cudaGraphLaunch(executable, self._stream))
 
     def rendezvous(self, coord: ShardCoord, hosts: Sequence[Host]) -> Rendezvous:
+        from engine_worker.distributed.nccl import NcclRendezvous  # one GPU needs no NCCL
+
         return NcclRendezvous(coord, hosts, int(self._stream))
 
 

@@ -1,10 +1,13 @@
 """The interface between a shard and its CPU or GPU."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import Any, Protocol
 
+import numpy as np
 import tvm_ffi
 from tvm_ffi import Tensor
 
@@ -20,11 +23,23 @@ from engine_worker.sampling.sampler import Sample, SampleRequest
 from engine_worker.scheduling.limits import CacheCapacity
 
 
+class Event(Protocol):
+    """A point in the work that a device has been given."""
+
+    def wait(self) -> None:
+        """Returns when the device has reached it."""
+
+    def is_done(self) -> bool: ...
+
+
 class Device(ABC):
+    """It does its work in the order given: a CPU during each call, and a GPU later."""
+
     name: str
     targets: Sequence[CompileTarget]  # the targets whose code it can run, fastest first
     tvm_device: tvm_ffi.Device
     threads: int | None = None  # in a CPU's thread pool; None on a GPU
+    step_tokens = MAX_STEP_TOKENS  # the default of `prefill_chunk_size`
     prefill_beside_decoding = MAX_STEP_TOKENS  # prefill tokens that a step can add without stalling its decodes
     patience: int  # heartbeats (one a second) for which a step may run while no shard's `work_done` grows
 
@@ -44,6 +59,26 @@ class Device(ABC):
     def allocate(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         """An uninitialized tensor."""
         return empty(shape, dtype, self.tvm_device)
+
+    @abstractmethod
+    def pinned(self, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+        """An uninitialized array in host memory, for `upload` and `download`."""
+
+    @abstractmethod
+    def upload(self, array: np.ndarray, tensor: Tensor) -> None:
+        """Copies a contiguous part of a pinned array to the start of the tensor. Change it only once done."""
+
+    @abstractmethod
+    def download(self, tensor: Tensor, array: np.ndarray) -> None:
+        """Fills a contiguous part of a pinned array from the start of the tensor. Read it only once that is done."""
+
+    @abstractmethod
+    def record(self) -> Event:
+        """The end of the work given so far."""
+
+    @abstractmethod
+    def times(self, events: Sequence[Any]) -> list[int]:
+        """When it reached these events, as `time.monotonic_ns`. Pass them in order, once the last is done."""
 
     @abstractmethod
     def rendezvous(self, coord: ShardCoord, hosts: Sequence[Host]) -> Rendezvous: ...
@@ -76,3 +111,10 @@ class Device(ABC):
         self, vm: tvm_ffi.Module, logits: list[Tensor], vocab_size: int, requests: list[SampleRequest], table: Tensor
     ) -> list[Sample | None]:
         """`logits` has each rank's [rows, vocabulary slice]. `table` holds the sample requests on the device."""
+
+
+def copy_size(array: np.ndarray, tensor: Tensor) -> int:
+    """The bytes of a copy between the two. Copies go by address, so nothing else checks them."""
+    if not array.flags.c_contiguous or array.nbytes > math.prod(tensor.shape) * tensor.dtype.itemsize:
+        raise ValueError(f"an array of {array.shape} is not contiguous, or is larger than a tensor of {tensor.shape}")
+    return array.nbytes

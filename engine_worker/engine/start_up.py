@@ -31,7 +31,9 @@ def start_up(
         capacity = executor.cache_capacity
         if draft:
             capacity = min(capacity, runner.cache_capacity().shared_with(draft.runner.cache_capacity()))
-        limits = choose_limits(config, runner.checkpoint.model.max_position_embeddings, capacity)
+        limits = choose_limits(
+            config, runner.checkpoint.model.max_position_embeddings, capacity, runner.device.step_tokens
+        )
         executor.allocate_cache(limits.pages, limits.max_single_sequence_length)
         if draft:
             draft.allocate_cache(limits)

@@ -8,7 +8,6 @@ from engine_worker.scheduling.step import pages_for
 
 SEQUENCES_BY_MODE = {"interactive": 1, "local": 4, "server": 128}
 LOCAL_MODE_TOKENS = 8192
-DEFAULT_STEP_TOKENS = 512
 
 
 @dataclass(frozen=True, order=True)
@@ -37,7 +36,7 @@ class Limits:
         return pages_for(self.max_total_sequence_length)
 
 
-def choose_limits(config: EngineConfig, model_context: int, capacity: CacheCapacity) -> Limits:
+def choose_limits(config: EngineConfig, model_context: int, capacity: CacheCapacity, step_tokens: int) -> Limits:
     """Fills in the limits that the config leaves unset, and checks those that it sets."""
     context = config.max_single_sequence_length or model_context
     if context > model_context:
@@ -56,4 +55,4 @@ def choose_limits(config: EngineConfig, model_context: int, capacity: CacheCapac
         )
     if (config.max_single_sequence_length or 0) > total:
         raise ValueError(f"max_single_sequence_length is {context}, but max_total_sequence_length is only {total}")
-    return Limits(sequences, total, min(context, total), config.prefill_chunk_size or DEFAULT_STEP_TOKENS)
+    return Limits(sequences, total, min(context, total), config.prefill_chunk_size or step_tokens)

@@ -5,7 +5,7 @@ from engine_worker.scheduling.limits import CacheCapacity, Limits, choose_limits
 
 
 def limits(free_tokens, **settings):
-    return choose_limits(EngineConfig(model="m", **settings), 32768, CacheCapacity(free_tokens, free_tokens // 2))
+    return choose_limits(EngineConfig(model="m", **settings), 32768, CacheCapacity(free_tokens, free_tokens // 2), 512)
 
 
 @pytest.mark.parametrize(
