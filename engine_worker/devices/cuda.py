@@ -70,7 +70,7 @@ class CudaDevice(GpuDevice):
         address = int(checked(runtime.cudaHostAlloc(size, runtime.cudaHostAllocDefault)))
         memory = (ctypes.c_byte * size).from_address(address)
         weakref.finalize(memory, runtime.cudaFreeHost, address).atexit = False
-        return np.frombuffer(memory, dtype).reshape(shape)
+        return np.frombuffer(memoryview(memory), dtype).reshape(shape)
 
     def upload(self, array: np.ndarray, tensor: Tensor) -> None:
         size, kind = copy_size(array, tensor), runtime.cudaMemcpyKind.cudaMemcpyHostToDevice
