@@ -2,7 +2,6 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 # A command to run the tests under, such as one that cuts off the network.
 SANDBOX ?=
-EXTRAS := dev$(shell test -e /dev/nvidiactl && echo ,cuda)
 
 .PHONY: serve test check lint
 
@@ -25,5 +24,5 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml $(wildcard native/*)
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --editable ".[$(EXTRAS)]"
+	.venv/bin/pip install --editable ".[dev]"
 	touch $@

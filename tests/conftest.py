@@ -4,6 +4,7 @@ import pytest
 from huggingface_hub import constants
 from hypothesis import settings
 
+from tests import cudasim
 from tests.support import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -27,3 +28,23 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def poisoned_model(tmp_path_factory):
     return tiny.write_checkpoint(tmp_path_factory.mktemp("poisoned"), tiny.poison)
+
+
+def pytest_runtest_setup(item):
+    """It comes before any fixture, so that none compiles for the simulator by mistake."""
+    if not item.get_closest_marker("cudasim"):
+        cudasim.uninstall()
+    elif reason := cudasim.why_unavailable():
+        pytest.skip(reason)
+
+
+@pytest.fixture(autouse=True)
+def simulator(request):
+    """A test marked `cudasim` runs on the simulator, and fails if it leaves a fault."""
+    if not request.node.get_closest_marker("cudasim"):
+        yield
+        return
+    cudasim.install()
+    with cudasim.configured():
+        yield
+    assert cudasim.take_fault() is None

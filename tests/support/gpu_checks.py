@@ -1,4 +1,4 @@
-"""What any GPU must pass, whether it is real or PoCL."""
+"""What any GPU must pass, whether it is real or simulated."""
 
 import numpy as np
 

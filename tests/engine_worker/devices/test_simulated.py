@@ -1,28 +1,25 @@
-"""The GPU path under the real engine, with PoCL for a GPU."""
+"""The GPU path under the real engine, on the CUDA simulator."""
 
-import os
-from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
-import tvm
 from tvm.relax.frontend import nn
 
-from engine_worker.compiler.self_check import check_tensor_cores, self_check_spec
 from engine_worker.config import EngineConfig
 from engine_worker.constants import SAMPLE_FIELDS
 from engine_worker.devices.gpu import read_samples
-from engine_worker.kernels.backend import CompileTarget
-from engine_worker.kernels.gpu import GPU, sampling
+from engine_worker.errors import LoadError
+from engine_worker.kernels.gpu import sampling
 from engine_worker.quantization.formats import WEIGHT_TYPES
+from engine_worker.runtime import copy_into, tensor_of, to_numpy
 from engine_worker.sampling.sampler import SampleRequest, sample
-from tests.support import gpu_checks, pocl, tiny
+from tests import cudasim
+from tests.cudasim import ptx
+from tests.support import engines, gpu_checks, tiny
+from tests.support.gpu_modules import build_for
 
-pytestmark = [
-    pytest.mark.pocl,
-    pytest.mark.skipif(not pocl.platform() and not os.environ.get("CI"), reason="PoCL is not installed"),
-]
-
+pytestmark = pytest.mark.cudasim
 
 # Every format on one rank and on two, and between them every architecture's kernels.
 ARCHITECTURE_FOR = {
@@ -42,42 +39,33 @@ def test_agrees_with_the_cpu_and_with_itself(quantization, ranks, tmp_path):
     if fields.get("model_type") == "gemma3_text":
         fields["head_dim"] = 256  # more dimensions than a block has threads
     gpu_checks.check_engine(
-        tiny.write_checkpoint(tmp_path, tiny.poison, **fields), pocl.PoclDevice, quantization, ranks
+        tiny.write_checkpoint(tmp_path, tiny.poison, **fields), cudasim.open_device, quantization, ranks
     )
 
 
 def test_a_vision_encoder_agrees_with_transformers(tmp_path):
-    gpu_checks.check_encoder(tmp_path, pocl.PoclDevice, "llava")
+    gpu_checks.check_encoder(tmp_path, cudasim.open_device, "llava")
 
 
-def self_check(mma, quantization):
-    target = CompileTarget(GPU, replace(pocl.PLAIN, mma=mma, matmul_warps=1))
-    formats = target.formats(quantization)
-    return check_tensor_cores(formats, pocl.build(self_check_spec(target, formats).export()), tvm.cpu())
+def test_a_gpu_without_tensor_cores_agrees_too(poisoned_model):
+    gpu_checks.check_engine(poisoned_model, partial(cudasim.open_device, capability=75), "q4", ranks=1)
 
 
-@pytest.mark.parametrize("quantization", ["q0f16", "q0bf16", "q4"])  # q4 has 8-bit codes too
-def test_the_tensor_core_matmul_with_an_emulated_instruction(quantization):
-    assert self_check(pocl.emulated_mma, quantization) is None
+def test_a_wrong_instruction_stops_start_up(tiny_model, monkeypatch):
+    opcode = "mma.sync.aligned.m16n8k16.row.col.f32.{0}.{0}.f32"
+    monkeypatch.setitem(ptx.INSTRUCTIONS, opcode.format("bf16"), ptx.INSTRUCTIONS[opcode.format("f16")])
+    group = engines.group(tiny_model, open_device=cudasim.open_device, quantization="q0bf16", mode="local")
+    with pytest.raises(LoadError, match="turn tensor_cores off"), group:
+        pass
 
 
-def test_a_wrong_instruction_stops_start_up():
-    def swapped(kind, lane, sums, first, a, b):
-        pocl.emulated_mma(kind, lane, sums, first, a, b[::-1])
-
-    with pytest.raises(RuntimeError, match="turn tensor_cores off"):
-        self_check(swapped, "q8")
-
-
-def test_a_replay_that_ignores_its_inputs_is_noticed():
-    class Stuck(pocl.PoclDevice):
-        def capture(self, forward):
-            return lambda: None
-
-    device, result = Stuck(EngineConfig(model="unused")), tvm.runtime.empty((1, 4), "float32")
-    device.decode(lambda: result.copyfrom(np.zeros((1, 4), np.float32)), result, 1)
+def test_a_replay_that_ignores_its_inputs_is_noticed(monkeypatch):
+    device = cudasim.open_device(EngineConfig(model="unused"))
+    monkeypatch.setattr(device, "capture", lambda forward: lambda: None)
+    result = device.allocate((1, 4), "float32")
+    device.decode(lambda: copy_into(result, np.zeros((1, 4), np.float32)), result, 1)
     with pytest.raises(RuntimeError, match="turn cuda_graphs off"):
-        device.decode(lambda: result.copyfrom(np.ones((1, 4), np.float32)), result, 1)
+        device.decode(lambda: copy_into(result, np.ones((1, 4), np.float32)), result, 1)
 
 
 def test_the_sampling_kernel_agrees_with_the_host():
@@ -87,7 +75,8 @@ def test_the_sampling_kernel_agrees_with_the_host():
 
     table_spec = nn.spec.Tensor(["draws", SAMPLE_FIELDS], "float32")
     spec = {"logits": [nn.spec.Tensor([4, 512], "float32")] * 2, "sample_requests": table_spec}
-    run = tvm.relax.VirtualMachine(pocl.build(Sampler().export_tvm({"run": spec})[0]), tvm.cpu())["run"]
+    device = cudasim.open_device(EngineConfig(model="unused"))
+    run = build_for(device, Sampler().export_tvm({"run": spec})[0])["run"]
     random = np.random.default_rng(0)
     logits = 3 * random.standard_normal((4, 1024), np.float32)
     logits[:, 1000:], logits[1, [7, 900]], logits[2, 5], logits[3, 999] = 99, 20, np.nan, -np.inf
@@ -99,8 +88,10 @@ def test_the_sampling_kernel_agrees_with_the_host():
         for top, top_k, min_p in [(None, 0, 0), (0, 2, 0), (20, 0, 0.05), (1, 40, 0.01), (0, 1000, 0)]
     ]
     table = np.array([draw.fields() for draw in sample_requests], np.float32)
-    results = run([tvm.runtime.tensor(part.copy()) for part in np.hsplit(logits, 2)], tvm.runtime.tensor(table))
-    for draw, ours in zip(sample_requests, read_samples(results.numpy(), sample_requests), strict=True):
+    results = run(
+        [tensor_of(part, device.tvm_device) for part in np.hsplit(logits, 2)], tensor_of(table, device.tvm_device)
+    )
+    for draw, ours in zip(sample_requests, read_samples(to_numpy(results), sample_requests), strict=True):
         expected = sample([logits[draw.row, :1000]], draw)
         if expected is None:
             assert ours is None

@@ -1,0 +1,7 @@
+#pragma once
+
+namespace cudasim {
+
+inline thread_local int current_device;
+
+}  // namespace cudasim
