@@ -16,5 +16,7 @@ RUN useradd --create-home shardserve && install -d -o shardserve /home/shardserv
 USER shardserve
 WORKDIR /home/shardserve
 ENV RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0
+# GKE mounts the node's NVIDIA driver here, and does not add it to the linker's cache.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 EXPOSE 8000
 CMD ["shardserve", "serve", "HuggingFaceTB/SmolLM2-135M-Instruct", "--host", "0.0.0.0"]

@@ -47,3 +47,8 @@ def test_every_node_gets_this_package_and_our_ray():
     (pinned,) = {re.search(r"ray\[serve]==([\d.]+)", text)[1] for text in installs}
     assert pinned == KUBERAY["spec"]["rayClusterConfig"]["rayVersion"]
     assert pinned.split(".")[:2] == version("ray").split(".")[:2]
+
+
+def test_the_image_looks_for_the_driver_where_gke_mounts_it():
+    (path,) = re.findall(r"^ENV LD_LIBRARY_PATH=(\S+)", (ROOT / "Dockerfile").read_text(), re.MULTILINE)
+    assert "/usr/local/nvidia/lib64" in path.split(":")
