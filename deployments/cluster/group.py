@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import ray
@@ -22,6 +23,7 @@ from engine_worker.trace.snapshot import TraceQuery, TraceSnapshot
 logger = logging.getLogger(__name__)
 
 ACTOR_START_TIMEOUT_S = 600  # a node may first have to install a runtime environment
+ABORT_TIMEOUT_S = 0.5  # the shard that is lost may never answer
 
 
 class ShardGroup:
@@ -29,7 +31,7 @@ class ShardGroup:
 
     async def start(self, settings: ServeSettings, replica: str | None = None) -> EngineInfo:
         """Given a Serve `replica`, the shards become named actors, so that an ingress can find them."""
-        device = choose_device(settings)
+        self._device = device = choose_device(settings)
         self._placement = await reserve(settings, device)
         coords = shard_coords(settings.pipeline_parallel_stages, settings.tensor_parallel_shards)
         self._shards = {coord: self._create_shard(settings, replica, coord, device) for coord in coords}
@@ -53,6 +55,8 @@ class ShardGroup:
             await asyncio.shield(self._loss)
         except Exception as error:
             logger.error("This group stops: %s", error)
+            if self._device == "cuda" and len(self._shards) > 1:
+                await self._abort_collectives(str(error))
         self._stop_shards()
 
     async def metrics(self) -> dict[str, Any]:
@@ -116,6 +120,12 @@ class ShardGroup:
         stage, cause, remedy = first.args
         nodes = {str(host) for host, error in errors if str(getattr(error, "cause", None)) == str(first)}
         raise LoadError(stage, f"on {', '.join(sorted(nodes))}: {cause}", remedy)
+
+    async def _abort_collectives(self, reason: str) -> None:
+        """Stops the kernels that wait for the lost shard, so that no process is killed while its GPU spins."""
+        calls = [shard.abort_collectives.remote(reason) for shard in self._shards.values()]
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), ABORT_TIMEOUT_S)
 
     def _stop_shards(self) -> None:
         """Removing the placement group makes Ray kill every shard, even a suspended one or one in a collective."""

@@ -23,6 +23,8 @@ from engine_worker.compiler.cache import CacheKey
 from engine_worker.config import EngineConfig
 from engine_worker.coord import ShardCoord
 from engine_worker.data import Request
+from engine_worker.data.output import RequestOutput
+from engine_worker.distributed.lost_peers import PeerWatch
 from engine_worker.distributed.sockets import Address, Host
 from engine_worker.executor.watchdog import HeartbeatSender, LoopProgress, StepProgress
 from engine_worker.scheduling.limits import CacheCapacity
@@ -55,6 +57,7 @@ class Shard:
         self._node_id = ray.get_runtime_context().get_node_id()
         self._recorder = EventTraceRecorder() if settings.enable_tracing else None
         self._failure: Future[None] = Future()
+        self._peers = PeerWatch()
         self._progress: Callable[[], StepProgress | None] = lambda: None
         self._is_serving = False
         self._weights_info: dict[str, Any] = {}
@@ -112,14 +115,17 @@ class Shard:
         executor = Executor(self._runner, step_addresses, call_followers, capacities)
         engine = await asyncio.to_thread(Engine, self._settings.engine_config(), executor, self._recorder)
         self._outputs = OutputSender(self._node_id)
-        self._loop = await asyncio.to_thread(EngineLoop, engine, self._outputs.send)
+        self._loop = await asyncio.to_thread(EngineLoop, engine, self._deliver)
         self._run_in_background(self._loop.run)
         self._progress = LoopProgress(self._runner.progress, lambda: self._loop.call(lambda engine: None))
         return engine.config
 
     async def watch(self) -> None:
         """Never returns. It raises when the shard can no longer work."""
-        await asyncio.wrap_future(self._failure)
+        await asyncio.gather(asyncio.wrap_future(self._failure), self._peers.watch())
+
+    async def abort_collectives(self, reason: str) -> None:
+        self._peers.abort(reason)
 
     # On the leader.
 
@@ -164,6 +170,10 @@ class Shard:
 
     async def clock(self) -> int:
         return time.monotonic_ns()
+
+    def _deliver(self, outputs: list[RequestOutput]) -> None:
+        self._peers.check()  # a step whose collective was aborted has sampled from garbage
+        self._outputs.send(outputs)
 
     def _run_in_background(self, loop: Callable[[], None]) -> None:
         def run() -> None:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 from collections.abc import Sequence
 
 import tvm_ffi
@@ -11,6 +12,7 @@ from tvm_ffi import Tensor
 
 from engine_worker.constants import GPU_ALL_GATHER
 from engine_worker.coord import ShardCoord
+from engine_worker.distributed import lost_peers
 from engine_worker.distributed.sockets import Host
 from engine_worker.distributed.tcp import interface_with
 
@@ -37,6 +39,17 @@ class NcclCommunicator:
     def take_wait(self) -> None:
         """Ranks wait for each other inside NCCL's kernels, which the host cannot time."""
 
+    def error(self) -> str | None:
+        states = (calls.comm_get_async_error(handle) for handle in (self._group, self._stage) if handle)
+        return next((f"NCCL failed: {calls.get_error_string(state)}" for state in states if state), None)
+
+    def abort(self) -> None:
+        handles = self._group, self._stage
+        self._group = self._stage = 0  # NCCL refuses a null handle, but would use a freed one
+        # An abort stops its own kernels at once, but may then wait for the other's, and for graphs to be destroyed.
+        for handle in filter(None, handles):
+            threading.Thread(target=calls.comm_abort, args=(handle,), name="NCCL abort", daemon=True).start()
+
 
 class NcclRendezvous:
     """Implements `Rendezvous`. Making the id opens the port at which the shards find each other."""
@@ -51,7 +64,9 @@ class NcclRendezvous:
         self.peer_info = bytes(nccl.get_unique_id().as_bytes) if coord.index == 0 else b""
 
     def join(self, peer_infos: Sequence[bytes]) -> NcclCommunicator:
-        return NcclCommunicator(peer_infos[0], self._coord, self._stream)
+        communicator = NcclCommunicator(peer_infos[0], self._coord, self._stream)
+        lost_peers.communicators.add(communicator)
+        return communicator
 
 
 tvm_ffi.register_global_func(GPU_ALL_GATHER, NcclCommunicator.all_gather)
