@@ -1,5 +1,6 @@
 """Puts the simulator under this process, or under a child. The product has no hook for it."""
 
+import json
 import os
 import sys
 from dataclasses import replace
@@ -48,7 +49,12 @@ def environment(**settings):
     build_runtime()  # the child may lack the headers
     paths = [str(HERE / "startup"), *filter(None, [os.environ.get("PYTHONPATH")])]
     values = {f"CUDASIM_{name.upper()}": str(int(value)) for name, value in settings.items()}
-    return {"PYTHONPATH": os.pathsep.join(paths), "CUDASIM_CACHE": str(cache_folder()), **values}
+    return values | {
+        "PYTHONPATH": os.pathsep.join(paths),
+        "CUDASIM_CACHE": str(cache_folder()),
+        # Ray counts GPUs through NVML, which is not simulated.
+        "RAY_OVERRIDE_RESOURCES": json.dumps({"GPU": (native.DEFAULTS | settings)["devices"]}),
+    }
 
 
 def _replace(owner, replacements):

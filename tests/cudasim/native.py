@@ -85,10 +85,7 @@ def _settings():
 
 
 def _initial_settings():
-    values = {name: int(os.environ.get(f"CUDASIM_{name.upper()}", value)) for name, value in DEFAULTS.items()}
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        values["devices"] = len(visible.split(",")) if visible else 0
-    return values
+    return {name: int(os.environ.get(f"CUDASIM_{name.upper()}", value)) for name, value in DEFAULTS.items()}
 
 
 def _apply(settings, values):

@@ -130,16 +130,16 @@ def shardserve_serve(*arguments, port=None):
     )
 
 
-def serve_run(**settings):
+def serve_run(environment=None, device="cpu", **settings):
     socket.create_server(("127.0.0.1", 8000)).close()  # the command has no other port; fail now if this one is taken
     command = [
         BIN / "serve",
         "run",
         "deployments.app:build",
-        "device=cpu",
+        f"device={device}",
         *(f"{key}={value}" for key, value in settings.items()),
     ]
-    return running(command, 8000, isolating_settings)
+    return running(command, 8000, lambda folder: isolating_settings(folder) | (environment or {}))
 
 
 def assert_hanging_up_aborts(server, stream, max_tokens):

@@ -3,7 +3,10 @@
 
 #include <cuda.h>
 
+#include <algorithm>
 #include <cstdio>
+#include <cstdlib>
+#include <cstring>
 
 #include "faults.h"
 #include "log.h"
@@ -14,8 +17,15 @@ namespace {
 
 constexpr char kDeviceName[] = "Simulated GPU";
 
+// The variable is read late, because Ray sets it in a worker that is already running.
+int device_count() {
+  const char* visible = getenv("CUDA_VISIBLE_DEVICES");
+  if (!visible) return settings.devices;
+  return *visible ? std::min(settings.devices, 1 + std::count(visible, visible + strlen(visible), ',')) : 0;
+}
+
 cudaError_t check_device(int device) {
-  if (device >= 0 && device < settings.devices) return cudaSuccess;
+  if (device >= 0 && device < device_count()) return cudaSuccess;
   return refuse(cudaErrorInvalidDevice, format("there is no device %d", device));
 }
 
@@ -33,8 +43,8 @@ cudaError_t cudaDriverGetVersion(int* version) {
 cudaError_t cudaRuntimeGetVersion(int* version) { return cudaDriverGetVersion(version); }
 
 cudaError_t cudaGetDeviceCount(int* count) {
-  *count = settings.devices;
-  return cudaSuccess;
+  *count = device_count();
+  return *count ? cudaSuccess : cudaErrorNoDevice;
 }
 
 cudaError_t cudaGetDevice(int* device) {
