@@ -38,7 +38,7 @@ def measure(model: str, device_name: str = "auto", quantization: str | None = No
     device = open_device(device_name, config, usable_cores())
     runner = ModelRunner(config, ShardCoord(), device)
     runner.load()
-    runner.allocate_cache(pages=1, context=16)
+    runner.allocate_cache(pages=1, context=16, graph_rows=1)
     step, draw = Step([Chunk("", 0, [0], [0], logit_rows=1, is_decode=True)]), SampleRequest("", 0, 0, 1, 0, None)
     decoding = runner.model.weight_bytes / seconds(lambda: runner.run(step, [draw]), 50)
     with device.in_use():

@@ -33,7 +33,7 @@ def perplexity(model: str, quantization: str, text: str) -> float:
     pages, half, scores = list(range(pages_for(WINDOW))), WINDOW // 2, []
     for start in range(0, min(len(tokens) // WINDOW, WINDOWS) * WINDOW, WINDOW):
         window = tokens[start : start + WINDOW]
-        (logits,), _ = runner.compute(Step([Chunk("", 0, window[:-1], pages, half - 1, is_decode=False)]), [])
+        (logits,) = runner.forward(Step([Chunk("", 0, window[:-1], pages, half - 1, is_decode=False)]))
         rows = zip(np.from_dlpack(logits), window[half + 1 :], strict=True)
         scores += [scored(row[: runner.checkpoint.model.vocab_size], token, 0).logprob for row, token in rows]
     return math.exp(-statistics.mean(scores))

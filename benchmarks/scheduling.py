@@ -25,7 +25,7 @@ def microseconds(sequences: int) -> float:
     while len(times) < STEPS:
         began = time.perf_counter()
         batch = scheduler.schedule()
-        tables.upload(batch.step, [], padding=0)
+        tables.upload(batch.step)
         for _, sequence, _ in batch.awaited_rows():
             sequence.tokens.append(0)
         if all(chunk.is_decode for chunk in batch.step.chunks):

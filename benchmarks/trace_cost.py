@@ -30,7 +30,7 @@ class Stopwatch:
 
     def __init__(self, trace: StepTrace) -> None:
         self.seconds = 0.0
-        for name in ("begin", "enter", "enter_forward", "end"):
+        for name in ("begin", "enter", "enter_forward", "end", "collect"):
             setattr(self, name, self._timed(getattr(trace, name)))
 
     def _timed(self, method):
@@ -55,7 +55,7 @@ def start_decoding(engine: Engine, sequences: int) -> None:
 def measure(
     engine: Engine, runner: ModelRunner, recorder: EventTraceRecorder, sequences: int, runs: int
 ) -> dict[str, object]:
-    traces = [Stopwatch(StepTrace(each, runner.device.wait)) for each in (None, recorder)]
+    traces = [Stopwatch(StepTrace(each, runner.device)) for each in (None, recorder)]
     steps, inside = ([], []), []
     for _ in range(runs):
         # Short sequences make the fastest steps, of which recording is the largest share.

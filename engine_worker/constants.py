@@ -2,7 +2,7 @@
 
 PAGE = 16  # tokens in a page of the KV cache
 BLOCK_PAGES = 8  # pages in a key block, the unit in which CPU attention reads the cache
-RUN_FIELDS = 6  # integers that describe a run to a kernel. A run is one sequence's rows within one page.
+RUN_FIELDS = 6  # integers that describe a run to a kernel. A run is consecutive rows of one sequence.
 SAMPLE_FIELDS = 7  # floats that describe a sample request to a kernel
 
 # Compiled libraries plan their buffers for steps up to this size.

@@ -40,6 +40,9 @@ def export(target: CompileTarget, functions: dict[str, RelaxFunction]) -> IRModu
 def export_model(target: CompileTarget, model: ShardModel) -> IRModule:
     """A shard's functions: `step`, the vision encoder's, and on the leader `sample` if the device samples."""
     functions = {"step": _step(model)} | {block.function_name: _encode(block) for block in model.encoder}
+    if (place_tokens := import_module(target.ops_module).OPS.place_tokens) and model.coord.is_first_stage:
+        tables = {"sampled": nn.spec.Tensor(["samples"], "int32"), "tokens": nn.spec.Tensor(["rows"], "int32")}
+        functions["place_tokens"] = RelaxFunction(lambda ops, sampled, tokens: place_tokens(sampled, tokens), tables)
     if (sample := import_module(target.ops_module).OPS.sample) and model.coord.is_leader:
         vocab_size = model.config.vocab_size
         widths = [len(coord.share(vocab_size, GROUP)) for coord in shard_coords(1, model.coord.ranks)]

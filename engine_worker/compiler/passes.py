@@ -10,6 +10,33 @@ from engine_worker.compiler.cubins import cuda_as_cubins, nvrtc_version
 from engine_worker.kernels.target import CompileTarget
 
 
+@tvm.transform.module_pass(opt_level=0)
+def hoist_step_buffers(module: tvm.IRModule, context: tvm.transform.PassContext) -> tvm.IRModule:
+    """Moves the allocations of `step` to a new function, `step_buffers`, whose result becomes its last argument.
+
+    A captured graph keeps their addresses, so they must not return to TVM's pool, which may free them.
+    """
+    if "step" not in module:
+        return module
+    step = module["step"]
+    allocate = tvm.ir.Op.get("relax.memory.alloc_storage")
+    bindings = [binding for block in step.body.blocks for binding in block.bindings]
+    allocations = [each for each in bindings if isinstance(each.value, relax.Call) and each.value.op == allocate]
+    for each in allocations:
+        if not isinstance(size := each.value.args[0].values[0], tvm.tirx.IntImm):
+            raise ValueError(f"a buffer of `step` takes {size} bytes, which needs a bound in `tir_var_upper_bound`")
+
+    buffers = relax.Var("buffers", relax.TupleType([each.var.ty for each in allocations]))
+    given = {each: relax.VarBinding(each.var, relax.TupleGetItem(buffers, n)) for n, each in enumerate(allocations)}
+    body = relax.SeqExpr([relax.BindingBlock([given.get(each, each) for each in bindings])], step.body.body)
+    builder = relax.BlockBuilder(module)
+    hoisted = relax.Function([*step.params, buffers], body, step.ret_ty, step.is_pure, step.attrs)
+    builder.update_func(module.get_global_var("step"), builder.normalize(hoisted))
+    with builder.function("step_buffers", [], {"relax.force_pure": True}):
+        builder.emit_func_output([builder.emit(each.value) for each in allocations])
+    return builder.get()
+
+
 def compile_module(module: tvm.IRModule, target: CompileTarget) -> tvm.runtime.Executable:
     # TVM's default pipeline, without the passes that look for operators to lower: every call is already a kernel.
     passes = [
@@ -18,6 +45,7 @@ def compile_module(module: tvm.IRModule, target: CompileTarget) -> tvm.runtime.E
         transform.CallTIRRewrite(),
         transform.StaticPlanBlockMemory(),
         transform.LowerAllocTensor(),
+        hoist_step_buffers,
         transform.KillAfterLastUse(),
         transform.LowerRuntimeBuiltin(),
         transform.ComputePrimValue(),

@@ -13,7 +13,7 @@ from engine_worker.compiler.library import Libraries, Library, LibrarySpec
 from engine_worker.compiler.weights import split_parameters
 from engine_worker.coord import ShardCoord
 from engine_worker.devices import host
-from engine_worker.devices.device import Device, copy_size
+from engine_worker.devices.device import Device, FinishedSamples, copy_size
 from engine_worker.distributed.communicator import Rendezvous
 from engine_worker.distributed.cpu import CpuRendezvous
 from engine_worker.distributed.sockets import Host
@@ -21,7 +21,7 @@ from engine_worker.errors import FixableError
 from engine_worker.kernels.cpu.processors import usable_processors
 from engine_worker.kernels.parameters import Parameter
 from engine_worker.runtime import CPU
-from engine_worker.sampling.sampler import Sample, SampleRequest, sample, without_padding
+from engine_worker.sampling.sampler import SampleRequest, sample, without_padding
 from engine_worker.scheduling.limits import CacheCapacity
 
 # Prefix caching eventually fills the whole KV cache, so leave memory for the host's other work.
@@ -39,6 +39,17 @@ class CpuEvent:
 
     def is_done(self) -> bool:
         return True
+
+
+class CpuSampler:
+    """Implements `Sampler`."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+
+    def start(self, logits: list[Tensor], requests: list[SampleRequest]) -> FinishedSamples:
+        parts = without_padding([np.from_dlpack(part) for part in logits], self._vocab_size)
+        return FinishedSamples([sample([part[request.row] for part in parts], request) for request in requests])
 
 
 class CpuDevice(Device):
@@ -102,8 +113,5 @@ class CpuDevice(Device):
     def wait(self) -> None:
         """CPU kernels are synchronous."""
 
-    def sample(
-        self, vm: tvm_ffi.Module, logits: list[Tensor], vocab_size: int, requests: list[SampleRequest], table: Tensor
-    ) -> list[Sample | None]:
-        parts = without_padding([np.from_dlpack(part) for part in logits], vocab_size)
-        return [sample([part[request.row] for part in parts], request) for request in requests]
+    def sampler(self, vm: tvm_ffi.Module, vocab_size: int) -> CpuSampler:
+        return CpuSampler(vocab_size)

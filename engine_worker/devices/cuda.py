@@ -1,6 +1,7 @@
 """An NVIDIA GPU. Importing this needs the `cuda` extra."""
 
 import ctypes
+import gc
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -92,25 +93,49 @@ class CudaDevice(GpuDevice):
     def memory(self) -> tuple[int, int]:
         return checked(runtime.cudaMemGetInfo())
 
-    def capture(self, forward: Callable[[], object]) -> Callable[[], None]:
+    def capture(self, forward: Callable[[], object]) -> Callable[[], object]:
         # In the global mode, a CUDA call on any other thread, NCCL's included, would spoil the capture.
         mode = runtime.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal
-        checked(runtime.cudaStreamBeginCapture(self._stream, mode))
-        try:
+        with _no_garbage_collection():
+            checked(runtime.cudaStreamBeginCapture(self._stream, mode))
             try:
-                forward()
-            finally:
-                graph = checked(runtime.cudaStreamEndCapture(self._stream))
-        except RuntimeError as error:
-            raise RuntimeError(f"a step could not be captured ({error}); turn cuda_graphs off") from error
+                try:
+                    forward()
+                finally:
+                    graph = checked(runtime.cudaStreamEndCapture(self._stream))
+            except RuntimeError as error:
+                raise RuntimeError(f"a step could not be captured ({error}); turn cuda_graphs off") from error
         executable = checked(runtime.cudaGraphInstantiate(graph, 0))
         checked(runtime.cudaGraphDestroy(graph))
-        return lambda: checked(runtime.cudaGraphLaunch(executable, self._stream))
+        return _Graph(executable, self._stream, forward)
 
     def rendezvous(self, coord: ShardCoord, hosts: Sequence[Host]) -> Rendezvous:
         from engine_worker.distributed.nccl import NcclRendezvous  # one GPU needs no NCCL
 
         return NcclRendezvous(coord, hosts, int(self._stream))
+
+
+class _Graph:
+    def __init__(self, executable: runtime.cudaGraphExec_t, stream: runtime.cudaStream_t, forward: object) -> None:
+        self._executable = executable
+        self._stream = stream
+        self._forward = forward  # it holds the buffers that the graph points into
+        weakref.finalize(self, runtime.cudaGraphExecDestroy, executable).atexit = False
+
+    def __call__(self) -> None:
+        checked(runtime.cudaGraphLaunch(self._executable, self._stream))
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Collecting an old tensor would free its memory, which spoils a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _check_driver() -> None:

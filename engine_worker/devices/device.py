@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -32,6 +33,31 @@ class Event(Protocol):
     def is_done(self) -> bool: ...
 
 
+class PendingSamples(Protocol):
+    @property
+    def tokens(self) -> Tensor | None:
+        """On an asynchronous device, an int32 for each request: its token, or -1. The next sampling overwrites them."""
+
+    def result(self) -> list[Sample | None]:
+        """Waits for the device. A sample is None where the logits are not finite."""
+
+
+class Sampler(Protocol):
+    def start(self, logits: list[Tensor], requests: list[SampleRequest]) -> PendingSamples:
+        """`logits` has each rank's [rows, vocabulary slice]. Later work may overwrite them."""
+
+
+@dataclass
+class FinishedSamples:
+    """Implements `PendingSamples`."""
+
+    samples: list[Sample | None]
+    tokens: Tensor | None = None
+
+    def result(self) -> list[Sample | None]:
+        return self.samples
+
+
 class Device(ABC):
     """It does its work in the order given: a CPU during each call, and a GPU later."""
 
@@ -39,6 +65,9 @@ class Device(ABC):
     targets: Sequence[CompileTarget]  # the targets whose code it can run, fastest first
     tvm_device: tvm_ffi.Device
     threads: int | None = None  # in a CPU's thread pool; None on a GPU
+    is_asynchronous = False  # whether it works while the host goes on, and so gains from being given steps ahead
+    uses_graphs = False
+    cuts_runs_at_pages = True  # whether its kernels need the rows of a run to fall in one page
     step_tokens = MAX_STEP_TOKENS  # the default of `prefill_chunk_size`
     prefill_beside_decoding = MAX_STEP_TOKENS  # prefill tokens that a step can add without stalling its decodes
     patience: int  # heartbeats (one a second) for which a step may run while no shard's `work_done` grows
@@ -91,26 +120,17 @@ class Device(ABC):
         """Every thread must enter this context before it gives work to the device."""
         return nullcontext()
 
-    def padded_batch(self, sequences: int) -> int:
-        """The padded row count for a decode step of this many sequences, each with one token."""
-        return sequences
-
-    def decode(self, forward: Callable[[], object], result: Tensor, sequences: int) -> None:
-        """Runs a decode step. For a given padded size, `forward` always uses the same buffers."""
-        forward()
-
-    def forget_decodes(self) -> None:  # noqa: B027
-        """Drops any captured graphs, because the buffers that they use are about to be replaced."""
+    def capture(self, forward: Callable[[], object]) -> Callable[[], object]:
+        """Returns a function that does what `forward` does, with the same buffers. It does not run it."""
+        return forward
 
     @abstractmethod
     def wait(self) -> None:
         """Returns when the work given so far is done."""
 
     @abstractmethod
-    def sample(
-        self, vm: tvm_ffi.Module, logits: list[Tensor], vocab_size: int, requests: list[SampleRequest], table: Tensor
-    ) -> list[Sample | None]:
-        """`logits` has each rank's [rows, vocabulary slice]. `table` holds the sample requests on the device."""
+    def sampler(self, vm: tvm_ffi.Module, vocab_size: int) -> Sampler:
+        """`vm` is the leader's library."""
 
 
 def copy_size(array: np.ndarray, tensor: Tensor) -> int:

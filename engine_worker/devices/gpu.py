@@ -1,8 +1,6 @@
-"""What all GPUs have in common: their own memory, sampling on the device, and replayed decode steps."""
+"""What all GPUs have in common: their own memory, and sampling on the device."""
 
 from abc import abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -13,38 +11,29 @@ from engine_worker.compiler.library import Libraries, Library, LibrarySpec
 from engine_worker.compiler.self_check import check_tensor_cores, self_check_spec
 from engine_worker.compiler.weights import split_parameters
 from engine_worker.config import EngineConfig
-from engine_worker.constants import NOT_FINITE
-from engine_worker.devices.device import Device
+from engine_worker.constants import MAX_STEP_SEQUENCES, NOT_FINITE, SAMPLE_FIELDS
+from engine_worker.devices.device import Device, FinishedSamples, Sampler
 from engine_worker.errors import FixableError
 from engine_worker.kernels.gpu.hardware import Gpu
 from engine_worker.kernels.parameters import Parameter
-from engine_worker.runtime import tensor_of, tensor_view, to_numpy
+from engine_worker.runtime import copy_into, tensor_of, tensor_view, to_numpy
 from engine_worker.sampling.sampler import Sample, SampleRequest, sample, without_padding
 from engine_worker.scheduling.limits import CacheCapacity
-
-
-@dataclass
-class _Graph:
-    replay: Callable[[], None]
-    is_checked: bool = False
 
 
 class GpuDevice(Device):
     # A GPU that waits for a peer spins, and so looks as busy as one that computes. Only a finished step shows progress.
     patience = 120
+    is_asynchronous = True
 
     def __init__(self, gpu: Gpu, config: EngineConfig) -> None:
         self.targets = [gpu]
         self._config = config
-        self._graphs: dict[tuple[int, int], _Graph] = {}  # by the result's address (one for each model) and size
+        self.uses_graphs = config.cuda_graphs
 
     @abstractmethod
     def memory(self) -> tuple[int, int]:
         """Free and total bytes."""
-
-    @abstractmethod
-    def capture(self, forward: Callable[[], object]) -> Callable[[], None]:
-        """Records the work of `forward` without running it. Returns a function that replays it."""
 
     def check_weights_fit(self, own_bytes: int, host_bytes: int) -> None:
         if own_bytes > (free := self.memory()[0]):
@@ -66,42 +55,32 @@ class GpuDevice(Device):
         views = split_parameters(parameters, np.memmap(path, mode="r"))
         return [tensor_of(view, self.tvm_device) for view in views]
 
-    def padded_batch(self, sequences: int) -> int:
-        """Few sizes, so few graphs: powers of two up to 16, and then multiples of 16."""
-        if not self._config.cuda_graphs:
-            return sequences
-        return min(1 << (sequences - 1).bit_length(), -(-sequences // 16) * 16)
+    def sampler(self, vm: tvm_ffi.Module, vocab_size: int) -> Sampler:
+        return _WaitingSampler(self, vm, vocab_size)
 
-    def decode(self, forward: Callable[[], object], result: Tensor, sequences: int) -> None:
-        """Captures the first step of each size. The second is both replayed and run plainly, to check the graph."""
-        key = result.data_ptr(), self.padded_batch(sequences)
-        if (graph := self._graphs.get(key)) is None:
-            # This also loads the kernels and fills TVM's pool of buffers, neither of which a capture allows.
-            forward()
-            if self._config.cuda_graphs:
-                self._graphs[key] = _Graph(self.capture(forward))
-            return
-        graph.replay()
-        if not graph.is_checked:
-            replayed = to_numpy(result)[:sequences]
-            forward()
-            if not np.array_equal(replayed, to_numpy(result)[:sequences], equal_nan=True):
-                raise RuntimeError("a replayed step gave other values than a plain one; turn cuda_graphs off")
-            graph.is_checked = True
 
-    def forget_decodes(self) -> None:
-        self._graphs.clear()
+class _WaitingSampler:
+    """Implements `Sampler`."""
 
-    def sample(
-        self, vm: tvm_ffi.Module, logits: list[Tensor], vocab_size: int, requests: list[SampleRequest], table: Tensor
-    ) -> list[Sample | None]:
+    def __init__(self, device: Device, vm: tvm_ffi.Module, vocab_size: int) -> None:
+        self._device = device
+        self._sample = vm["sample"]
+        self._vocab_size = vocab_size
+        self._table = device.allocate((MAX_STEP_SEQUENCES, SAMPLE_FIELDS), "float32")
+        self._tokens = device.allocate((MAX_STEP_SEQUENCES,), "int32")
+
+    def start(self, logits: list[Tensor], requests: list[SampleRequest]) -> FinishedSamples:
         """Only the request decides whether the device or the host samples it, because they round differently."""
-        samples = read_samples(to_numpy(vm["sample"](logits, table)), requests)
+        table = tensor_view(self._table, (len(requests), SAMPLE_FIELDS))
+        copy_into(table, np.array([request.fields() for request in requests], np.float32))
+        samples = read_samples(to_numpy(self._sample(logits, table)), requests)
         for number, request in enumerate(requests):
             if request.needs_host:
-                parts = without_padding([_row(part, request.row) for part in logits], vocab_size)
+                parts = without_padding([_row(part, request.row) for part in logits], self._vocab_size)
                 samples[number] = sample(parts, request)
-        return samples
+        tokens = tensor_view(self._tokens, (len(requests),), dtype="int32")
+        copy_into(tokens, np.array([each.token_id if each else NOT_FINITE for each in samples], np.int32))
+        return FinishedSamples(samples, tokens)
 
 
 def _row(logits: Tensor, row: int) -> np.ndarray:

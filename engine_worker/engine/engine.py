@@ -1,4 +1,8 @@
-"""The engine: schedule a step, run it on every shard, sample, and report."""
+"""The engine: schedule a step, run it on every shard, sample, and report.
+
+A GPU is given the next forward pass before the host waits for this step's samples, so all of the host's work overlaps
+that pass. Its sampling is given only after that wait, so penalties and grammars always know every token.
+"""
 
 import json
 import time
@@ -24,9 +28,9 @@ from engine_worker.executor.executor import Executor
 from engine_worker.executor.local_group import local_executor
 from engine_worker.generation_config import GenerationConfig
 from engine_worker.sampling.grammar import Grammar, GrammarCompiler
-from engine_worker.sampling.sampler import SampleRequest
+from engine_worker.sampling.sampler import Sample, SampleRequest
 from engine_worker.sampling.state import SamplingState
-from engine_worker.scheduling.scheduler import Batch, Scheduler
+from engine_worker.scheduling.scheduler import Batch, Row, Scheduler
 from engine_worker.scheduling.sequence import Sequence
 from engine_worker.speculation.draft import Draft
 from engine_worker.text.tokenizer import Tokenizer
@@ -132,7 +136,7 @@ class Engine:
             self._executor.submit(batch.step)
             self._in_flight.append((batch, drafts))
         if self._in_flight:
-            self._finish_oldest(began)
+            self._finish_oldest(began, self._executor.runner.device.is_asynchronous)
 
     def empty(self) -> bool:
         return not self._requests and not self._in_flight
@@ -181,8 +185,8 @@ class Engine:
         tokens = self._defaults.stop_token_ids if config.stop_token_ids is None else config.stop_token_ids
         return frozenset(tokens or ())
 
-    def _schedule(self) -> Batch:
-        batch = self._scheduler.schedule()
+    def _schedule(self, sampling: abc.Sequence[Row] = ()) -> Batch:
+        batch = self._scheduler.schedule(sampling)
         self._trace.scheduled(batch)
         self._metrics.preemptions += len(batch.preempted)
         for sequence in batch.preempted:
@@ -206,16 +210,31 @@ class Engine:
     def _drain(self) -> None:
         try:
             while self._in_flight:
-                self._finish_oldest(time.monotonic())
+                self._finish_oldest(time.monotonic(), may_run_ahead=False)
         except Exception as error:
             raise StepError(f"A step failed: {error!r}") from error
 
-    def _finish_oldest(self, began: float) -> None:
+    def _finish_oldest(self, began: float, may_run_ahead: bool) -> None:
         batch, drafts = self._in_flight.popleft()
         rows = batch.awaited_rows()
-        sample_requests = [self._sample_request(each, drafts.get(each), row, position) for row, each, position in rows]
+        self._executor.start_sampling([self._sample_request(each, drafts.get(each), row, at) for row, each, at in rows])
+        # Drafting and verifying both need the sampled tokens on the host.
+        if may_run_ahead and not drafts and not (self._speculator and self._speculator.may_draft(len(rows))):
+            ahead = self._schedule(rows)
+            self._executor.run_ahead(ahead.step if ahead.has_work else None)
+            if ahead.has_work:
+                self._in_flight.append((ahead, {}))
+        advanced = self._apply(batch, drafts, rows, self._executor.collect())
+        self._metrics.count_step(batch.step, time.monotonic() - began)
+        if advanced:
+            self.on_outputs([self._make_output(self._requests[id_], outputs) for id_, outputs in advanced.items()])
+
+    def _apply(
+        self, batch: Batch, drafts: dict[Sequence, Draft], rows: list[Row], samples: list[Sample | None]
+    ) -> dict[str, dict[int, ChoiceOutput]]:
+        """Returns the outputs, by request and choice."""
         advanced: dict[str, dict[int, ChoiceOutput]] = defaultdict(dict)
-        for (_, sequence, position), sample in zip(rows, self._executor.collect(sample_requests), strict=True):
+        for (_, sequence, position), sample in zip(rows, samples, strict=True):
             if not batch.is_row_valid(sequence, position):
                 continue
             if sample is None and sequence in drafts and drafts[sequence].tokens:
@@ -224,12 +243,12 @@ class Engine:
                 self._scheduler.repeat_last_token(sequence)
             else:
                 output = advanced[sequence.request_id].setdefault(sequence.choice, ChoiceOutput())
-                self._requests[sequence.request_id].advance(sequence, sample, output)
+                state = self._requests[sequence.request_id]
+                state.metrics.decode_tokens += (chunk := batch.chunks[sequence]).is_decode and position == chunk.start
+                state.advance(sequence, sample, output)
         for draft in drafts.values():
             self._count_draft(draft)
-        self._metrics.count_step(batch.step, time.monotonic() - began)
-        if advanced:
-            self.on_outputs([self._make_output(self._requests[id_], outputs) for id_, outputs in advanced.items()])
+        return advanced
 
     def _sample_request(self, sequence: Sequence, draft: Draft | None, row: int, position: int) -> SampleRequest:
         if draft:

@@ -17,7 +17,7 @@ class RequestMetrics:
     choices: int
     completion_tokens: int = 0  # sampled by this engine, so not those that a resumed request came with
     prefill_tokens: int = 0  # computed: excludes cache hits, and includes recomputation after preemption
-    decode_tokens: int = 0
+    decode_tokens: int = 0  # counted when they arrive, since a GPU computes one more after a stop
     draft_tokens: int = 0
     accepted_tokens: int = 0
     preemptions: int = 0
@@ -31,9 +31,7 @@ class RequestMetrics:
 
     def count_chunk(self, chunk: Chunk) -> None:
         self.count_start()
-        if chunk.is_decode:
-            self.decode_tokens += 1
-        else:
+        if not chunk.is_decode:
             self.prefill_tokens += len(chunk.tokens)
 
     def count_draft(self, drafted: int, accepted: int) -> None:

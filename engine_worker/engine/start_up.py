@@ -4,7 +4,8 @@ import logging
 from dataclasses import asdict
 
 from engine_worker.checkpoints.draft_config import draft_config
-from engine_worker.config import EngineConfig
+from engine_worker.config import MAX_DRAFT_LENGTH, EngineConfig
+from engine_worker.constants import PENDING_TOKEN
 from engine_worker.errors import loading
 from engine_worker.executor.executor import Executor
 from engine_worker.sampling.sampler import SampleRequest
@@ -34,19 +35,39 @@ def start_up(
         limits = choose_limits(
             config, runner.checkpoint.model.max_position_embeddings, capacity, runner.device.step_tokens
         )
-        executor.allocate_cache(limits.pages, limits.max_single_sequence_length)
+        executor.allocate_cache(limits.pages, limits.max_single_sequence_length, _decode_rows(config, limits))
         if draft:
             draft.allocate_cache(limits)
     logger.info("Mode %s: %s", config.mode, ", ".join(f"{name}={n}" for name, n in asdict(limits).items()))
 
     with loading("inference"):
-        request = SampleRequest("warm-up", 0, temperature=1, top_p=0.5, uniform=0, top_logprobs=1)
-        # Twice, with different tokens: a GPU captures the first step, and checks its replay on the second.
-        for token in range(2):
-            step = Step([Chunk("warm-up", 0, [token], [0], logit_rows=1, is_decode=False)])
-            if executor.run(step, [request]) == [None]:
-                raise ValueError("the model's logits are not finite; its weights may be damaged")
+        _warm_up(executor)
         if config.speculative_mode == "disable":
             return limits, None
         costs = StepCosts.measure(executor.run, limits.max_single_sequence_length, "model")
     return limits, Speculator(draft or NgramProposer(), costs, config.spec_draft_length)
+
+
+def _decode_rows(config: EngineConfig, limits: Limits) -> int:
+    """The most rows in a step that only decodes or verifies."""
+    drafted = 0 if config.speculative_mode == "disable" else config.spec_draft_length or MAX_DRAFT_LENGTH
+    return min(limits.max_num_sequence * (1 + drafted), limits.prefill_chunk_size)
+
+
+def _warm_up(executor: Executor) -> None:
+    """Runs steps as the engine would, so that no request waits for kernels to load or for shards to connect."""
+
+    def step(token: int, pending_tokens: int = 0) -> Step:
+        return Step([Chunk("warm-up", 0, [token], [0], logit_rows=1, is_decode=False)], pending_tokens=pending_tokens)
+
+    request = SampleRequest("warm-up", 0, temperature=1, top_p=0.5, uniform=0, top_logprobs=1)
+    executor.submit(step(0))
+    executor.start_sampling([request])
+    if runs_ahead := executor.runner.device.is_asynchronous:
+        executor.run_ahead(step(PENDING_TOKEN, pending_tokens=1))
+    samples = executor.collect()
+    if runs_ahead:
+        executor.start_sampling([])
+        executor.collect()
+    if samples == [None]:
+        raise ValueError("the model's logits are not finite; its weights may be damaged")

@@ -7,6 +7,7 @@ import tvm_ffi
 from tvm_ffi import Module, Tensor
 
 from engine_worker.devices.device import Device
+from engine_worker.devices.staging import StagingBuffers
 from engine_worker.distributed.communicator import Communicator
 from engine_worker.kernels.parameters import Parameter
 from engine_worker.models.architectures.base import Architecture
@@ -14,7 +15,7 @@ from engine_worker.models.blocks.block import parameters_of
 from engine_worker.models.shard_model import ShardModel
 from engine_worker.models.vision.config import VisionConfig
 from engine_worker.models.vision.encoder import patch_rows
-from engine_worker.runtime import copy_into, tensor_view
+from engine_worker.runtime import tensor_view
 from engine_worker.scheduling.encoder_cache import NO_ENCODER, EncoderShape
 
 CROP_TABLE_BYTES = 2**26
@@ -38,12 +39,13 @@ class EncoderRunner:
         self._functions = [vm[block.function_name] for block in self._blocks]
         self._weights = [tvm_ffi.Array([loaded[each] for each in parameters_of([block])]) for block in self._blocks]
 
-    def allocate(self, slots: int) -> None:
+    def allocate(self, slots: int, steps_in_flight: int = 1) -> None:
         """The crop in slot n is `embed_size` rows of `table`, from row `n * embed_size`."""
         rows = slots * self._vision.embed_size if self._vision else 0
         self.table = self._device.allocate((max(rows, 1), self._width), "float32")
         if self._vision:
             self._patches = self._device.allocate(self._blocks[0].input_shape, "float32")
+            self._staging = StagingBuffers(self._device, steps_in_flight, self._blocks[0].input_shape, "float32")
             self._states = self._device.allocate(self._blocks[-1].input_shape, "float32")
 
     def run(
@@ -55,7 +57,8 @@ class EncoderRunner:
         for number in parts:
             if number == 0:
                 assert pixels is not None
-                copy_into(self._patches, patch_rows(pixels, vision, self._patches.shape[1]))
+                self._staging.next_array()[:] = patch_rows(pixels, vision, self._patches.shape[1])
+                self._staging.upload(self._patches)
             is_last = number == vision.parts - 1
             x = self._patches if number == 0 else self._states if is_last else self._state_after(number - 1, vision)
             out = _slice(self.table, slot, vision.embed_size) if is_last else self._state_after(number, vision)

@@ -5,17 +5,21 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import msgspec
 import tvm_ffi
 import zmq
+from tvm_ffi import Tensor
 
 from engine_worker.distributed.sockets import Address, connect_pusher, listen
 from engine_worker.executor.model_runner import ModelRunner
 from engine_worker.sampling.sampler import Sample, SampleRequest
 from engine_worker.scheduling.limits import CacheCapacity
 from engine_worker.scheduling.step import Step
+
+POLL_MS = 1  # how often a follower with no next step asks whether its device has finished
 
 # Calls `call_global_func(name, args)` in the process of each follower, and returns the results in shard order.
 FollowerCall = Callable[[str, Sequence[Any]], list[Any]]
@@ -24,6 +28,7 @@ FollowerCall = Callable[[str, Sequence[Any]], list[Any]]
 class AllocateCache(msgspec.Struct, array_like=True, tag=True):
     pages: int
     context: int
+    graph_rows: int
 
 
 class Stop(msgspec.Struct, array_like=True, tag=True):
@@ -56,13 +61,16 @@ class Follower:
         decoder = msgspec.msgpack.Decoder(Command)
         while not isinstance(message := decoder.decode(self._socket.recv()), Stop):
             if isinstance(message, Step):
-                self._runner.run(message, [])
+                self._runner.follow(message, partial(self._socket.poll, POLL_MS))
             else:
-                self._runner.allocate_cache(message.pages, message.context)
+                self._runner.allocate_cache(message.pages, message.context, message.graph_rows)
 
 
 class Executor:
-    """Earlier stages begin a step when it is submitted. The leader does its own part when it is collected."""
+    """Earlier stages begin a step when it is submitted. The leader does its own part when it is to be sampled.
+
+    For the oldest step, call `start_sampling`, on an asynchronous device `run_ahead` if wanted, and then `collect`.
+    """
 
     def __init__(
         self,
@@ -76,11 +84,12 @@ class Executor:
         self._call_followers = call_followers
         self._followers = [connect_pusher(*address) for address in follower_addresses]
         self._submitted: deque[Step] = deque()
+        self._logits: list[Tensor] | None = None  # of the oldest of those, once the leader has begun it
         self._numbers = itertools.count()
 
-    def allocate_cache(self, pages: int, context: int) -> None:
-        self._broadcast(AllocateCache(pages, context))
-        self.runner.allocate_cache(pages, context)
+    def allocate_cache(self, pages: int, context: int, graph_rows: int) -> None:
+        self._broadcast(AllocateCache(pages, context, graph_rows))
+        self.runner.allocate_cache(pages, context, graph_rows)
 
     def submit(self, step: Step) -> None:
         step.number = next(self._numbers)
@@ -88,14 +97,35 @@ class Executor:
         self._broadcast(step)
         self._submitted.append(step)
 
-    def collect(self, requests: list[SampleRequest]) -> list[Sample | None]:
-        """Finishes the oldest submitted step, and samples from its logits."""
-        return self.runner.run(self._submitted.popleft(), requests)
+    def start_sampling(self, requests: list[SampleRequest]) -> None:
+        step = self._submitted.popleft()
+        logits = self.runner.forward(step) if self._logits is None else self._logits
+        self._logits = None
+        self.runner.start_sampling(logits, requests)
+
+    def run_ahead(self, step: Step | None) -> None:
+        """Submits a step, whose tokens may be pending, and gives the leader's device its next forward pass."""
+        tokens_to_send = 0
+        if step is not None:
+            self.submit(step)
+            # Sends may block until they are received. In a full pipeline, the first stage cannot receive the tokens
+            # until the leader has made room by receiving its own activations.
+            if len(self._submitted) == self.runner.coord.stages:
+                tokens_to_send = step.pending_tokens
+            else:
+                self.runner.send_tokens(step.pending_tokens)
+        if self._submitted:
+            self._logits = self.runner.forward(self._submitted[0], tokens_to_send)
+
+    def collect(self) -> list[Sample | None]:
+        """Waits for the step being sampled. A sample is None where the logits are not finite."""
+        return self.runner.collect()
 
     def run(self, step: Step, requests: list[SampleRequest]) -> list[Sample | None]:
         """Submits and collects a step. No other step may be in flight."""
         self.submit(step)
-        return self.collect(requests)
+        self.start_sampling(requests)
+        return self.collect()
 
     def call_on_all_workers(self, name: str, args: Sequence[Any]) -> list[Any]:
         own = call_global_func(name, args)

@@ -3,10 +3,11 @@
 import logging
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 
+import numpy as np
 import tvm_ffi
 from tvm_ffi import Tensor
 
@@ -16,13 +17,14 @@ from engine_worker.compiler.library import Libraries, LibrarySpec
 from engine_worker.compiler.targets import default_quantization
 from engine_worker.compiler.weights import converted_weights
 from engine_worker.config import EngineConfig
-from engine_worker.constants import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS
+from engine_worker.constants import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, PAGE
 from engine_worker.coord import ShardCoord
-from engine_worker.devices.device import Device
+from engine_worker.devices.device import Device, FinishedSamples, PendingSamples
 from engine_worker.distributed.communicator import Communicator
 from engine_worker.distributed.sockets import Host
 from engine_worker.errors import loading
 from engine_worker.executor.encoder_runner import EncoderRunner, encoder_shape
+from engine_worker.executor.step_graphs import ForwardPass, StepGraphs
 from engine_worker.executor.step_tables import StepTables, Tables
 from engine_worker.executor.step_trace import StepTrace
 from engine_worker.executor.watchdog import StepProgress
@@ -32,8 +34,9 @@ from engine_worker.runtime import copy_into, tensor_view
 from engine_worker.sampling.sampler import Sample, SampleRequest
 from engine_worker.sampling.state import SamplingState
 from engine_worker.scheduling.limits import CacheCapacity
-from engine_worker.scheduling.step import EncoderWork, Step
+from engine_worker.scheduling.step import Chunk, EncoderWork, Step
 from engine_worker.trace import EventTraceRecorder
+from engine_worker.trace.records import GATHER, RECEIVE, SEND
 
 logger = logging.getLogger(__name__)
 
@@ -55,10 +58,11 @@ class ModelRunner:
         self.coord = coord
         self.device = device
         self._cache_root = config.cache_root
-        self.trace = StepTrace(recorder, device.wait)
+        self.trace = StepTrace(recorder, device)
         self.hosts = hosts or [Host()] * (coord.stages * coord.ranks)  # by shard
         self._communicator: Communicator | None = None
         self._steps = 0
+        self._samples: PendingSamples = FinishedSamples([])
         self._thread_clock: int | None = None  # the CPU clock of the thread that is inside a step
         self.checkpoint = checkpoint = find_checkpoint(config)
         self._libraries = Libraries(config.cache_root, checkpoint.compiled)
@@ -83,7 +87,7 @@ class ModelRunner:
 
     def join(self, peer_infos: Sequence[object]) -> None:
         """This may wait for the other shards."""
-        with loading("library"), self.device.in_use(), self._stepping():
+        with loading("library"), self._stepping():
             self._communicator = self._rendezvous.join(peer_infos)
         self.trace.take_collective_wait = self._communicator.take_wait
 
@@ -93,12 +97,15 @@ class ModelRunner:
         with loading("library"), device.in_use():
             self._vm = device.load_library(self.library, self._libraries).vm
             self._step = self._vm["step"]
+            if device.is_asynchronous and self.coord.is_first_stage:
+                self._place_tokens = self._vm["place_tokens"]
         with loading("weights"), device.in_use():
             label = f"{self.coord} to {self.library.name}"
             self._weights = converted_weights(model.parameters, self.checkpoint.reader(), self._cache_root, label)
             loaded = dict(zip(model.parameters, device.load_weights(model.parameters, self._weights.path), strict=True))
             self._parameters = tvm_ffi.Array([loaded[each] for each in parameters_of(model.blocks)])
             self.encoder = EncoderRunner(model, self._vm, loaded, device)
+            self._allocate_step_buffers()
 
         # Groups whose shards have the same fingerprints give the same answers.
         toolchain = self._vm["toolchain"]()
@@ -112,68 +119,82 @@ class ModelRunner:
         with self.device.in_use():
             return self.device.cache_capacity(self.model.cache_bytes_per_token, on_this_host)
 
-    def allocate_cache(self, pages: int, context: int) -> None:
+    def allocate_cache(self, pages: int, context: int, graph_rows: int = 0) -> None:
+        """On a GPU, it also captures steps of up to `graph_rows` rows, which all ranks of a stage must do together."""
         model = self.model
         device = self.device
+        steps_in_flight = self.coord.stages + device.is_asynchronous
         with loading("KV cache"), device.in_use():
-            device.forget_decodes()
+            device.wait()  # the old buffers may be in use
             caches = [device.allocate((pages, *cache.page_shape), cache.dtype) for cache in model.caches.values()]
             self._caches = tvm_ffi.Array(caches)
             self._rope_table = self._make_rope_table(context)
-            self._tables = StepTables(device, context)
-            self.encoder.allocate(encoder_shape(model.config).slots)
-            self._results: dict[int, Tensor] = {}
-            for shard in filter(self._holds_results_of, self._shards):
-                rows = MAX_STEP_SEQUENCES if shard.coord.is_last_stage else MAX_STEP_TOKENS
-                self._results[shard.coord.index] = device.allocate((rows, shard.output_width), "float32")
+            self._tables = StepTables(device, context, steps_in_flight)
+            self.encoder.allocate(encoder_shape(model.config).slots, steps_in_flight)
+        with loading("inference"), self._stepping():
+            self._graphs = StepGraphs(device, graph_rows, partial(self._prepare_graph, min(context, PAGE)))
 
     def run(self, step: Step, requests: list[SampleRequest]) -> list[Sample | None]:
-        """Only the leader gets sample requests. A sample is None where the logits are not finite."""
-        with self.device.in_use(), self._stepping():
+        """Runs a step and waits for it. Only the leader gets sample requests."""
+        self.start_sampling(self.forward(step), requests)
+        return self.collect()
+
+    def forward(self, step: Step, tokens_to_send: int = 0) -> list[Tensor]:
+        """Gives the device the forward pass. On the leader, returns each rank's logits as [rows, vocabulary slice].
+
+        It does `send_tokens` as well, once it has received its activations.
+        """
+        coord = self.coord
+        with self._stepping():
             self.trace.begin(step)
             if work := step.encoder_work:
                 self._encode(work)
-            samples: list[Sample | None] = []
-            if step.chunks:
-                logits, tables = self.compute(step, requests)
+            if not step.chunks:
+                self._send_tokens(tokens_to_send)
+                return []
+            size = self._graphs.size_for(step)
+            tables = self._tables.upload(step, size)
+            if not coord.is_first_stage:
+                self.trace.enter(RECEIVE)
+                self._receive(coord.index - coord.ranks, tables.tokens.shape[0])
+            self._send_tokens(tokens_to_send)
+            if coord.is_first_stage and step.pending_tokens:
+                self._place_tokens(self._sampled_tokens(step.pending_tokens), tables.tokens)
+
+            forward = self._bind(tables) if size is None else self._graphs[size]
+            self.trace.enter_forward()
+            forward.run()
+            return self._pass_on(forward.result)
+
+    def start_sampling(self, logits: list[Tensor], requests: list[SampleRequest]) -> None:
+        """Ends the step whose forward pass was given last."""
+        with self._stepping():
+            self._samples = FinishedSamples([])
             if requests:
                 self.trace.enter("sampling", [request.request_id for request in requests])
-                vocab_size = self.model.config.vocab_size
-                samples = self.device.sample(self._vm, logits, vocab_size, requests, tables.sample_requests)
-            self.trace.end()
-            return samples
+                self._samples = self._sampler.start(logits, requests)
+            self._step_end = self.device.record()
+            self.trace.end(self._step_end)
 
-    def compute(self, step: Step, requests: list[SampleRequest]) -> tuple[list[Tensor], Tables]:
-        """Runs the forward pass. On the leader, returns each rank's logits as [logit rows, its vocabulary slice]."""
-        coord = self.coord
-        sequences = len(step.chunks)
-        is_single_tokens = all(len(chunk.tokens) == chunk.logit_rows == 1 for chunk in step.chunks)
-        padding = self.device.padded_batch(sequences) - sequences if is_single_tokens else 0
-        tables = self._tables.upload(step, requests, padding)
-        rows, logit_rows = tables.tokens.shape[0], tables.logits_indices.shape[0]
-        x = tables.tokens
-        if not coord.is_first_stage:
-            self.trace.enter("receive")
-            x = self._receive(coord.index - coord.ranks, rows)
-        result = self._result(coord.index, logit_rows if coord.is_last_stage else rows)
-        paging = tables.runs, tables.page_table, tables.logits_indices
-        stores = self._rope_table, self._caches, self.encoder.table
-        forward = partial(self._step, x, *paging, *stores, self._communicator, result, self._parameters)
+    def send_tokens(self, count: int) -> None:
+        """From the leader's last sampling to the first stage, for a step in which they are pending."""
+        with self._stepping():
+            self._send_tokens(count)
 
-        self.trace.enter_forward()
-        if is_single_tokens:
-            self.device.decode(forward, result, sequences)
-        else:
-            forward()
+    def collect(self) -> list[Sample | None]:
+        """Waits for the step that ended last, even if it samples nothing, so that the host stays near the device."""
+        with self._stepping():
+            self._step_end.wait()
+            self.trace.collect()
+            return self._samples.result()
 
-        if coord.is_leader:
-            if others := range(coord.index + 1, len(self._shards)):
-                self.trace.enter("gather logits")
-            return [result, *(self._receive(shard, logit_rows) for shard in others)], tables
-        assert self._communicator is not None
-        self.trace.enter("send")
-        self._communicator.send(coord.index - coord.rank if coord.is_last_stage else coord.index + coord.ranks, result)
-        return [], tables
+    def follow(self, step: Step, has_next: Callable[[], object]) -> None:
+        """Runs a follower's step. Returns when it is done, or as soon as there is another to give the device."""
+        self.start_sampling(self.forward(step), [])
+        with self._stepping():
+            while not (self._step_end.is_done() or has_next()):
+                self.trace.collect()
+            self.trace.collect()
 
     def progress(self) -> StepProgress | None:
         """None between steps. Thread-safe."""
@@ -183,10 +204,12 @@ class ModelRunner:
 
     @contextmanager
     def _stepping(self) -> Iterator[None]:
+        """Uses the device, where the watchdog expects progress."""
         self._steps = self._steps + 1
         self._thread_clock = time.pthread_getcpuclockid(threading.get_ident())
         try:
-            yield
+            with self.device.in_use():
+                yield
         finally:
             self._thread_clock = None
 
@@ -208,15 +231,69 @@ class ModelRunner:
         own, other = self.coord, shard.coord
         return other.index in (own.index, own.index - own.ranks) or (own.is_leader and other.is_last_stage)
 
-    def _result(self, shard: int, rows: int) -> Tensor:
-        buffer = self._results[shard]
-        return tensor_view(buffer, (rows, buffer.shape[1]))
+    def _allocate_step_buffers(self) -> None:
+        """These take the same memory whatever the limits, so the KV cache is sized by what they leave."""
+        self._step_buffers = self._vm["step_buffers"]()
+        results = {}
+        for shard in filter(self._holds_results_of, self._shards):
+            rows = MAX_STEP_SEQUENCES if shard.coord.is_last_stage else MAX_STEP_TOKENS
+            results[shard.coord.index] = self.device.allocate((rows, shard.output_width), "float32")
+        self._result = lru_cache(maxsize=64)(lambda at, rows: tensor_view(results[at], (rows, results[at].shape[1])))
+        self._received_tokens = self.device.allocate((MAX_STEP_SEQUENCES,), "int32")
+        if self.coord.is_leader:
+            self._sampler = self.device.sampler(self._vm, self.model.config.vocab_size)
+
+    def _bind(self, tables: Tables) -> ForwardPass:
+        coord = self.coord
+        rows, logit_rows = tables.tokens.shape[0], tables.logits_indices.shape[0]
+        x = tables.tokens if coord.is_first_stage else self._result(coord.index - coord.ranks, rows)
+        result = self._result(coord.index, logit_rows if coord.is_last_stage else rows)
+        paging = tables.runs, tables.page_table, tables.logits_indices
+        stores = self._rope_table, self._caches, self.encoder.table
+        arguments = x, *paging, *stores, self._communicator, result, self._parameters, self._step_buffers
+        return ForwardPass(partial(self._step, *arguments), result)
+
+    def _prepare_graph(self, max_rows: int, size: int) -> tuple[ForwardPass, int]:
+        """Overwrites the first page of the cache."""
+        rows = min(size, max_rows)
+        chunk = Chunk("warm-up", 0, [size % self.model.config.vocab_size] * rows, [0], rows, is_decode=False)
+        if not self.coord.is_first_stage:
+            x = self._result(self.coord.index - self.coord.ranks, rows)
+            copy_into(x, np.random.default_rng(size).standard_normal(x.shape, np.float32))
+        return self._bind(self._tables.upload(Step([chunk]), size)), rows
+
+    def _pass_on(self, result: Tensor) -> list[Tensor]:
+        coord = self.coord
+        if coord.is_leader:
+            if others := range(coord.index + 1, len(self._shards)):
+                self.trace.enter(GATHER)
+            return [result, *(self._receive(shard, result.shape[0]) for shard in others)]
+        assert self._communicator is not None
+        self.trace.enter(SEND)
+        self._communicator.send(coord.index - coord.rank if coord.is_last_stage else coord.index + coord.ranks, result)
+        return []
 
     def _receive(self, shard: int, rows: int) -> Tensor:
         assert self._communicator is not None
         result = self._result(shard, rows)
         self._communicator.receive(shard, result)
         return result
+
+    def _send_tokens(self, count: int) -> None:
+        for shard in range(self.coord.ranks if count else 0):
+            if shard != self.coord.index:
+                assert self._communicator is not None
+                self._communicator.send(shard, self._sampled_tokens(count))
+
+    def _sampled_tokens(self, count: int) -> Tensor:
+        if self.coord.is_leader:
+            assert self._samples.tokens is not None
+            return self._samples.tokens
+        assert self._communicator is not None
+        self.trace.enter(RECEIVE)
+        tokens = tensor_view(self._received_tokens, (count,), dtype="int32")
+        self._communicator.receive((self.coord.stages - 1) * self.coord.ranks, tokens)
+        return tokens
 
 
 def sampling_digest() -> str:

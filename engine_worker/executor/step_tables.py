@@ -1,16 +1,18 @@
 """Lays a step out as the tables that kernels read, in one buffer at a fixed address."""
 
+import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 from tvm_ffi import Tensor
 
-from engine_worker.constants import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, PAGE, RUN_FIELDS, SAMPLE_FIELDS
+from engine_worker.constants import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, PAGE, RUN_FIELDS
 from engine_worker.devices.device import Device
+from engine_worker.devices.staging import StagingBuffers
 from engine_worker.executor.cascades import find_cascades
-from engine_worker.runtime import copy_into, tensor_view
-from engine_worker.sampling.sampler import SampleRequest
+from engine_worker.runtime import tensor_view
 from engine_worker.scheduling.step import Chunk, Step, pages_for
 
 MAX_RUNS = MAX_STEP_TOKENS // PAGE + 2 * MAX_STEP_SEQUENCES
@@ -18,31 +20,31 @@ MAX_RUNS = MAX_STEP_TOKENS // PAGE + 2 * MAX_STEP_SEQUENCES
 TOKENS = 0
 RUNS = TOKENS + MAX_STEP_TOKENS
 LOGITS_INDICES = RUNS + MAX_RUNS * RUN_FIELDS
-SAMPLE_REQUESTS = LOGITS_INDICES + MAX_STEP_SEQUENCES
-PAGE_TABLE = SAMPLE_REQUESTS + MAX_STEP_SEQUENCES * SAMPLE_FIELDS
+PAGE_TABLE = LOGITS_INDICES + MAX_STEP_SEQUENCES
 
 
 @dataclass
 class Tables:
     tokens: Tensor  # one for each row
-    # A run is the rows of one sequence that fall in one page:
+    # A run is rows of one sequence. If the device cuts runs at pages, they fall in one page:
     # (first row, row count, position of the first row, where the sequence's pages begin in the page table,
     #  size of the cascade if this run is its first and otherwise 0, key blocks that the cascade shares)
     runs: Tensor
     page_table: Tensor
     logits_indices: Tensor  # the rows that need logits
-    sample_requests: Tensor
 
 
 class StepTables:
-    def __init__(self, device: Device, context: int) -> None:
-        self._host = np.zeros(PAGE_TABLE + MAX_STEP_SEQUENCES * pages_for(context), np.int32)
-        self._buffer = device.allocate(self._host.shape, "int32")
-        self._threads = device.threads
-        self._view = lru_cache(maxsize=64)(self._make_view)  # consecutive steps mostly need the same views
+    def __init__(self, device: Device, context: int, steps_in_flight: int = 1) -> None:
+        size = PAGE_TABLE + MAX_STEP_SEQUENCES * pages_for(context)
+        self._device = device
+        self._staging = StagingBuffers(device, steps_in_flight, (size,), "int32")
+        self._buffer = device.allocate((size,), "int32")
+        self._views = lru_cache(maxsize=64)(partial(_views, self._buffer))  # consecutive steps mostly need the same
+        self._packed: dict[int, tuple[list[int], bytes]] = {}  # lists of pages, by their last
 
-    def upload(self, step: Step, sample_requests: list[SampleRequest], padding: int) -> Tables:
-        """Each padding row gets an empty run and a logits index, so that a padded decode step has a fixed shape."""
+    def upload(self, step: Step, size: int | None = None) -> Tables:
+        """Given a `size`, it pads the rows, the runs and the logits indices to that many, so the shapes are fixed."""
         tokens: list[int] = []
         indices: list[int] = []
         first_rows = []
@@ -51,40 +53,57 @@ class StepTables:
             tokens += chunk.tokens
             indices += range(len(tokens) - chunk.logit_rows, len(tokens))
         runs, pages = self._runs(step.chunks, first_rows)
-        tokens += [0] * padding
-        runs += [0] * RUN_FIELDS * padding
-        indices = indices + [0] * padding or [0]  # a GPU cannot launch a kernel over no rows
+        if size is not None:
+            for table, length in ((tokens, size), (runs, size * RUN_FIELDS), (indices, size)):
+                table += [0] * (length - len(table))
+        indices = indices or [0]  # a GPU cannot launch a kernel over no rows
 
-        fields = np.array([request.fields() for request in sample_requests], np.float32).view(np.int32).ravel()
-        tables: list[np.ndarray | list[int]] = [tokens, runs, indices, fields, pages]
-        for start, values in zip((TOKENS, RUNS, LOGITS_INDICES, SAMPLE_REQUESTS, PAGE_TABLE), tables, strict=True):
-            self._host[start : start + len(values)] = values
-        used = PAGE_TABLE + len(pages)
-        copy_into(self._view(0, used), self._host[:used])
-        return Tables(
-            tokens=self._view(TOKENS, len(tokens)),
-            runs=self._view(RUNS, len(runs) // RUN_FIELDS, RUN_FIELDS),
-            page_table=self._view(PAGE_TABLE, len(self._host) - PAGE_TABLE),
-            logits_indices=self._view(LOGITS_INDICES, len(indices)),
-            sample_requests=self._view(SAMPLE_REQUESTS, len(sample_requests), SAMPLE_FIELDS, dtype="float32"),
+        array = self._staging.next_array()
+        for start, values in ((TOKENS, tokens), (RUNS, runs), (LOGITS_INDICES, indices)):
+            struct.pack_into(f"{len(values)}i", array.data, 4 * start, *values)
+        array[PAGE_TABLE : PAGE_TABLE + len(pages)] = pages
+        self._staging.upload(self._buffer, PAGE_TABLE + len(pages))
+        return self._views(len(tokens), len(runs) // RUN_FIELDS, len(indices))
+
+    def _runs(self, chunks: list[Chunk], first_rows: list[int]) -> tuple[list[int], np.ndarray]:
+        runs: list[int] = []
+        pages: list[bytes] = []
+        entries = 0
+        for number, cascade_size, shared_blocks in self._in_cascades(chunks):
+            chunk = chunks[number]
+            row, left, position = first_rows[number], len(chunk.tokens), chunk.start
+            while (rows := PAGE - position % PAGE) < left and self._device.cuts_runs_at_pages:
+                runs += row, rows, position, entries, cascade_size, shared_blocks
+                row, left, position = row + rows, left - rows, position + rows
+            runs += row, left, position, entries, cascade_size, shared_blocks
+            pages.append(self._pack(chunk.pages))
+            entries += len(chunk.pages)
+        return runs, np.frombuffer(b"".join(pages), np.int32)
+
+    def _in_cascades(self, chunks: list[Chunk]) -> Iterator[tuple[int, int, int]]:
+        """Each chunk's number, with the last two fields of its runs. Only a CPU forms cascades."""
+        if (threads := self._device.threads) is None:
+            return ((number, 1, 0) for number in range(len(chunks)))
+        return (
+            (number, len(cascade.members) if number == cascade.members[0] else 0, cascade.shared_blocks)
+            for cascade in find_cascades(chunks, threads)
+            for number in cascade.members
         )
 
-    def _runs(self, chunks: list[Chunk], first_rows: list[int]) -> tuple[list[int], list[int]]:
-        runs: list[int] = []
-        pages: list[int] = []
-        # A GPU gives each row its own thread block, so it forms no cascades.
-        for cascade in find_cascades(chunks, self._threads or MAX_STEP_TOKENS):
-            for number in cascade.members:
-                chunk = chunks[number]
-                size = len(cascade.members) if number == cascade.members[0] else 0
-                position, end = chunk.start, chunk.end
-                while position < end:
-                    row = first_rows[number] + position - chunk.start
-                    rows = min(PAGE - position % PAGE, end - position)
-                    runs += [row, rows, position, len(pages), size, cascade.shared_blocks]
-                    position += rows
-                pages += chunk.pages
-        return runs, pages
+    def _pack(self, pages: list[int]) -> bytes:
+        """A decoding sequence gains a page only every 16 steps, and comparing lists is faster than converting them."""
+        known = self._packed.get(pages[-1])
+        if known is None or known[0] != pages:
+            if len(self._packed) == 2 * MAX_STEP_SEQUENCES:
+                del self._packed[next(iter(self._packed))]
+            known = self._packed[pages[-1]] = pages, struct.pack(f"{len(pages)}i", *pages)
+        return known[1]
 
-    def _make_view(self, start: int, *shape: int, dtype: str = "int32") -> Tensor:
-        return tensor_view(self._buffer, shape, start, dtype)
+
+def _views(buffer: Tensor, rows: int, runs: int, logit_rows: int) -> Tables:
+    return Tables(
+        tokens=tensor_view(buffer, (rows,), TOKENS, "int32"),
+        runs=tensor_view(buffer, (runs, RUN_FIELDS), RUNS, "int32"),
+        page_table=tensor_view(buffer, (buffer.shape[0] - PAGE_TABLE,), PAGE_TABLE, "int32"),
+        logits_indices=tensor_view(buffer, (logit_rows,), LOGITS_INDICES, "int32"),
+    )

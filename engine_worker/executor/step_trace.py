@@ -1,48 +1,64 @@
 """Records one shard's steps, each as a series of phases. Without a recorder, it does nothing.
 
 Reading the weights flushes the CPU's caches, so code that runs once a step costs many times what it would in a loop.
-A step therefore only takes timestamps, and the records of several steps are written together later.
+A step therefore only marks its phases with the device's events, and several steps' records are written together later.
 """
 
+from collections import deque
 from collections.abc import Callable
 from functools import partial
-from time import monotonic_ns
+from typing import NamedTuple
 
+from engine_worker.devices.device import Device, Event
 from engine_worker.scheduling.step import Chunk, Step
 from engine_worker.trace import EventTraceRecorder
 from engine_worker.trace.records import FORWARD, ChunkRecord, Phase, StepRecord
 
 
+class _Marked(NamedTuple):
+    """A step whose times are not known yet."""
+
+    step: Step
+    phases: list[Phase]
+    events: list[Event]  # its beginning, each phase's, and its end
+    collective_wait: int | None
+
+
 class StepTrace:
-    def __init__(self, recorder: EventTraceRecorder | None, wait_for_device: Callable[[], None]) -> None:
+    def __init__(self, recorder: EventTraceRecorder | None, device: Device) -> None:
         self._recorder = recorder
-        self._wait_for_device = wait_for_device
+        self._device = device
         self.take_collective_wait: Callable[[], int | None] = int  # a shard with no peers waits for none
         self._busy = self._waiting = self._free_since = 0
         self._step: Step | None = None
+        self._marked: deque[_Marked] = deque()
 
     def begin(self, step: Step) -> None:
         if self._recorder is not None:
             self._step = step
-            self._began_at = monotonic_ns()
+            self._events = [self._device.record()]
             self._phases: list[Phase] = []
 
     def enter(self, name: str, request_ids: list[str] | None = None) -> None:
         """Ends the previous phase and starts this one. The given requests also get it as a span in their own lanes."""
         if self._step is not None:
-            self._wait_for_device()  # so that a phase measures the device's work, not the time to queue it
-            self._phases.append(Phase(name, monotonic_ns(), request_ids or []))
+            self._events.append(self._device.record())
+            self._phases.append(Phase(name, 0, request_ids or []))
 
     def enter_forward(self) -> None:
         """Starts the forward pass, which each request's lane shows as `prefill`, `decode` or `verify`."""
         self.enter(FORWARD)
 
-    def end(self) -> None:
-        if self._step is not None and self._recorder is not None:
-            self._wait_for_device()
-            times = self._began_at, monotonic_ns(), self.take_collective_wait()
-            self._recorder.defer(partial(self._write, self._recorder, self._step, self._phases, *times))
+    def end(self, event: Event) -> None:
+        if self._step is not None:
+            self._marked.append(_Marked(self._step, self._phases, [*self._events, event], self.take_collective_wait()))
             self._step = None
+
+    def collect(self) -> None:
+        """Records the steps that the device has finished. It never waits."""
+        while self._recorder is not None and self._marked and self._marked[0].events[-1].is_done():
+            step, phases, events, wait = self._marked.popleft()
+            self._recorder.defer(partial(self._write, self._recorder, step, phases, self._device.times(events), wait))
 
     def seconds(self) -> tuple[float, float]:
         """The time spent in steps so far: (computing, waiting for other shards). Thread-safe."""
@@ -51,8 +67,11 @@ class StepTrace:
         return self._busy / 1e9, self._waiting / 1e9
 
     def _write(
-        self, recorder: EventTraceRecorder, step: Step, phases: list[Phase], began: int, ended: int, wait: int | None
+        self, recorder: EventTraceRecorder, step: Step, phases: list[Phase], times: list[int], wait: int | None
     ) -> None:
+        began, *starts, ended = times
+        for phase, start in zip(phases, starts, strict=True):
+            phase.at = start
         chunks = [ChunkRecord(chunk.request_id, _kind(chunk), chunk.start, len(chunk.tokens)) for chunk in step.chunks]
         record = StepRecord(ended, step.number, step.submitted_at, self._free_since, began, wait, chunks, phases)
         ids = [chunk.request_id for chunk in chunks]

@@ -36,5 +36,7 @@ class Backend:
     attend: ir.Kernel
     attend_to_all: Callable[[Any, nn.Tensor, int], nn.Tensor]
     all_gather: str  # the name of a global function of (communicator, this rank's part, output for all parts)
+    # Only for devices that are given a step before the host has the tokens of the one before.
+    place_tokens: Callable[[nn.Tensor, nn.Tensor], nn.Tensor] | None = None
     # Only for devices on which copying the logits to the host would be too slow.
     sample: Callable[[list[nn.Tensor], nn.Tensor, int], nn.Tensor] | None = None

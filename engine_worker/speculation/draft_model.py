@@ -47,7 +47,8 @@ class DraftModelProposer(Proposer):
 
     def allocate_cache(self, limits: Limits) -> None:
         self._context = min(self._context, limits.max_single_sequence_length)
-        self.runner.allocate_cache(limits.pages, self._context)
+        # After a draft that was all accepted, a sequence has two tokens that this model has not seen.
+        self.runner.allocate_cache(limits.pages, self._context, graph_rows=2 * limits.max_num_sequence)
         with loading("inference"):
             self._costs = StepCosts.measure(self.runner.run, self._context, "draft model")
 

@@ -46,13 +46,15 @@ class Speculator:
         self._fixed_length = fixed_length
         self._acceptances: WeakKeyDictionary[Sequence, Acceptance] = WeakKeyDictionary()
 
+    def may_draft(self, rows: int) -> bool:
+        """Whether a step of this many rows would gain from a draft token that is sure to be accepted."""
+        return rows > 0 and (self._fixed_length > 0 or self._estimate(rows).is_worth(1, 1))
+
     def extend(self, batch: Batch, scheduler: Scheduler, sampling: Callable[[str], SamplingState]) -> list[Draft]:
         """Adds draft tokens to the batch's decode chunks. Returns the drafts that got a proposal."""
-        if (rows := sum(len(chunk.tokens) for chunk in batch.step.chunks)) == 0:
+        if not self.may_draft(rows := sum(len(chunk.tokens) for chunk in batch.step.chunks)):
             return []
-        estimate = _StepEstimate(self._costs, rows, rows, self._costs.of_step(rows))
-        if not (self._fixed_length or estimate.is_worth(1, 1)):
-            return []
+        estimate = self._estimate(rows)
         drafts = growing = [
             Draft(sampling(chunk.request_id), sequence, self._acceptances.setdefault(sequence, Acceptance()), chunk.end)
             for sequence, chunk in batch.chunks.items()
@@ -71,6 +73,9 @@ class Speculator:
 
     def reset(self) -> None:
         self._proposer.reset()
+
+    def _estimate(self, rows: int) -> _StepEstimate:
+        return _StepEstimate(self._costs, rows, rows, self._costs.of_step(rows))
 
     def _worth_extending(self, drafts: list[Draft], estimate: _StepEstimate) -> list[Draft]:
         """The drafts for which another token is worth the proposer's time. That time is added to the estimate."""

@@ -79,9 +79,9 @@ def assert_matches_reference(engine, case):
         assert {token: values[token] for token, _ in expected} == pytest.approx(dict(expected), abs=0.01)
 
 
-def create(model, recorder=None, **settings):
+def create(model, recorder=None, device="cpu", **settings):
     config = EngineConfig(model=str(model), **settings)
-    return Engine.create(config.model_dump_json(), "cpu", lambda outputs: None, recorder).engine
+    return Engine.create(config.model_dump_json(), device, lambda outputs: None, recorder).engine
 
 
 def cpu(config):

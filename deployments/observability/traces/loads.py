@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from deployments.observability.traces.recording import Group, Process, Recording, transfers
-from engine_worker.trace.records import EMBEDDING, FORWARD, StepRecord
+from engine_worker.trace.records import EMBEDDING, FORWARD, RECEIVE, StepRecord
 
 # Heads and layers do not always divide evenly, so a shard stands out only by this much more work than the others'.
 NOTABLE_EXCESS = 0.5
@@ -59,6 +59,8 @@ def _group_loads(group: Group, leader: Process | None) -> list[ShardLoad]:
                 # The leader runs the engine between steps, which must not count against its shard.
                 free = (step.began_at if shard is leader else step.free_since) - shard.offset
                 ready = max(free, step.submitted_at - leader.offset, sent.get((shard, number), free))
+                if stage == 0:  # a GPU may have waited there for the leader's tokens
+                    ready = max([ready, *(end - shard.offset for p, end in step.timed_phases() if p.name == RECEIVE)])
                 working[shard] += max(0, began - ready)
     return [
         ShardLoad(shard.name, name.model, name.replica, *at, len(numbers), ms(working[shard]), ms(waiting[shard]))

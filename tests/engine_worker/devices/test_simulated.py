@@ -12,7 +12,7 @@ from engine_worker.devices.gpu import read_samples
 from engine_worker.errors import LoadError
 from engine_worker.kernels.gpu import sampling
 from engine_worker.quantization.formats import WEIGHT_TYPES
-from engine_worker.runtime import copy_into, tensor_of, to_numpy
+from engine_worker.runtime import tensor_of, to_numpy
 from engine_worker.sampling.sampler import SampleRequest, sample
 from tests import cudasim
 from tests.cudasim import ptx
@@ -57,15 +57,6 @@ def test_a_wrong_instruction_stops_start_up(tiny_model, monkeypatch):
     group = engines.group(tiny_model, open_device=cudasim.open_device, quantization="q0bf16", mode="local")
     with pytest.raises(LoadError, match="turn tensor_cores off"), group:
         pass
-
-
-def test_a_replay_that_ignores_its_inputs_is_noticed(monkeypatch):
-    device = cudasim.open_device(EngineConfig(model="unused"))
-    monkeypatch.setattr(device, "capture", lambda forward: lambda: None)
-    result = device.allocate((1, 4), "float32")
-    device.decode(lambda: copy_into(result, np.zeros((1, 4), np.float32)), result, 1)
-    with pytest.raises(RuntimeError, match="turn cuda_graphs off"):
-        device.decode(lambda: copy_into(result, np.ones((1, 4), np.float32)), result, 1)
 
 
 def test_the_sampling_kernel_agrees_with_the_host():

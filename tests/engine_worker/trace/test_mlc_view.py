@@ -4,6 +4,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+from engine_worker.devices.cpu import CpuDevice
 from engine_worker.executor.step_trace import StepTrace
 from engine_worker.scheduling.step import Chunk, Step
 from engine_worker.trace import EventTraceRecorder
@@ -81,11 +82,12 @@ def test_threads_lose_no_event():
 
 def test_steps_are_written_late_and_yet_appear_in_their_place():
     recorder = EventTraceRecorder()
-    trace = StepTrace(recorder, lambda: None)
+    trace = StepTrace(recorder, device := CpuDevice(threads=1))
     trace.begin(Step([Chunk("a", 0, [1], [0], 1, is_decode) for is_decode in (False, True, True)]))
     trace.enter_forward()
     trace.enter("sampling", ["a", "a"])
-    trace.end()
+    trace.end(device.record())
+    trace.collect()
     time.sleep(0.001)
     recorder.add_event("a", "abort")
     assert [(event["name"], event["ph"]) for event in dump(recorder)] == [

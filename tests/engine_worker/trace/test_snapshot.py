@@ -2,6 +2,7 @@ import time
 
 import pytest
 
+from engine_worker.devices.cpu import CpuDevice
 from engine_worker.executor.step_trace import StepTrace
 from engine_worker.scheduling.step import Chunk, Step
 from engine_worker.trace import EventTraceRecorder
@@ -55,11 +56,12 @@ def test_a_period_has_the_spans_that_began_before_it_and_lasted_into_it():
 
 def test_the_limit_keeps_the_newest_steps_and_counts_only_what_was_asked_for():
     recorder = EventTraceRecorder()
-    trace = StepTrace(recorder, lambda: None)
+    trace = StepTrace(recorder, device := CpuDevice(threads=1))
     for number in range(10):
         trace.begin(Step([Chunk(id_, number, [1], [0], 1, True) for id_ in "ab"], number=number))
         trace.enter_forward()
-        trace.end()
+        trace.end(device.record())
+    trace.collect()
     assert [step.number for step in chosen(recorder, max_chunks=4)] == [8, 9]
     assert [step.number for step in chosen(recorder, ids=("a",), max_chunks=4)] == [6, 7, 8, 9]
     assert [recorder.snapshot(TraceQuery(max_chunks=most)).is_truncated for most in (19, 20)] == [True, False]

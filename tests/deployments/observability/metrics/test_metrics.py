@@ -97,9 +97,9 @@ def test_a_bound_belongs_to_its_bucket_and_tokens_that_come_together_share_their
 
 
 def test_a_wait_for_the_engine_is_queue_time_and_a_slow_prefill_is_not(api):
-    def slow_collect(executor, requests):
+    def slow_collect(executor):
         time.sleep(0.3)
-        return collect(executor, requests)
+        return collect(executor)
 
     collect = Executor.collect
     with growth(api) as grown, ThreadPoolExecutor(1) as pool, patch.object(Executor, "collect", slow_collect):

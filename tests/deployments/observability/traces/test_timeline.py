@@ -34,9 +34,14 @@ LEADER = "stage 1 rank 0"
 class SlowableCpu(CpuDevice):
     delay_s = 0
 
-    def decode(self, forward, result, sequences):
-        time.sleep(self.delay_s)
-        forward()
+    def load_library(self, spec, libraries):
+        library = super().load_library(spec, libraries)
+
+        def step(*arguments):
+            time.sleep(self.delay_s)
+            library.vm["step"](*arguments)
+
+        return replace(library, vm={"step": step} | {name: library.vm[name] for name in ("step_buffers", "toolchain")})
 
 
 class Rig:
