@@ -48,7 +48,8 @@ cudaError_t copy(const char* api, void* to, const void* from, size_t bytes, cuda
   if (source == Space::kPageable && !waits) staged.assign((const char*)from, (const char*)from + bytes);
   auto run = [=, staged = std::move(staged)](Call&) {
     const void* data = staged.empty() ? from : staged.data();
-    if (is_still_valid(data, bytes) && is_still_valid(to, bytes) && !is_skipped(bytes)) memmove(to, data, bytes);
+    bool is_needed = target != Space::kDevice || !is_skipped(bytes);  // the host may read what it downloads
+    if (is_still_valid(data, bytes) && is_still_valid(to, bytes) && is_needed) memmove(to, data, bytes);
   };
   if (auto error = submit(stream, {{.api = api, .bytes = int64_t(bytes), .waits = waits}, std::move(run)})) return error;
   return waits ? wait_for_stream(stream) : cudaSuccess;
