@@ -15,13 +15,17 @@ PENDING_TOKEN = 2**30
 # Weights and activations are quantized in groups of this many adjacent values, so ranks split between groups.
 GROUP = 32
 TILE = GROUP  # outputs of a matrix that are stored side by side, and that a matmul computes together
+STRIP = 16  # outputs that one tensor-core instruction computes
+
+# GPU ranks sum up to this many rows by gathering all of them. Past it, each rank sums a share of the rows.
+GATHERED_ROWS = 64
+# The global functions through which compiled code reaches NCCL.
+EXCHANGE_PARTS = "shardserve.exchange_parts"
+GATHER_SUMS = "shardserve.gather_sums"
 
 
 def whole_groups(size: int) -> int:
     return size + -size % GROUP
-
-
-GPU_ALL_GATHER = "shardserve.gpu_all_gather"
 
 
 NOT_FINITE = -1  # the token that a GPU samples from logits that are not finite

@@ -19,7 +19,7 @@ from engine_worker.checkpoints.progress import ProgressLog
 from engine_worker.checkpoints.reader import Reader, file_checksum
 from engine_worker.checkpoints.source import SETTINGS_FILES, find_checkpoint
 from engine_worker.compiler.library import Libraries, LibrarySpec, build_digest
-from engine_worker.compiler.self_check import self_check_spec
+from engine_worker.compiler.self_check.checks import self_checks
 from engine_worker.compiler.targets import default_quantization
 from engine_worker.compiler.weights import read_in_pieces
 from engine_worker.config import EngineConfig
@@ -49,8 +49,9 @@ def write_compiled_folder(config: EngineConfig, targets: Sequence[CompileTarget]
             for target in targets:
                 formats = target.formats(quantization)
                 shards = split_model(model, config.pipeline_parallel_stages, config.tensor_parallel_shards, formats)
-                specs = [*(LibrarySpec.of_model(target, shard) for shard in shards), self_check_spec(target, formats)]
-                for spec in filter(None, specs):
+                specs = [LibrarySpec.of_model(target, shard) for shard in shards]
+                specs += [check.library(spec) for spec in specs for check in self_checks(target, spec.model)]
+                for spec in specs:
                     libraries[spec.file] = _write(folder / spec.file, store.find(spec).read_bytes())
         with loading("weights"):
             (whole,) = split_model(model, 1, 1, Formats(quantization))

@@ -88,7 +88,7 @@ def _method(target: CompileTarget, function: RelaxFunction) -> nn.spec.MethodSpe
     def run(*arguments: Any) -> Any:
         inputs = dict(zip(specs, arguments, strict=True))
         weights = dict(zip(function.parameters, inputs.pop("weights", ()), strict=True))
-        ops = Ops(import_module(target.ops_module).OPS, target, weights, inputs.pop("communicator", None))
+        ops = import_module(target.ops_module).OPS(target, weights, inputs.pop("communicator", None))
         return function.body(ops, **inputs)
 
     weights = [nn.spec.Tensor(parameter.shape, parameter.dtype) for parameter in function.parameters]

@@ -26,7 +26,6 @@ from engine_worker.kernels.gpu.hardware import Gpu
 from engine_worker.kernels.target import CompileTarget
 from engine_worker.models.architectures.base import ARCHITECTURES
 from engine_worker.models.shard_model import ShardModel
-from engine_worker.quantization.formats import Formats
 from engine_worker.runtime import TVM_VERSION, load_module, virtual_machine
 
 logger = logging.getLogger(__name__)
@@ -34,6 +33,7 @@ logger = logging.getLogger(__name__)
 LINKERS = ("g++", "clang++", "gcc", "clang", "c++", "cc")
 # These import TVM's compiler, so they are imported only to build a library.
 COMPILER_MODULES = ("engine_worker.compiler.graph", "engine_worker.compiler.passes")
+SELF_CHECK_MODULE = "engine_worker.compiler.self_check.checks"
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ class LibrarySpec:
 
     purpose: str
     target: CompileTarget
-    formats: Formats
-    inputs: object  # whatever else its content depends on
+    model: ShardModel  # that needs it
+    inputs: object  # what its content depends on, besides the target and the quantization
     module: str  # the module that `export` depends on, besides the compiler and the kernels
     export: Callable[[], Any]  # gives TVM's `IRModule`
 
@@ -55,11 +55,11 @@ class LibrarySpec:
             return export_model(target, model)
 
         inputs = model.config, model.coord
-        return cls(str(model.coord), target, model.formats, inputs, type(model.config).__module__, export)
+        return cls(str(model.coord), target, model, inputs, type(model.config).__module__, export)
 
     @property
     def name(self) -> str:
-        return f"{self.target.name}-{self.formats.quantization}"
+        return f"{self.target.name}-{self.model.formats.quantization}"
 
     @cached_property
     def key(self) -> CacheKey:
@@ -117,7 +117,7 @@ class Libraries:
 def build_digest() -> str:
     """A digest of all the code behind libraries, which tells one build's compiled folders from another's."""
     architectures = [each.__module__ for each in ARCHITECTURES.values()]
-    return code_digest(*COMPILER_MODULES, Processor.ops_module, Gpu.ops_module, *architectures)
+    return code_digest(*COMPILER_MODULES, SELF_CHECK_MODULE, Processor.ops_module, Gpu.ops_module, *architectures)
 
 
 def _why_not_in(compiled: CompiledFolder, spec: LibrarySpec) -> str:

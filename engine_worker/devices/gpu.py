@@ -8,7 +8,7 @@ import tvm_ffi
 from tvm_ffi import Tensor
 
 from engine_worker.compiler.library import Libraries, Library, LibrarySpec
-from engine_worker.compiler.self_check import check_tensor_cores, self_check_spec
+from engine_worker.compiler.self_check.checks import self_checks
 from engine_worker.compiler.weights import split_parameters
 from engine_worker.config import EngineConfig
 from engine_worker.constants import MAX_STEP_SEQUENCES, NOT_FINITE, SAMPLE_FIELDS
@@ -25,6 +25,7 @@ class GpuDevice(Device):
     # A GPU that waits for a peer spins, and so looks as busy as one that computes. Only a finished step shows progress.
     patience = 120
     is_asynchronous = True
+    cuts_runs_at_pages = False
 
     def __init__(self, gpu: Gpu, config: EngineConfig) -> None:
         self.targets = [gpu]
@@ -47,8 +48,8 @@ class GpuDevice(Device):
         return CacheCapacity(allowed // own_bytes_per_token, allowed // own_bytes_per_token)
 
     def load_library(self, spec: LibrarySpec, libraries: Libraries) -> Library:
-        if check := self_check_spec(spec.target, spec.formats):
-            check_tensor_cores(spec.formats, libraries.load(check, self.tvm_device).vm, self.tvm_device)
+        for check in self_checks(spec.target, spec.model):
+            check.run(libraries.load(check.library(spec), self.tvm_device).vm, self.tvm_device)
         return super().load_library(spec, libraries)
 
     def load_weights(self, parameters: list[Parameter], path: Path) -> list[Tensor]:

@@ -7,7 +7,7 @@ from tvm_ffi import Tensor
 
 
 class Communicator(Protocol):
-    """Shards are numbered by `ShardCoord.index`. Compiled models also pass it to their backend's `all_gather`."""
+    """Shards are numbered by `ShardCoord.index`. Compiled models also pass it to the functions of an all-reduce."""
 
     def send(self, shard: int, tensor: Tensor) -> None: ...
 

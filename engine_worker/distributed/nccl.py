@@ -10,31 +10,53 @@ from nccl import core as nccl
 from nccl.bindings import nccl as calls
 from tvm_ffi import Tensor
 
-from engine_worker.constants import GPU_ALL_GATHER
+from engine_worker.constants import EXCHANGE_PARTS, GATHER_SUMS, GATHERED_ROWS
 from engine_worker.coord import ShardCoord
 from engine_worker.distributed import lost_peers
 from engine_worker.distributed.sockets import Host
 from engine_worker.distributed.tcp import interface_with
 
-FLOAT32 = int(calls.DataType.Float32)
+WORD = int(calls.DataType.Int32)  # every tensor that travels has 32-bit elements
 
 
 class NcclCommunicator:
     """Each call only queues its work on the stream. A shard that waits for ever is killed with its group."""
 
     def __init__(self, unique_id: bytes, coord: ShardCoord, stream: int) -> None:
+        self._coord = coord
         self._stream = stream
         self._group = calls.comm_init_rank_scalable(coord.stages * coord.ranks, coord.index, 1, bytearray(unique_id), 0)
         self._stage = calls.comm_split(self._group, coord.stage, coord.rank, 0)
 
     def send(self, shard: int, tensor: Tensor) -> None:
-        calls.send(tensor.data_ptr(), math.prod(tensor.shape), FLOAT32, shard, self._group, self._stream)
+        calls.send(tensor.data_ptr(), math.prod(tensor.shape), WORD, shard, self._group, self._stream)
 
     def receive(self, shard: int, tensor: Tensor) -> None:
-        calls.recv(tensor.data_ptr(), math.prod(tensor.shape), FLOAT32, shard, self._group, self._stream)
+        calls.recv(tensor.data_ptr(), math.prod(tensor.shape), WORD, shard, self._group, self._stream)
 
-    def all_gather(self, part: Tensor, parts: Tensor) -> None:
-        calls.all_gather(part.data_ptr(), parts.data_ptr(), math.prod(part.shape), FLOAT32, self._stage, self._stream)
+    def exchange_parts(self, part: Tensor, parts: Tensor) -> None:
+        """The first exchange of `kernels/gpu/all_reduce.py`. `parts` gets each rank's rows, or our share of them."""
+        rows, words = part.shape
+        if rows <= GATHERED_ROWS:
+            calls.all_gather(part.data_ptr(), parts.data_ptr(), rows * words, WORD, self._stage, self._stream)
+            return
+        share = -(-rows // self._coord.ranks) * words
+        sizes = [min(share, rows * words - rank * share) for rank in range(self._coord.ranks)]
+        own = sizes[self._coord.rank]
+        calls.group_start()
+        for rank, size in enumerate(sizes):
+            if rank != self._coord.rank and size > 0:
+                calls.send(part.data_ptr() + 4 * rank * share, size, WORD, rank, self._stage, self._stream)
+            if rank != self._coord.rank and own > 0:
+                calls.recv(parts.data_ptr() + 4 * rank * share, own, WORD, rank, self._stage, self._stream)
+        calls.group_end()
+
+    def gather_sums(self, part: Tensor, own_sums: Tensor, sums: Tensor) -> None:
+        """The second exchange, which few rows do not need."""
+        rows, words = part.shape
+        if rows > GATHERED_ROWS:
+            share = -(-rows // self._coord.ranks) * words
+            calls.all_gather(own_sums.data_ptr(), sums.data_ptr(), share, WORD, self._stage, self._stream)
 
     def take_wait(self) -> None:
         """Ranks wait for each other inside NCCL's kernels, which the host cannot time."""
@@ -69,4 +91,5 @@ class NcclRendezvous:
         return communicator
 
 
-tvm_ffi.register_global_func(GPU_ALL_GATHER, NcclCommunicator.all_gather)
+tvm_ffi.register_global_func(EXCHANGE_PARTS, NcclCommunicator.exchange_parts)
+tvm_ffi.register_global_func(GATHER_SUMS, NcclCommunicator.gather_sums)

@@ -1,14 +1,10 @@
 """The activation that is fused into the first matmul of an MLP."""
 
 import math
-from dataclasses import dataclass
 from functools import reduce
-from typing import Generic, TypeVar
 
 from engine_worker.kernels.ir import Expr, let
 from engine_worker.kernels.parameters import Activation
-
-Format = TypeVar("Format")
 
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 # Every activation is x times the sigmoid of an odd polynomial in x. These are its coefficients, highest power first.
@@ -21,12 +17,6 @@ _SERIES: dict[Activation, tuple[float, ...]] = {
 }
 
 
-@dataclass(frozen=True)
-class Nonlinearity(Generic[Format]):
-    activation: Activation
-    is_gated: bool  # groups of outputs alternate a and b, and give `activation(a) * b`
-    prepares_for: Format | None  # the result is stored as this format's inputs, rather than as floats
-
-    def sigmoid_argument(self, x: Expr) -> Expr:
-        square = let(x * x)
-        return x * reduce(lambda series, coefficient: square * series + coefficient, _SERIES[self.activation])
+def sigmoid_argument(activation: Activation, x: Expr) -> Expr:
+    square = let(x * x)
+    return x * reduce(lambda series, coefficient: square * series + coefficient, _SERIES[activation])

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import lru_cache, reduce
 from typing import Any, TypeAlias
 
-from tvm import tirx
+from tvm import relax, tirx
 from tvm.relax.frontend import nn
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
@@ -37,6 +37,29 @@ def update(kernel: Kernel, options: Options, inputs: list[nn.Tensor]) -> nn.Tens
     changed = nn.Tensor.placeholder(inputs[-1].shape, inputs[-1].dtype)
     function = define(kernel, options, _types(inputs))
     return nn.op.tensor_ir_inplace_op(function, kernel.__name__, inputs, len(inputs) - 1, changed)
+
+
+def call_for_several(
+    kernel: Kernel,
+    options: Options,
+    inputs: list[nn.Tensor],
+    outputs: Sequence[tuple[Shape, str]],
+    updates: bool = False,
+) -> tuple[nn.Tensor, ...]:
+    """Like `call`, with a (shape, dtype) for each output. If it `updates` its last input, that is returned first."""
+    results = [nn.Tensor.placeholder(*each) for each in outputs]
+    function = define(kernel, options, _types([*inputs, *results]))
+    if not updates:
+        return nn.op.tensor_ir_op(function, kernel.__name__, inputs, results)
+    changed = nn.Tensor.placeholder(inputs[-1].shape, inputs[-1].dtype)
+    in_place = [len(inputs) - 1] + [-1] * len(results)
+    return nn.op.tensor_ir_inplace_op(function, kernel.__name__, inputs, in_place, [changed, *results])
+
+
+def call_global(name: str, arguments: list[Any], shape: Shape, dtype: str = "float32") -> nn.Tensor:
+    """Like `call`, for a function that is registered with tvm-ffi when the library runs."""
+    result_type = _relax_expr(nn.Tensor.placeholder(shape, dtype)).ty
+    return nn.op.wrap_nested(relax.call_dps_packed(name, [*map(_relax_expr, arguments)], result_type), "result")
 
 
 def _types(tensors: list[nn.Tensor]) -> tuple[TensorType, ...]:
@@ -92,6 +115,6 @@ def when(condition: Expr) -> Iterator[None]:
         yield
 
 
-def relax_expr(value: Any) -> Any:
+def _relax_expr(value: Any) -> Any:
     """The Relax expression behind an `nn.Tensor` or `nn.Object`, which TVM keeps private."""
     return value._expr  # noqa: SLF001

@@ -4,6 +4,7 @@ A cache is [page, KV head, keys or values, PAGE * head size]. Keys lie as [dimen
 within one lane; values lie as [token, dimension]. `quantization/formats.py` has the layout of weights.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -52,10 +53,10 @@ class Run:
     def query_heads(self, heads: Heads) -> tuple[Expr, Expr]:
         """The first query head that reads this KV head, and how many do."""
         firsts = tuple(accumulate(heads.queries_per_kv[:-1], initial=0))
-        return _look_up(firsts, self.head), _look_up(heads.queries_per_kv, self.head)
+        return look_up(firsts, self.head), look_up(heads.queries_per_kv, self.head)
 
 
-def _look_up(table: tuple[int, ...], at: Expr) -> Expr:
+def look_up(table: Sequence[int], at: Expr) -> Expr:
     value = index(table[0])
     for position, entry in enumerate(table[1:], start=1):
         value = T.Select(at >= position, index(entry), value)

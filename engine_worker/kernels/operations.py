@@ -1,21 +1,19 @@
 """The few operations that models are written in. Each gives a row the same bits whatever other rows are in the step."""
 
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 import numpy as np
-from tvm import relax
 from tvm.relax.frontend import nn
 
-from engine_worker.constants import GROUP, TILE
+from engine_worker.coord import ShardCoord
 from engine_worker.kernels import ir
-from engine_worker.kernels.activations import Nonlinearity
-from engine_worker.kernels.backend import Backend
 from engine_worker.kernels.parameters import Activation, Heads, Matrix, Parameter, Vector
-from engine_worker.kernels.target import CompileTarget
 
 Operand: TypeAlias = nn.Tensor | Parameter | None
+ONE_RANK = ShardCoord()
 
 
 class Norm(Protocol):
@@ -26,24 +24,51 @@ class Norm(Protocol):
     epsilon: float
 
 
-@dataclass(frozen=True)
-class Ops:
-    """Adds kernel calls to the Relax function that is being built."""
+class Paging(Protocol):
+    """The step's tables that attention reads."""
 
-    backend: Backend
-    hardware: CompileTarget
+    @property
+    def rope_table(self) -> nn.Tensor: ...
+    @property
+    def runs(self) -> nn.Tensor: ...
+    @property
+    def page_table(self) -> nn.Tensor: ...
+
+
+class RowKernels(Protocol):
+    """A module with the kernels that take the same arguments on every device."""
+
+    fill_rows: ir.Kernel
+    layer_norm: ir.Kernel
+    take_rows: ir.Kernel
+    copy: ir.Kernel
+
+
+@dataclass(frozen=True)
+class Ops(ABC):
+    """Adds kernel calls to the Relax function that is being built. Each kind of device has a subclass.
+
+    An operation that is done `over` several ranks computes this rank's term, and returns the sum of all of them. The
+    sum is in rank order, so every rank gets the same bits whoever arrives first. It includes the residual once.
+    """
+
+    target: Any
     weights: Mapping[Parameter, nn.Tensor]
     communicator: nn.Object | None = None
 
-    def embed(self, tokens: nn.Tensor, matrix: Matrix, first_token: int, scale: float) -> nn.Tensor:
+    rows: ClassVar[RowKernels]
+    # Only for devices that are given a step before the host has the tokens of the one before.
+    place_tokens: ClassVar[Callable[..., Any] | None] = None
+    # Only for devices on which copying the logits to the host would be too slow.
+    sample: ClassVar[Callable[..., Any] | None] = None
+
+    @abstractmethod
+    def embed(self, tokens: nn.Tensor, matrix: Matrix, first_token: int, scale: float, over: ShardCoord) -> nn.Tensor:
         """`scale` times row `token - first_token` of the matrix for each token, or zeros if it has no such row."""
-        options = self._format(matrix), first_token, scale
-        shape = tokens.shape[0], matrix.shape[1] * GROUP
-        return ir.call(self.backend.rows.embed, options, self._tensors(tokens, matrix), shape)
 
     def fill_rows(self, x: nn.Tensor, tokens: nn.Tensor, table: nn.Tensor) -> nn.Tensor:
         """Replaces the row of each negative token with the table's row `-1 - token`."""
-        return ir.update(self.backend.rows.fill_rows, (), [tokens, table, x])
+        return ir.update(self.rows.fill_rows, (), [tokens, table, x])
 
     def linear(
         self,
@@ -54,14 +79,14 @@ class Ops:
         scale: float = 1,
         bias: Vector | None = None,
         residual: Operand = None,
+        over: ShardCoord = ONE_RANK,
     ) -> nn.Tensor:
         """`norm(x) @ matrix.T * scale + bias + residual`."""
-        return self._multiply(self._prepared(x, matrix, norm), matrix, scale, bias, residual)
+        return self._multiply(self._prepared(x, matrix, norm), matrix, scale, bias, residual, over)
 
+    @abstractmethod
     def logits(self, x: nn.Tensor, matrix: Matrix, norm: Norm, scale: float, into: nn.Tensor) -> nn.Tensor:
         """A `linear` whose result is too large to keep a second copy of."""
-        options = self.hardware, self._format(matrix), None, scale
-        return ir.update(self.backend.matmul, options, self._tensors(self._prepared(x, matrix, norm), matrix, into))
 
     def mlp(
         self,
@@ -74,41 +99,43 @@ class Ops:
         scale: float = 1,
         biases: tuple[Vector | None, Vector | None] = (None, None),
         residual: Operand = None,
+        over: ShardCoord = ONE_RANK,
     ) -> nn.Tensor:
         """A `linear` with `up`, the activation, and a `linear` with `down`. An interleaved `up` makes it gated."""
-        prepares_for = self._format(down) if self.backend.matmul_prepares else None
-        options = self.hardware, self._format(up), Nonlinearity(activation, up.is_interleaved, prepares_for), 1
-        tensors = self._tensors(self._prepared(x, up, norm), up, biases[0])
-        if prepares_for:
-            inputs = ir.call(self.backend.matmul, options, tensors, *self._inputs_type(x, down))
-        else:
-            hidden = ir.call(self.backend.matmul, options, tensors, (x.shape[0], down.shape[1] * GROUP))
-            inputs = self._prepared(hidden, down, None)
-        return self._multiply(inputs, down, scale, biases[1], residual)
+        hidden = self._activated(self._prepared(x, up, norm), up, biases[0], activation, down)
+        return self._multiply(hidden, down, scale, biases[1], residual, over)
 
+    @abstractmethod
     def normalize(self, x: nn.Tensor, norm: Norm, residual: Operand = None) -> nn.Tensor:
-        """`residual + norm(x)`. Columns past the norm's weights stay as they are."""
-        tensors = self._tensors(x, norm.weight, residual)
-        return ir.call(self.backend.rows.normalize, (norm.width, norm.epsilon), tensors, x.shape)
+        """`residual + norm(x)`."""
 
     def layer_norm(self, x: nn.Tensor, weight: Vector, bias: Vector, epsilon: float) -> nn.Tensor:
-        return ir.call(self.backend.rows.layer_norm, (epsilon,), self._tensors(x, weight, bias), x.shape)
+        return ir.call(self.rows.layer_norm, (epsilon,), self._tensors(x, weight, bias), x.shape)
 
-    def attend(self, qkv: nn.Tensor, heads: Heads, cache: nn.Tensor, *tables: nn.Tensor) -> nn.Tensor:
-        """Applies RoPE, writes keys and values into the cache, and attends causally over what the cache holds.
+    @abstractmethod
+    def attend(
+        self,
+        x: nn.Tensor,
+        qkv: Matrix,
+        heads: Heads,
+        cache: nn.Tensor,
+        paging: Paging,
+        *,
+        norm: Norm,
+        bias: Vector | None,
+        head_norm: Norm | None,
+    ) -> nn.Tensor:
+        """Projects to queries, keys and values, applies RoPE, fills the cache, and attends causally over what it holds.
 
-        `qkv` is [rows, (query heads + 2 * KV heads) * head size]. `tables` are the RoPE table, runs and page table.
+        The result may be of a narrower type, so it is only for `take_rows`, and a `linear` in the format of `qkv`.
         """
-        cache = ir.update(self.backend.store_kv, (heads,), [qkv, *tables, cache])
-        shape = qkv.shape[0], heads.queries * heads.size
-        return ir.call(self.backend.attend, (self.hardware, heads), [qkv, *tables, cache], shape)
 
+    @abstractmethod
     def attend_to_all(self, qkv: nn.Tensor, head_size: int) -> nn.Tensor:
         """Attention with no mask, positions or cache, over a fixed number of rows."""
-        return self.backend.attend_to_all(self.hardware, qkv, head_size)
 
     def take_rows(self, x: nn.Tensor, indices: nn.Tensor) -> nn.Tensor:
-        return ir.call(self.backend.rows.take_rows, (), [x, indices], (indices.shape[0], x.shape[1]))
+        return ir.call(self.rows.take_rows, (), [x, indices], (indices.shape[0], x.shape[1]), x.dtype)
 
     def join_rows(self, x: nn.Tensor, indices: np.ndarray) -> nn.Tensor:
         """Row i of the result is the rows `x[indices[i]]`, concatenated."""
@@ -116,34 +143,22 @@ class Ops:
         return nn.op.reshape(taken, (len(indices), indices.shape[1] * x.shape[1]))
 
     def copy(self, x: nn.Tensor, into: nn.Tensor) -> nn.Tensor:
-        return ir.update(self.backend.rows.copy, (), [x, into])
+        return ir.update(self.rows.copy, (), [x, into])
 
-    def all_reduce(self, part: nn.Tensor, ranks: int) -> nn.Tensor:
-        """Sums in rank order, so every rank gets the same bits whoever arrives first."""
-        if ranks == 1:
-            return part
-        arguments = [ir.relax_expr(self.communicator), ir.relax_expr(part)]
-        result_type = ir.relax_expr(nn.Tensor.placeholder((ranks, *part.shape), "float32")).ty
-        parts = relax.call_dps_packed(self.backend.all_gather, arguments, result_type)
-        return ir.call(self.backend.rows.sum_parts, (), [nn.op.wrap_nested(parts, "parts")], part.shape)
-
-    def _multiply(self, inputs: nn.Tensor, matrix: Matrix, scale: float, *addends: Operand) -> nn.Tensor:
-        options = self.hardware, self._format(matrix), None, scale
-        shape = inputs.shape[0], matrix.shape[0] * TILE
-        return ir.call(self.backend.matmul, options, self._tensors(inputs, matrix, *addends), shape)
-
+    @abstractmethod
     def _prepared(self, x: nn.Tensor, matrix: Matrix, norm: Norm | None) -> nn.Tensor:
         """Activations in the form that a matmul with this matrix reads."""
-        kernel = self.backend.rows.prepare_normed if norm else self.backend.rows.prepare
-        options = (self._format(matrix), norm.epsilon) if norm else (self._format(matrix),)
-        return ir.call(kernel, options, self._tensors(x, norm and norm.weight), *self._inputs_type(x, matrix))
 
-    def _inputs_type(self, x: nn.Tensor, matrix: Matrix) -> tuple[ir.Shape, str]:
-        size, dtype = self._format(matrix).input_block
-        return (x.shape[0], matrix.shape[1], size), dtype
+    @abstractmethod
+    def _multiply(
+        self, inputs: nn.Tensor, matrix: Matrix, scale: float, bias: Vector | None, residual: Operand, over: ShardCoord
+    ) -> nn.Tensor: ...
 
-    def _format(self, matrix: Matrix) -> Any:
-        return self.backend.format(self.hardware, matrix.format.type)
+    @abstractmethod
+    def _activated(
+        self, inputs: nn.Tensor, up: Matrix, bias: Vector | None, activation: Activation, down: Matrix
+    ) -> nn.Tensor:
+        """An MLP's hidden rows, prepared for `down`."""
 
     def _tensors(self, *operands: Operand) -> list[nn.Tensor]:
         return [self.weights[each] if isinstance(each, Parameter) else each for each in operands if each is not None]

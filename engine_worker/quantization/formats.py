@@ -1,15 +1,15 @@
 """The formats of weights: a type, and a layout in memory. Packing them needs no compiler.
 
-A matrix is [tile of 32 outputs, group of 32 inputs, weight block]. Within a weight block the outputs lie side by side,
-so adjacent lanes or threads read adjacent memory. On a CPU, a tile's weight blocks are then split over planes.
+A matrix is [tile of 32 outputs, group of 32 inputs, weight block], and each kind of device orders a tile its own way.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 
-from engine_worker.constants import GROUP, TILE
+from engine_worker.constants import GROUP, STRIP, TILE
 from engine_worker.quantization.planes import Planes
 from engine_worker.quantization.quantize import Weights, as_floats, quantize, zero_point
 
@@ -26,26 +26,56 @@ WEIGHT_TYPES: dict[str, tuple[WeightType, WeightType]] = {
 
 
 @dataclass(frozen=True)
-class WeightFormat:
-    """The GPU's layout: 32-bit words, which is how tensor cores take their operands."""
-
+class WeightFormat(ABC):
     type: WeightType
 
     @property
+    @abstractmethod
     def block(self) -> tuple[int, str]:
         """The element count and element type of one weight block."""
+
+    @abstractmethod
+    def pack(self, matrix: Weights) -> np.ndarray:
+        """Quantizes and lays out a matrix, or any range of its tiles."""
+
+
+class GpuWeightFormat(WeightFormat):
+    """A tile is two strips of 16 outputs, one after the other, each in the order that a warp's lanes read it.
+
+    A fragment is what one `mma` takes: a strip's weights for eight 32-bit words of inputs. Lane `4 * g + t` holds four
+    registers of it, and register `2 * k + o` is word `4 * k + t` of output `8 * o + g`. A strip has, for each group:
+
+    - floats: [fragment, lane, register]
+    - 8 bits: [lane, fragment, register, half] bytes, and then the scales
+    - 4 bits: [lane, fragment, half, register] nibbles, low one first, and then the scales
+
+    Codes are widened to 16 bits, so a register has two halves. Scales are float16, as [g, o].
+    """
+
+    @property
+    def block(self) -> tuple[int, str]:
         if isinstance(self.type, int):
             return self.type * TILE + TILE // 2, "int32"
         return GROUP * TILE * np.dtype(self.type).itemsize // 4, "int32"
 
     def pack(self, matrix: Weights) -> np.ndarray:
-        """Quantizes and lays out a matrix, or any range of its tiles."""
         if isinstance(self.type, int):
-            return _pack_codes(matrix, self.type).view(np.int32)
-        return _tiled(as_floats(matrix).astype(self.type).reshape(len(matrix), -1, GROUP).view(np.int32))
+            quantized = quantize(matrix, self.type)
+            codes = _fragments(quantized.levels.view(np.uint8) + np.uint8(zero_point(self.type)), 2).swapaxes(2, 3)
+            if self.type == 4:
+                nibbles = codes.swapaxes(-1, -2)
+                codes = nibbles[..., 0::2] | nibbles[..., 1::2] << 4
+            scales = quantized.scales.astype(np.float16).reshape(len(codes), 2, 8, -1).transpose(0, 3, 2, 1)
+            strips = np.concatenate([_as_words(codes), _as_words(scales)], axis=-1)
+        else:
+            weights = as_floats(matrix).astype(self.type)
+            strips = _as_words(_fragments(weights, 4 // weights.itemsize))
+        return strips.reshape(len(matrix) // TILE, -1, self.block[0])
 
 
 class CpuWeightFormat(WeightFormat):
+    """The outputs of a weight block lie side by side, one for each lane. A tile is then split over planes."""
+
     @property
     def planes(self) -> Planes:
         """A slice is one word of codes, or one float, of every output."""
@@ -69,7 +99,7 @@ class Formats:
     """What a quantization means on one kind of device."""
 
     quantization: str
-    layout: type[WeightFormat] = WeightFormat
+    layout: type[WeightFormat] = GpuWeightFormat
 
     def weights(self, is_sensitive: bool = False) -> WeightFormat:
         return self.layout(WEIGHT_TYPES[self.quantization][is_sensitive])
@@ -77,6 +107,18 @@ class Formats:
     @property
     def cache_dtype(self) -> str:
         return "float32" if self.quantization == "q0f32" else "float16"
+
+
+def _fragments(weights: np.ndarray, per_word: int) -> np.ndarray:
+    """From [output, input] to [strip, group, fragment, lane, register, part of the register]."""
+    strips, fragments = len(weights) // STRIP, GROUP // per_word // 8
+    split = weights.reshape(strips, 2, 8, -1, fragments, 2, 4, per_word)  # strip, o, g, group, fragment, k, t, part
+    return split.transpose(0, 3, 4, 2, 6, 5, 1, 7).reshape(strips, -1, fragments, 32, 4, per_word)
+
+
+def _as_words(items: np.ndarray) -> np.ndarray:
+    """From [strip, group, ...] to [strip, group, word]."""
+    return np.ascontiguousarray(items).reshape(*items.shape[:2], -1).view(np.int32)
 
 
 def _tiled(items: np.ndarray) -> np.ndarray:

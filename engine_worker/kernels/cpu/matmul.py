@@ -7,13 +7,14 @@ from tvm import DataType
 from tvm.tirx.script import builder as T
 
 from engine_worker.constants import TILE
-from engine_worker.kernels.activations import Nonlinearity
+from engine_worker.kernels.activations import sigmoid_argument
 from engine_worker.kernels.cpu.formats import Format, slice_start, tail_start
 from engine_worker.kernels.cpu.loops import cover, vectors_per_pass
 from engine_worker.kernels.cpu.processors import Processor
 from engine_worker.kernels.cpu.vectors import Sums, lanes, parallel, prefetch, splat, times_sigmoid
 from engine_worker.kernels.ir import Buffer, Expr, ceil_div, index, let, local, loop, store
 from engine_worker.kernels.layouts import WeightBlock
+from engine_worker.kernels.parameters import Activation
 from engine_worker.quantization.planes import MOST_PLANES
 
 BAND = 96  # rows that stay in the L2 cache while all the weights pass by
@@ -21,10 +22,17 @@ CACHE_LINE = 64
 STREAMING_LEAD = 8  # weight blocks to prefetch ahead
 
 
+@dataclass(frozen=True)
+class Nonlinearity:
+    activation: Activation
+    is_gated: bool  # groups of outputs alternate a and b, and give `activation(a) * b`
+    prepares_for: Format  # the result is stored as this format's inputs
+
+
 def matmul(
     processor: Processor,
     format: Format,
-    nonlinearity: Nonlinearity[Format] | None,
+    nonlinearity: Nonlinearity | None,
     scale: float,
     inputs: Buffer,
     matrix: Buffer,
@@ -50,10 +58,10 @@ def matmul(
             for addend in addends:
                 value = let(addend[at[-len(addend.shape) :]] + value)
             if nonlinearity:
-                value = times_sigmoid(value, nonlinearity.sigmoid_argument(value))
+                value = times_sigmoid(value, sigmoid_argument(nonlinearity.activation, value))
             if parts == 2:
                 value = value * products[1, row, lanes(0, TILE)]
-            if nonlinearity and nonlinearity.prepares_for:
+            if nonlinearity:
                 nonlinearity.prepares_for.store_input(value, out, first_row + row, tile)
             else:
                 store(out, at, value)

@@ -1,15 +1,89 @@
-"""Kernels for CPUs."""
+"""The operations on a CPU."""
 
-from engine_worker.kernels.backend import Backend
-from engine_worker.kernels.cpu import attention, formats, full_attention, matmul, rows
+from typing import ClassVar
 
-OPS = Backend(
-    format=formats.format_for,
-    rows=rows,
-    matmul=matmul.matmul,
-    matmul_prepares=True,
-    store_kv=attention.store_kv,
-    attend=attention.attend,
-    attend_to_all=full_attention.attend_to_all,
-    all_gather="shardserve.all_gather",
-)
+from tvm.relax.frontend import nn
+
+from engine_worker.constants import GROUP, TILE
+from engine_worker.coord import ShardCoord
+from engine_worker.kernels import ir
+from engine_worker.kernels.cpu import attention, full_attention, rows
+from engine_worker.kernels.cpu.formats import Format, format_for
+from engine_worker.kernels.cpu.matmul import Nonlinearity, matmul
+from engine_worker.kernels.cpu.processors import Processor
+from engine_worker.kernels.operations import Norm, Operand, Ops, Paging, RowKernels
+from engine_worker.kernels.parameters import Activation, Heads, Matrix, Vector
+
+
+class CpuOps(Ops):
+    target: Processor
+    rows: ClassVar[RowKernels] = rows
+
+    def embed(self, tokens: nn.Tensor, matrix: Matrix, first_token: int, scale: float, over: ShardCoord) -> nn.Tensor:
+        options = self._format(matrix), first_token, scale
+        shape = tokens.shape[0], matrix.shape[1] * GROUP
+        return self._all_reduce(ir.call(rows.embed, options, self._tensors(tokens, matrix), shape), over)
+
+    def logits(self, x: nn.Tensor, matrix: Matrix, norm: Norm, scale: float, into: nn.Tensor) -> nn.Tensor:
+        options = self.target, self._format(matrix), None, scale
+        return ir.update(matmul, options, self._tensors(self._prepared(x, matrix, norm), matrix, into))
+
+    def normalize(self, x: nn.Tensor, norm: Norm, residual: Operand = None) -> nn.Tensor:
+        return ir.call(rows.normalize, (norm.width, norm.epsilon), self._tensors(x, norm.weight, residual), x.shape)
+
+    def attend(
+        self,
+        x: nn.Tensor,
+        qkv: Matrix,
+        heads: Heads,
+        cache: nn.Tensor,
+        paging: Paging,
+        *,
+        norm: Norm,
+        bias: Vector | None,
+        head_norm: Norm | None,
+    ) -> nn.Tensor:
+        projected = self.linear(x, qkv, norm=norm, bias=bias)
+        if head_norm:
+            projected = self.normalize(projected, head_norm)
+        inputs = [projected, paging.rope_table, paging.runs, paging.page_table]
+        cache = ir.update(attention.store_kv, (heads,), [*inputs, cache])
+        shape = x.shape[0], heads.queries * heads.size
+        return ir.call(attention.attend, (self.target, heads), [*inputs, cache], shape)
+
+    def attend_to_all(self, qkv: nn.Tensor, head_size: int) -> nn.Tensor:
+        return full_attention.attend_to_all(self.target, qkv, head_size)
+
+    def _prepared(self, x: nn.Tensor, matrix: Matrix, norm: Norm | None) -> nn.Tensor:
+        kernel: ir.Kernel = rows.prepare_normed if norm else rows.prepare
+        options = (self._format(matrix), norm.epsilon) if norm else (self._format(matrix),)
+        return ir.call(kernel, options, self._tensors(x, norm and norm.weight), *self._inputs_type(x, matrix))
+
+    def _multiply(
+        self, inputs: nn.Tensor, matrix: Matrix, scale: float, bias: Vector | None, residual: Operand, over: ShardCoord
+    ) -> nn.Tensor:
+        options = self.target, self._format(matrix), None, scale
+        tensors = self._tensors(inputs, matrix, bias, residual if over.rank == 0 else None)
+        return self._all_reduce(ir.call(matmul, options, tensors, (inputs.shape[0], matrix.shape[0] * TILE)), over)
+
+    def _activated(
+        self, inputs: nn.Tensor, up: Matrix, bias: Vector | None, activation: Activation, down: Matrix
+    ) -> nn.Tensor:
+        options = self.target, self._format(up), Nonlinearity(activation, up.is_interleaved, self._format(down)), 1
+        return ir.call(matmul, options, self._tensors(inputs, up, bias), *self._inputs_type(inputs, down))
+
+    def _all_reduce(self, part: nn.Tensor, over: ShardCoord) -> nn.Tensor:
+        if over.ranks == 1:
+            return part
+        parts = ir.call_global("shardserve.all_gather", [self.communicator, part], (over.ranks, *part.shape))
+        return ir.call(rows.sum_parts, (), [parts], part.shape)
+
+    def _inputs_type(self, x: nn.Tensor, matrix: Matrix) -> tuple[ir.Shape, str]:
+        size, dtype = self._format(matrix).input_block
+        return (x.shape[0], matrix.shape[1], size), dtype
+
+    def _format(self, matrix: Matrix) -> Format:
+        return format_for(self.target, matrix.format.type)
+
+
+OPS = CpuOps

@@ -1,161 +1,142 @@
-"""Each weight format as 32-bit words, which is how tensor cores take their operands.
+"""How kernels read each format of weights. `GpuWeightFormat` describes the layouts.
 
-A weight block is [word, output]. A group of activations is words too, of the weights' float type or of int8.
+Codes are widened to bfloat16 in registers, so every format is summed by the same chain of instructions.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import cache
+from dataclasses import dataclass
+from itertools import product
+from typing import ClassVar, NamedTuple
 
+import numpy as np
 from tvm.tirx.script import builder as T
 
-from engine_worker.constants import GROUP, TILE
-from engine_worker.kernels.gpu.hardware import Gpu
-from engine_worker.kernels.gpu.threads import fma
-from engine_worker.kernels.ir import Buffer, Expr, let, local, loop, store
-from engine_worker.kernels.layouts import INPUT_OFFSET, INPUT_SCALE, QUANTIZED_INPUT, WeightBlock
-from engine_worker.quantization.formats import WeightType
+from engine_worker.constants import GROUP
+from engine_worker.kernels.gpu import ptx
+from engine_worker.kernels.gpu.floats import BFLOAT16, FLOAT16, Floats
+from engine_worker.kernels.gpu.threads import WARP, fma, unrolled
+from engine_worker.kernels.ir import Buffer, Expr, let, local, store
+from engine_worker.quantization.formats import GpuWeightFormat, WeightType
 from engine_worker.quantization.quantize import zero_point
 
+FRAGMENT_WORDS = 8  # of each row of activations that one `mma` takes
+REGISTERS = 4  # of weights that a lane holds for one `mma`
 
+
+@dataclass(frozen=True)
 class Format(ABC):
-    """A group's products are summed into a total, which is then added to the output's sum."""
+    type: WeightType
+    floats: Floats  # of the activations that it is multiplied with
 
-    kind: str
-    total_dtype: str
-    words: int  # of a group of activations, and of a group of weights once `widen` has been applied
-    words_per_stored = 1
-    input_block: tuple[int, str]
+    @property
+    def words(self) -> int:
+        """Of one strip's weights for one group."""
+        return GpuWeightFormat(self.type).block[0] // 2
 
-    @abstractmethod
-    def unpack(self, block: WeightBlock, output: Expr, position: Expr) -> Expr:
-        """One weight as a float."""
+    @property
+    def input_words(self) -> int:
+        """Of one row's activations for one group."""
+        return GROUP // self.floats.per_word
 
-    @abstractmethod
-    def store_input(self, value_at: Callable[[Expr], Expr], inputs: Buffer, row: Expr, group: Expr) -> None: ...
+    @property
+    def fragments(self) -> int:
+        return self.input_words // FRAGMENT_WORDS
 
-    def widen(self, stored: Expr, part: Expr) -> Expr:
-        """One of the words of weights that a stored word holds."""
-        return stored
+    def word(self, matrix: Buffer, strip: Expr, at: Expr) -> Expr:
+        return matrix[strip // 2, 0, strip % 2 * matrix.shape[1] * self.words + at]
 
-    def word(self, block: WeightBlock, output: Expr, number: Expr) -> Expr:
-        stored = block[number // self.words_per_stored * TILE + output]
-        return let(self.widen(stored, number % self.words_per_stored))
-
-    @abstractmethod
-    def start(self, inputs: Buffer, row: Expr, group: Expr) -> Expr: ...
-
-    @abstractmethod
-    def add(self, total: Expr, weights: Expr, activations: Expr) -> Expr:
-        """Adds one word's products without tensor cores."""
+    def weight(self, matrix: Buffer, strip: Expr, output: Expr, group: Expr, position: Expr) -> Expr:
+        """One weight, with the value that the tensor cores get, for kernels that do not use them."""
+        word, half = position // self.floats.per_word, position % self.floats.per_word
+        place = _Place(word // FRAGMENT_WORDS, output % 8 * 4 + word % 4, word % 8 // 4 * 2 + output // 8, half)
+        return self._weight(lambda at: let(self.word(matrix, strip, group * self.words + at)), place)
 
     @abstractmethod
-    def finish(self, sum: Expr, total: Expr, block: WeightBlock, output: Expr, inputs: Buffer, row: Expr) -> Expr: ...
+    def _weight(self, word: Callable[[Expr], Expr], place: "_Place") -> Expr: ...
+
+    @abstractmethod
+    def load_fragments(self, shared: Buffer, start: Expr, lane: Expr) -> Buffer:
+        """This lane's [fragment, register] of the strip's group that begins at `start`."""
 
 
-@cache  # kernels are defined once for each format object
-def format_for(gpu: Gpu, kind: WeightType) -> Format:
-    return Codes(kind) if isinstance(kind, int) else Floats(kind)
+class _Place(NamedTuple):
+    fragment: Expr
+    lane: Expr
+    register: Expr
+    half: Expr
 
 
-class Floats(Format):
-    total_dtype = "float32"
-
-    def __init__(self, dtype: str) -> None:
-        self.kind = dtype
-        self._per_word = 1 if dtype == "float32" else 2
-        self.words = GROUP // self._per_word
-        self.input_block = (self.words, "int32")
-
-    def unpack(self, block: WeightBlock, output: Expr, position: Expr) -> Expr:
-        return _float_in(self.word(block, output, position // self._per_word), position % self._per_word, self.kind)
-
-    def store_input(self, value_at: Callable[[Expr], Expr], inputs: Buffer, row: Expr, group: Expr) -> None:
-        with loop(self.words) as word:
-            parts = [self._bits(value_at(word * self._per_word + n)) << 16 * n for n in range(self._per_word)]
-            store(inputs, [row, group, word], parts[0] | parts[-1])
-
-    def start(self, inputs: Buffer, row: Expr, group: Expr) -> Expr:
-        return T.float32(0)
-
-    def add(self, total: Expr, weights: Expr, activations: Expr) -> Expr:
-        for part in range(self._per_word):
-            total = fma(_float_in(weights, part, self.kind), _float_in(activations, part, self.kind), total)
-        return total
-
-    def finish(self, sum: Expr, total: Expr, block: WeightBlock, output: Expr, inputs: Buffer, row: Expr) -> Expr:
-        return sum + total
-
-    def _bits(self, value: Expr) -> Expr:
-        if self.kind == "float16":
-            return T.Cast("int32", T.reinterpret("uint16", let(T.Cast("float16", value))))
-        bits = let(T.reinterpret("int32", let(value)))
-        if self.kind == "float32":
-            return bits
-        nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-        # Rounding would carry a NaN over into zero.
-        return T.Select((bits & 0x7FFFFFFF) > 0x7F800000, 0x7FC0, nearest_even & 0xFFFF)
+def format_for(kind: WeightType) -> Format:
+    if isinstance(kind, str):
+        return _FloatWeights(kind, Floats(kind))
+    # bfloat16 has float32's range, which some models' activations need.
+    return {8: _Bytes, 4: _Nibbles}[kind](kind, BFLOAT16)
 
 
-class Codes(Format):
-    """The layout and the integer sums are those of the CPU."""
+class _FloatWeights(Format):
+    def _weight(self, word: Callable[[Expr], Expr], place: _Place) -> Expr:
+        return self.floats.value(word((place.fragment * WARP + place.lane) * REGISTERS + place.register), place.half)
 
-    kind = "codes"
-    total_dtype = "int32"
-    words = GROUP // 4
-    input_block = QUANTIZED_INPUT
-
-    def __init__(self, bits: int) -> None:
-        self._bits = bits
-        self.words_per_stored = 8 // bits
-        self._scales_at = self.words // self.words_per_stored * TILE
-
-    def unpack(self, block: WeightBlock, output: Expr, position: Expr) -> Expr:
-        code = (self.word(block, output, position // 4) >> _int32(position % 4 * 8)) & 0xFF
-        return T.Cast("float32", code - zero_point(self._bits)) * self._scale(block, output)
-
-    def store_input(self, value_at: Callable[[Expr], Expr], inputs: Buffer, row: Expr, group: Expr) -> None:
-        peak_bits = local(1, dtype="int32")
-        total = local(1, dtype="int32")
-        store(peak_bits, [0], T.int32(0))
-        store(total, [0], T.int32(0))
-        with loop(GROUP) as position:
-            # As integers, NaNs are the largest magnitudes, so they reach the scale instead of vanishing.
-            store(peak_bits, [0], T.max(peak_bits[0], T.reinterpret("int32", let(value_at(position))) & 0x7FFFFFFF))
-        peak = let(T.reinterpret("float32", let(peak_bits[0])))
-        factor = let(T.float32(127) / T.max(peak, T.float32(1e-30)))
-        with loop(self.words) as word:
-            a, b, c, d = (let(T.Cast("int32", T.nearbyint(value_at(word * 4 + n) * factor))) for n in range(4))
-            store(inputs, [row, group, word], (a & 0xFF) | (b & 0xFF) << 8 | (c & 0xFF) << 16 | d << 24)
-            store(total, [0], total[0] + a + b + c + d)
-        store(inputs, [row, group, INPUT_SCALE], T.reinterpret("int32", let(peak * T.float32(1 / 127))))
-        store(inputs, [row, group, INPUT_OFFSET], total[0] * -zero_point(self._bits))
-
-    def widen(self, stored: Expr, part: Expr) -> Expr:
-        return stored if self._bits == 8 else (stored >> _int32(part * 4)) & 0x0F0F0F0F
-
-    def start(self, inputs: Buffer, row: Expr, group: Expr) -> Expr:
-        return inputs[row, group, INPUT_OFFSET]
-
-    def add(self, total: Expr, weights: Expr, activations: Expr) -> Expr:
-        for shift in (0, 8, 16, 24):
-            total = total + ((weights >> shift) & 0xFF) * ((activations << 24 - shift) >> 24)
-        return total
-
-    def finish(self, sum: Expr, total: Expr, block: WeightBlock, output: Expr, inputs: Buffer, row: Expr) -> Expr:
-        input_scale = T.reinterpret("float32", let(inputs[row, block.group, INPUT_SCALE]))
-        return fma(T.Cast("float32", total), self._scale(block, output) * input_scale, sum)
-
-    def _scale(self, block: WeightBlock, output: Expr) -> Expr:
-        return _float_in(block[self._scales_at + output // 2], output % 2, "float16")
+    def load_fragments(self, shared: Buffer, start: Expr, lane: Expr) -> Buffer:
+        fragments = local(self.fragments, REGISTERS, dtype="int32")
+        with unrolled(self.fragments) as n:
+            ptx.move(fragments[n, 0], shared[start + (n * WARP + lane) * REGISTERS], REGISTERS)
+        return fragments
 
 
-def _int32(value: Expr) -> Expr:
-    return T.Cast("int32", value)
+class _Codes(Format):
+    lane_words: ClassVar[int]
+
+    @abstractmethod
+    def _widen(self, codes: Buffer, fragment: int, register: int, scale: Expr) -> Expr: ...
+
+    def _scale(self, word: Callable[[Expr], Expr], lane: Expr, register: Expr) -> Expr:
+        return let(FLOAT16.value(word(WARP * self.lane_words + lane // 4), register % 2))
+
+    def load_fragments(self, shared: Buffer, start: Expr, lane: Expr) -> Buffer:
+        codes = local(self.lane_words, dtype="int32")
+        ptx.move(codes[0], shared[start + lane * self.lane_words], self.lane_words)
+        scales = [self._scale(lambda at: shared[start + at], lane, register) for register in range(2)]
+        fragments = local(self.fragments, REGISTERS, dtype="int32")
+        for n, register in product(range(self.fragments), range(REGISTERS)):
+            store(fragments, [n, register], self._widen(codes, n, register, scales[register % 2]))
+        return fragments
 
 
-def _float_in(word: Expr, part: Expr, dtype: str) -> Expr:
-    """The float that fills a word, or its low or high half."""
-    if dtype == "float16":
-        return T.Cast("float32", T.reinterpret("float16", let(T.Cast("uint16", word >> _int32(part * 16)))))
-    return T.reinterpret("float32", let(word if dtype == "float32" else (word >> _int32(part * 16)) << 16))
+class _Bytes(_Codes):
+    lane_words = 4
+
+    def _weight(self, word: Callable[[Expr], Expr], place: _Place) -> Expr:
+        codes = word(place.lane * 4 + place.fragment * 2 + place.register // 2)
+        code = (codes >> T.Cast("int32", (place.register % 2 * 2 + place.half) * 8)) & 0xFF
+        scale = self._scale(word, place.lane, place.register)
+        return BFLOAT16.rounded(T.Cast("float32", code - zero_point(8)) * scale)
+
+    def _widen(self, codes: Buffer, fragment: int, register: int, scale: Expr) -> Expr:
+        # As the second byte of the float 32768, a code adds itself to it. The FMA is exact, so only `pack` rounds.
+        word = codes[fragment * 2 + register // 2]
+        first = register % 2 * 2
+        offset = scale * T.float32(-32768 - zero_point(8))
+        shifted = (ptx.permute_bytes(word, T.int32(0x47000000), 0x7604 | byte << 4) for byte in (first, first + 1))
+        return ptx.pack("bfloat16", *(fma(T.reinterpret("float32", each), scale, offset) for each in shifted))
+
+
+class _Nibbles(_Codes):
+    lane_words = 2
+
+    def _weight(self, word: Callable[[Expr], Expr], place: _Place) -> Expr:
+        code = (word(place.lane * 2 + place.fragment) >> T.Cast("int32", (place.half * 4 + place.register) * 4)) & 0xF
+        scale = BFLOAT16.rounded(self._scale(word, place.lane, place.register))
+        return BFLOAT16.rounded(T.Cast("float32", code - zero_point(4)) * scale)
+
+    def _widen(self, codes: Buffer, fragment: int, register: int, scale: Expr) -> Expr:
+        # As the low bits of the bfloat16 128, a code adds itself to it. sm_80 has no bfloat16 arithmetic but the FMA.
+        shifted = (codes[fragment] >> 4 * register) & 0x000F000F | _twice(128)
+        levels = ptx.fma_bfloat16_pairs(shifted, _twice(1), _twice(-128 - zero_point(4)))
+        return ptx.fma_bfloat16_pairs(levels, ptx.pack("bfloat16", scale, scale), _twice(0))
+
+
+def _twice(value: float) -> Expr:
+    """A word of two bfloat16s."""
+    return T.int32(np.array([value, value], "bfloat16").view(np.int32).item())

@@ -4,19 +4,13 @@ A thread block takes one head and a band of rows. Each thread keeps one row's qu
 and all threads read the same tile of keys and values from shared memory.
 """
 
-from tvm.relax.frontend import nn
 from tvm.tirx.script import builder as T
 
-from engine_worker.kernels.gpu.hardware import Gpu
 from engine_worker.kernels.gpu.threads import barrier, fma, launch, own_items, shared
-from engine_worker.kernels.ir import LOG2_E, MASKED, Buffer, Expr, call, ceil_div, index, let, local, loop, store, when
+from engine_worker.kernels.ir import LOG2_E, MASKED, Buffer, Expr, ceil_div, index, let, local, loop, store, when
 
 THREADS = 64
 KEYS = 32  # in a tile
-
-
-def attend_to_all(gpu: Gpu, qkv: nn.Tensor, head_size: int) -> nn.Tensor:
-    return call(full_attention, (head_size,), [qkv], (qkv.shape[0], qkv.shape[1] // 3))
 
 
 def full_attention(size: int, qkv: Buffer, out: Buffer) -> None:

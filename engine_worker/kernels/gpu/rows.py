@@ -1,101 +1,103 @@
 """Kernels that work on one row at a time."""
 
 import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from tvm.tirx.script import builder as T
 
-from engine_worker.constants import GROUP, TILE
+from engine_worker.constants import GROUP, STRIP, TILE
+from engine_worker.kernels.gpu import ptx
+from engine_worker.kernels.gpu.floats import FLOAT32, QUAD, Floats
 from engine_worker.kernels.gpu.formats import Format
-from engine_worker.kernels.gpu.threads import across_threads, fma, launch, own_items, shared
+from engine_worker.kernels.gpu.threads import WARP, barrier, fma, launch, own_items, shared, unrolled
 from engine_worker.kernels.ir import Buffer, Expr, ceil_div, in_order, index, let, local, store, when
-from engine_worker.kernels.layouts import WeightBlock
 
-THREADS = 128
+MOST_THREADS = 512
+
+
+def threads_for(width: Expr) -> int:
+    """For a thread block that takes a row. It depends on the width alone, since it sets the order of a row's sum."""
+    return min(MOST_THREADS, ceil_div(int(width), QUAD * WARP) * WARP)
+
+
+@contextmanager
+def own_quads(width: Expr, thread: Expr) -> Iterator[Expr]:
+    """Loops over the first columns of this thread's quads. Unrolled, a row's loads are all in flight at once."""
+    threads = threads_for(width)
+    with unrolled(ceil_div(int(width), QUAD * threads)) as turn:
+        column = let((turn * threads + thread) * QUAD)
+        with when(column < width):
+            yield column
 
 
 def embed(format: Format, first_token: int, scale: float, tokens: Buffer, matrix: Buffer, out: Buffer) -> None:
-    with launch(THREADS, out.shape[0]) as (thread, row), own_items(out.shape[1], thread, THREADS) as column:
+    threads = threads_for(out.shape[1])
+    with launch(threads, out.shape[0]) as (thread, row), own_items(out.shape[1], thread, threads) as column:
         token = let(index(tokens[row]) - first_token)
         store(out, [row, column], T.float32(0))
         with when(T.And(token >= 0, token < matrix.shape[0] * TILE)):
-            block = WeightBlock(matrix, token // TILE, column // GROUP)
-            store(out, [row, column], format.unpack(block, token % TILE, column % GROUP) * scale)
+            weight = format.weight(matrix, token // STRIP, token % STRIP, column // GROUP, column % GROUP)
+            store(out, [row, column], weight * scale)
 
 
 def fill_rows(tokens: Buffer, table: Buffer, x: Buffer) -> None:
-    with launch(THREADS, x.shape[0]) as (thread, row):
+    with launch(threads_for(x.shape[1]), x.shape[0]) as (thread, row):
         source = let(-1 - index(tokens[row]))
-        with when(source >= 0), own_items(x.shape[1], thread, THREADS) as column:
-            store(x, [row, column], table[source, column])
+        with when(source >= 0), own_quads(x.shape[1], thread) as column:
+            ptx.move(x[row, column], table[source, column], QUAD)
 
 
-def prepare(format: Format, x: Buffer, inputs: Buffer) -> None:
-    """Puts activations in the form that the matmul reads."""
-    with launch(THREADS, x.shape[0]) as (thread, row), own_items(inputs.shape[1], thread, THREADS) as group:
-        format.store_input(lambda position: x[row, group * GROUP + position], inputs, row, group)
-
-
-def prepare_normed(format: Format, epsilon: float, x: Buffer, weight: Buffer, inputs: Buffer) -> None:
-    """`prepare`, after an RMS norm."""
-    with launch(THREADS, x.shape[0]) as (thread, row):
-        scale = _inverse_rms(x, row, 0, int(x.shape[1]), epsilon, thread)
-        with own_items(inputs.shape[1], thread, THREADS) as group:
-
-            def normed(position: Expr) -> Expr:
-                return x[row, group * GROUP + position] * scale * weight[group * GROUP + position]
-
-            format.store_input(normed, inputs, row, group)
-
-
-def normalize(width: int, epsilon: float, x: Buffer, weight: Buffer, *rest: Buffer) -> None:
-    """`rest` is a residual, if there is one, and the output."""
-    *addends, out = rest
-    with launch(THREADS, x.shape[0], int(x.shape[1]) // width) as (thread, row, part):
-        scale = _inverse_rms(x, row, part * width, width, epsilon, thread)
-        with own_items(width, thread, THREADS) as item:
-            at = (row, column := let(part * width + item))
-            store(out, at, x[at])
-            with when(column < weight.shape[0]):
-                store(out, at, in_order([x[at] * scale * weight[column], *(each[at] for each in addends)]))
-
-
-def layer_norm(epsilon: float, x: Buffer, weight: Buffer, bias: Buffer, out: Buffer) -> None:
-    count = int(x.shape[1])
-    with launch(THREADS, x.shape[0]) as (thread, row):
-        own = local(1)
-        store(own, [0], T.float32(0))
-        with own_items(count, thread, THREADS) as column:
-            store(own, [0], own[0] + x[row, column])
-        (total,) = across_threads(operator.add, shared(1, THREADS), thread, [own[0]])
-        # Each thread reads back only what it has written itself.
-        with own_items(count, thread, THREADS) as column:
-            store(out, [row, column], x[row, column] - total / T.float32(count))
-        scale = _inverse_rms(out, row, 0, count, epsilon, thread)
-        with own_items(count, thread, THREADS) as column:
-            store(out, [row, column], fma(out[row, column] * scale, weight[column], bias[column]))
-
-
-def _inverse_rms(x: Buffer, row: Expr, start: Expr, count: int, epsilon: float, thread: Expr) -> Expr:
-    own = local(1)
-    store(own, [0], T.float32(0))
-    with own_items(count, thread, THREADS) as column:
-        store(own, [0], fma(x[row, start + column], x[row, start + column], own[0]))
-    (squares,) = across_threads(operator.add, shared(1, THREADS), thread, [own[0]])
-    return let(T.float32(1) / T.sqrt(squares / T.float32(count) + T.float32(epsilon)))
-
-
-def take_rows(x: Buffer, logits_indices: Buffer, out: Buffer) -> None:
-    with launch(THREADS, out.shape[0]) as (thread, row), own_items(out.shape[1], thread, THREADS) as column:
-        store(out, [row, column], x[index(logits_indices[row]), column])
+def take_rows(x: Buffer, indices: Buffer, out: Buffer) -> None:
+    with launch(threads_for(x.shape[1]), out.shape[0]) as (thread, row), own_quads(x.shape[1], thread) as column:
+        ptx.move(out[row, column], x[index(indices[row]), column], QUAD)
 
 
 def copy(x: Buffer, out: Buffer) -> None:
-    with launch(THREADS, out.shape[0], ceil_div(out.shape[1], THREADS)) as (thread, row, piece):
-        at = (row, piece * THREADS + thread)
-        with when(at[1] < out.shape[1]):
-            store(out, at, x[at])
+    with launch(threads_for(x.shape[1]), out.shape[0]) as (thread, row), own_quads(x.shape[1], thread) as column:
+        ptx.move(out[row, column], x[row, column], QUAD)
 
 
-def sum_parts(parts: Buffer, out: Buffer) -> None:
-    with launch(THREADS, out.shape[0]) as (thread, row), own_items(out.shape[1], thread, THREADS) as column:
-        store(out, [row, column], in_order(parts[rank, row, column] for rank in range(int(parts.shape[0]))))
+def convert(floats: Floats, x: Buffer, out: Buffer) -> None:
+    with launch(threads_for(x.shape[1]), x.shape[0]) as (thread, row), own_quads(x.shape[1], thread) as column:
+        floats.write(out[row, column // floats.per_word], FLOAT32.read_quad(x[row, column]))
+
+
+def rms_norm(floats: Floats, epsilon: float, x: Buffer, weight: Buffer, *rest: Buffer) -> None:
+    """`rest` is a residual, if there is one, and the output."""
+    *addends, out = rest
+    width = int(x.shape[1])
+    with launch(threads_for(width), x.shape[0]) as (thread, row):
+        scale = inverse_rms(_row_sum(lambda value: value * value, x, row, thread), width, epsilon)
+        with own_quads(width, thread) as column:
+            quads = map(FLOAT32.read_quad, [x[row, column], weight[column], *(each[row, column] for each in addends)])
+            values = [in_order([value * scale * own, *others]) for value, own, *others in zip(*quads, strict=True)]
+            floats.write(out[row, column // floats.per_word], values)
+
+
+def layer_norm(epsilon: float, x: Buffer, weight: Buffer, bias: Buffer, out: Buffer) -> None:
+    width = int(x.shape[1])
+    with launch(threads_for(width), x.shape[0]) as (thread, row):
+        mean = let(_row_sum(lambda value: value, x, row, thread) / T.float32(width))
+        scale = inverse_rms(_row_sum(lambda value: (value - mean) * (value - mean), x, row, thread), width, epsilon)
+        with own_quads(width, thread) as column:
+            quads = zip(*map(FLOAT32.read_quad, [x[row, column], weight[column], bias[column]]), strict=True)
+            FLOAT32.write(out[row, column], [fma((value - mean) * scale, own, shift) for value, own, shift in quads])
+
+
+def inverse_rms(squares: Expr, count: int, epsilon: float) -> Expr:
+    return let(T.float32(1) / T.sqrt(squares / T.float32(count) + T.float32(epsilon)))
+
+
+def _row_sum(term: Callable[[Expr], Expr], x: Buffer, row: Expr, thread: Expr) -> Expr:
+    own = local(1)
+    store(own, [0], T.float32(0))
+    with own_quads(x.shape[1], thread) as column:
+        store(own, [0], in_order([own[0], *map(term, FLOAT32.read_quad(x[row, column]))]))
+    warps = threads_for(x.shape[1]) // WARP
+    by_warp = shared(warps)
+    total = ptx.across_lanes(operator.add, own[0], WARP)
+    with when(thread % WARP == 0):
+        store(by_warp, [thread // WARP], total)
+    barrier()
+    return in_order(by_warp[warp] for warp in range(warps))

@@ -1,10 +1,13 @@
-"""Thread blocks, in terms that CUDA and OpenCL share."""
+"""Thread blocks and their memory."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from tvm.tirx.script import builder as T
 
+from engine_worker.kernels.gpu.ptx import CHUNK
 from engine_worker.kernels.ir import Buffer, Expr, ceil_div, index, let, loop, store, when
 
 WARP = 32
@@ -25,6 +28,21 @@ def shared(*shape: int, dtype: str = "float32") -> Buffer:
     return T.alloc_buffer([index(size) for size in shape], dtype, scope="shared")
 
 
+def shared_words(count: int) -> Buffer:
+    """A kernel's one buffer of dynamic shared memory, which unlike `shared` may pass 48 KiB."""
+    return T.alloc_buffer([index(count)], "int32", scope="shared.dyn")
+
+
+def unrolled(extent: int) -> Any:
+    """A loop that CUDA unrolls, so that the buffers it indexes stay in registers while the source stays short."""
+    return T.serial(index(extent), annotations={"pragma_unroll": True})
+
+
+def fill(buffer: Buffer, value: float) -> None:
+    with ExitStack() as loops:
+        store(buffer, [loops.enter_context(unrolled(int(size))) for size in buffer.shape], T.float32(value))
+
+
 def barrier() -> None:
     T.evaluate(T.tvm_storage_sync("shared"))
 
@@ -34,6 +52,18 @@ def own_items(count: Expr, thread: Expr, threads: int) -> Iterator[Expr]:
     """Loops over this thread's share of the items: every `threads`-th one."""
     with loop(ceil_div(index(count) - thread, threads)) as turn:
         yield let(turn * threads + thread)
+
+
+def for_own_chunks(lines: int, words: int, thread: Expr, threads: int, copy: Callable[[Expr, Expr], None]) -> None:
+    """Calls `copy(line, first word)` for this thread's share of some lines. Neighbours take adjacent 16 bytes."""
+    chunks = words // CHUNK
+    # A thread's chunks lie at constant distances from its first, so they need no registers for their addresses.
+    per_line = max(threads // lines, math.gcd(chunks, 8))
+    per_turn = threads // per_line
+    with unrolled(ceil_div(lines, per_turn)) as turn, unrolled(ceil_div(chunks, per_line)) as part:
+        line, chunk = turn * per_turn + thread // per_line, part * per_line + thread % per_line
+        with when(T.And(line < lines, chunk < chunks)):
+            copy(line, chunk * CHUNK)
 
 
 def across_threads(combine: Callable[[Expr, Expr], Expr], scratch: Buffer, thread: Expr, own: list[Expr]) -> list[Expr]:

@@ -22,6 +22,8 @@ class HeadShape(NamedTuple):
 class Attention(Branch):
     """Ranks split the query heads. A KV head is held by every rank that has one of its queries."""
 
+    heads: Heads
+
     def __init__(
         self,
         at: Scope,
@@ -60,9 +62,10 @@ class Attention(Branch):
 
     def forward(self, context: ForwardContext, x: Rows, norm: RmsNorm, scale: float, residual: Rows | None) -> Rows:
         ops = context.ops
-        qkv = ops.linear(x, self.qkv, norm=norm, bias=self.qkv_bias)
-        if self.head_norm:
-            qkv = ops.normalize(qkv, self.head_norm)
         heads = replace(self.heads, rope_column=context.rope_columns[self.rope])
-        attended = ops.attend(qkv, heads, context.caches[self], context.rope_table, context.runs, context.page_table)
-        return ops.linear(context.needed_rows(self, attended), self.out, scale=scale, residual=residual)
+        cache = context.caches[self]
+        attended = ops.attend(
+            x, self.qkv, heads, cache, context, norm=norm, bias=self.qkv_bias, head_norm=self.head_norm
+        )
+        needed = context.needed_rows(self, attended)
+        return ops.linear(needed, self.out, scale=scale, residual=residual, over=self.at.coord)

@@ -10,7 +10,7 @@ import numpy as np
 
 from engine_worker.constants import PAGE
 from engine_worker.coord import ShardCoord
-from engine_worker.kernels.parameters import Matrix, Parameter, WeightSlice
+from engine_worker.kernels.parameters import Heads, Matrix, Parameter, WeightSlice
 from engine_worker.models.blocks.rope import Rope
 from engine_worker.quantization.formats import Formats
 
@@ -69,6 +69,7 @@ class Block:
     cost = 0  # weights that a token is multiplied with, over all ranks. Stages are balanced by this.
     cache: KvPages | None = None
     rope: Rope | None = None
+    heads: Heads | None = None  # a GPU checks its attention for these at start-up
 
     def members(self) -> Iterator[object]:
         """Its attributes, and the items of those that are lists."""

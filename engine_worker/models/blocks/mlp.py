@@ -23,4 +23,6 @@ class GatedMlp(Branch):
         self.cost = 3 * width * at.hidden_size
 
     def forward(self, context: ForwardContext, x: Rows, norm: RmsNorm, scale: float, residual: Rows | None) -> Rows:
-        return context.ops.mlp(x, self.gate_up, self.down, self.activation, norm=norm, scale=scale, residual=residual)
+        return context.ops.mlp(
+            x, self.gate_up, self.down, self.activation, norm=norm, scale=scale, residual=residual, over=self.at.coord
+        )

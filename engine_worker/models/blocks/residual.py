@@ -16,7 +16,7 @@ class Branch(Block, ABC):
 
     @abstractmethod
     def forward(self, context: ForwardContext, x: Rows, norm: RmsNorm, scale: float, residual: Rows | None) -> Rows:
-        """This rank's term of `branch(norm(x)) * scale + residual`, with all of it fused into the matmuls."""
+        """`branch(norm(x)) * scale + residual`, summed over the ranks, with all of it fused into the matmuls."""
 
     def stacked(self, projections: dict[str, tuple[int, range]], fused_as: str | None) -> list[WeightSlice]:
         """This rank's rows of each projection, given as (outputs, own range). `fused_as` names a fused matrix."""
@@ -41,9 +41,6 @@ class Residual(DecoderBlock):
     scale: float = 1
 
     def forward(self, context: ForwardContext, x: Rows) -> Rows:
-        ops = context.ops
-        coord = self.branch.at.coord
         residual = context.needed_rows(self.branch, x)
-        fused = residual if coord.rank == 0 and self.output_norm is None else None  # so that it is added only once
-        y = ops.all_reduce(self.branch.forward(context, x, self.norm, self.scale, fused), coord.ranks)
-        return ops.normalize(y, self.output_norm, residual=residual) if self.output_norm else y
+        y = self.branch.forward(context, x, self.norm, self.scale, None if self.output_norm else residual)
+        return context.ops.normalize(y, self.output_norm, residual=residual) if self.output_norm else y

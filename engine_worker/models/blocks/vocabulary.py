@@ -24,7 +24,7 @@ class Embedding(_Vocabulary):
     def forward(self, context: ForwardContext, x: Rows) -> Rows:
         """Takes tokens. A negative one stands for row `-1 - token` of the encoded crops."""
         ops = context.ops
-        rows = ops.all_reduce(ops.embed(x, self.matrix, self.tokens.start, self.scale), self.coord.ranks)
+        rows = ops.embed(x, self.matrix, self.tokens.start, self.scale, self.coord)
         return ops.fill_rows(rows, x, context.crops) if self.takes_images else rows
 
 

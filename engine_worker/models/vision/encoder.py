@@ -110,22 +110,16 @@ class _HalfLayer(EncoderBlock):
         self.down = _matrix(out, WeightSlice.of_columns(out.weight, (out.hidden_size, width), own))
         self.bias = _bias(out, out.hidden_size) if self.coord.rank == 0 else None
 
-    @abstractmethod
-    def own_term(self, ops: "Ops", normed: Rows, residual: Rows | None) -> Rows: ...
-
-    def forward(self, ops: "Ops", x: Rows) -> Rows:
-        term = self.own_term(ops, self.norm.forward(ops, x), residual=x if self.coord.rank == 0 else None)
-        return ops.all_reduce(term, self.coord.ranks)
-
 
 class VisionAttention(_HalfLayer):
     def __init__(self, vision: VisionConfig, at: Scope) -> None:
         *qkv, out = (at / f"self_attn.{name}_proj" for name in ("q", "k", "v", "out"))
         super().__init__(vision, at / "layer_norm1", qkv, out, at.hidden_size, math.lcm(vision.tower.head_size, GROUP))
 
-    def own_term(self, ops: "Ops", normed: Rows, residual: Rows | None) -> Rows:
+    def forward(self, ops: "Ops", x: Rows) -> Rows:
+        normed = self.norm.forward(ops, x)
         attended = ops.attend_to_all(ops.linear(normed, self.up, bias=self.up_bias), self.tower.head_size)
-        return ops.linear(attended, self.down, bias=self.bias, residual=residual)
+        return ops.linear(attended, self.down, bias=self.bias, residual=x, over=self.coord)
 
 
 class VisionMlp(_HalfLayer):
@@ -133,9 +127,16 @@ class VisionMlp(_HalfLayer):
         width = vision.tower.intermediate_size
         super().__init__(vision, at / "layer_norm2", [at / "mlp.fc1"], at / "mlp.fc2", width, GROUP)
 
-    def own_term(self, ops: "Ops", normed: Rows, residual: Rows | None) -> Rows:
+    def forward(self, ops: "Ops", x: Rows) -> Rows:
+        normed = self.norm.forward(ops, x)
         return ops.mlp(
-            normed, self.up, self.down, self.tower.hidden_act, biases=(self.up_bias, self.bias), residual=residual
+            normed,
+            self.up,
+            self.down,
+            self.tower.hidden_act,
+            biases=(self.up_bias, self.bias),
+            residual=x,
+            over=self.coord,
         )
 
 

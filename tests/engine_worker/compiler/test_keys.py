@@ -61,7 +61,7 @@ def keys(source, tiny_model, tmp_path, monkeypatch):
         ("compiler/passes.py", "transform.KillAfterLastUse(),", "", {"cpu", "gpu"}),
         ("compiler/passes.py", "cc=linker", "cc=linker, options=['-s']", {"cpu", "gpu"}),
         ("sampling/logits_processor.py", "-= config", "+= config", {"sampling"}),
-        ("kernels/gpu/matmul.py", "MMA_WORDS = 8", "MMA_WORDS = 4", {"gpu"}),
+        ("kernels/gpu/matmul/tiles.py", "MOST_STAGES = 8", "MOST_STAGES = 4", {"gpu"}),
         ("generation_config.py", "MAX_TOP_LOGPROBS = 20", "MAX_TOP_LOGPROBS = 21", {"gpu", "sampling"}),
         ("checkpoints/safetensors_files.py", '"F32", ', "", {"weights"}),
         ("models/architectures/gemma3.py", "**0.5", "**0.6", set()),

@@ -1,0 +1,111 @@
+"""Applies RoPE to a step's queries and keys, and puts its keys and values in the cache."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tvm.tirx.script import builder as T
+
+from engine_worker.constants import PAGE, STRIP, TILE
+from engine_worker.kernels.gpu import ptx
+from engine_worker.kernels.gpu.attention.places import OWN_PAGE, POSITION, cached
+from engine_worker.kernels.gpu.floats import QUAD, Floats
+from engine_worker.kernels.gpu.matmul.epilogues import Epilogue, Quad
+from engine_worker.kernels.gpu.rows import inverse_rms
+from engine_worker.kernels.gpu.threads import WARP, barrier, fma, launch, own_items, shared
+from engine_worker.kernels.ir import Buffer, Expr, index, let, local, store, when
+from engine_worker.kernels.parameters import Heads
+
+
+@dataclass(frozen=True)
+class QkvStore(Epilogue):
+    """The QKV matmul's epilogue. Its buffers are any bias, the RoPE table, the places, the cache and the queries."""
+
+    heads: Heads
+
+    @property
+    def can_pair(self) -> bool:
+        """Whether the dimensions that RoPE mixes are whole strips apart."""
+        return self.heads.rotated % (2 * STRIP) == 0
+
+    def strips(self, pair: Expr) -> tuple[Expr, Expr]:
+        pairs, rotated = self.heads.size // TILE, self.heads.rotated // TILE
+        first, own = pair // pairs * 2 * pairs, pair % pairs
+        return first + T.Select(own < rotated, own, 2 * own), first + T.Select(
+            own < rotated, own + rotated, 2 * own + 1
+        )
+
+    def finish(self, buffers: Sequence[Buffer], row: Expr, a: Quad, b: Quad) -> None:
+        *bias, rope_table, places, cache, queries = buffers
+        heads = self.heads
+        head, dimension = let(a.output // heads.size), let(a.output % heads.size)
+        position = let(places[row, POSITION])
+        values = local(2, QUAD)
+        for half, quad in enumerate((a, b)):
+            for n, value in enumerate(quad.plus(bias, row).values):
+                store(values, [half, n], value)
+        with when(position >= 0):
+            with when(_is_rotated(heads, head, dimension)):
+                for n in range(QUAD):
+                    turned = _rotated(heads, rope_table, position, dimension + n, values[0, n], values[1, n])
+                    for half, value in enumerate(turned):
+                        store(values, [half, n], value)
+            for half, quad in enumerate((a, b)):
+                own = [values[half, n] for n in range(QUAD)]
+                _put(heads, places, cache, queries, row, head, quad.output % heads.size, own)
+
+
+def store_qkv(heads: Heads, epsilon: float | None, qkv: Buffer, *rest: Buffer) -> None:
+    """What `QkvStore` does, as a kernel, after an RMS norm of each query and key head if there is an `epsilon`."""
+    *norm, rope_table, places, cache, queries = rest
+    size, half = heads.size, heads.rotated // 2
+    with launch(WARP, qkv.shape[0], heads.queries + 2 * heads.kv) as (lane, row, head):
+        position = let(places[row, POSITION])
+        own = shared(size)
+        squares = local(1)
+        store(squares, [0], T.float32(0))
+        with own_items(size, lane, WARP) as dimension:
+            store(own, [dimension], value := let(qkv[row, head * size + dimension]))
+            store(squares, [0], fma(value, value, squares[0]))
+        if epsilon is not None:
+            scale = inverse_rms(ptx.across_lanes(operator.add, squares[0], WARP), size, epsilon)
+            with when(head < heads.queries + heads.kv), own_items(size, lane, WARP) as dimension:
+                store(own, [dimension], own[dimension] * scale * norm[0][head * size + dimension])
+        barrier()
+        with own_items(half, lane, WARP) as low, when(T.And(position >= 0, _is_rotated(heads, head, low))):
+            turned = _rotated(heads, rope_table, position, low, own[low], own[low + half])
+            store(own, [low], turned[0])
+            store(own, [low + half], turned[1])
+        barrier()
+        with when(position >= 0), own_items(size // QUAD, lane, WARP) as quad:
+            _put(heads, places, cache, queries, row, head, quad * QUAD, [own[quad * QUAD + n] for n in range(QUAD)])
+
+
+def _is_rotated(heads: Heads, head: Expr, dimension: Expr) -> Expr:
+    return T.And(head < heads.queries + heads.kv, dimension < heads.rotated)
+
+
+def _rotated(heads: Heads, table: Buffer, position: Expr, dimension: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """`a` is at `dimension`, which is in the first half of the rotated ones, and `b` is its partner in the second."""
+    cos, sin = (let(table[index(position), heads.rope_column + at + dimension]) for at in (0, heads.rotated // 2))
+    return let(fma(a, cos, -(b * sin))), let(fma(b, cos, a * sin))
+
+
+def _put(
+    heads: Heads,
+    places: Buffer,
+    cache: Buffer,
+    queries: Buffer,
+    row: Expr,
+    head: Expr,
+    dimension: Expr,
+    values: list[Expr],
+) -> None:
+    """Queries have the cache's type."""
+    floats = Floats(str(cache.ty.dtype))
+    with when(head < heads.queries):
+        floats.write(queries[row, (head * heads.size + dimension) // floats.per_word], values)
+    with when(head >= heads.queries):
+        kv = let(head - heads.queries)
+        token = places[row, POSITION] % PAGE
+        floats.write(cached(cache, places[row, OWN_PAGE], kv % heads.kv, kv // heads.kv, token, dimension), values)

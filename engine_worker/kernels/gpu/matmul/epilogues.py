@@ -1,0 +1,117 @@
+"""What a matmul does with its sums.
+
+A thread block takes strips of outputs in pairs, and a thread finishes the same four outputs of both strips. An
+epilogue chooses the pairs, so that values which it must combine meet in one thread.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tvm.tirx.script import builder as T
+
+from engine_worker.constants import STRIP, TILE
+from engine_worker.kernels.activations import sigmoid_argument
+from engine_worker.kernels.gpu.floats import FLOAT32, QUAD, Floats
+from engine_worker.kernels.gpu.threads import own_items
+from engine_worker.kernels.ir import Buffer, Expr, let, when
+from engine_worker.kernels.parameters import Activation
+
+
+class Quad(NamedTuple):
+    """Adjacent sums of one row."""
+
+    output: Expr  # the first one's
+    values: list[Expr]
+
+    def plus(self, addends: Sequence[Buffer], row: Expr) -> "Quad":
+        """An addend is a bias, or has a row for each row of the result."""
+        values = self.values
+        for addend in addends:
+            terms = FLOAT32.read_quad(addend[(row, self.output)[-len(addend.shape) :]])
+            values = [let(term + value) for term, value in zip(terms, values, strict=True)]
+        return Quad(self.output, values)
+
+
+class Epilogue(ABC):
+    def strips(self, pair: Expr) -> tuple[Expr, Expr]:
+        return 2 * pair, 2 * pair + 1
+
+    @abstractmethod
+    def finish(self, buffers: Sequence[Buffer], row: Expr, a: Quad, b: Quad) -> None:
+        """`buffers` are the matmul's arguments after the matrix."""
+
+
+@dataclass(frozen=True)
+class Linear(Epilogue):
+    """`activation(sum * scale + addends)`. Its buffers are the addends, and then the output."""
+
+    floats: Floats
+    scale: float = 1
+    activation: Activation | None = None
+
+    def finish(self, buffers: Sequence[Buffer], row: Expr, a: Quad, b: Quad) -> None:
+        *addends, out = buffers
+        for output, sums in (a, b):
+            scaled = sums if self.scale == 1 else [value * T.float32(self.scale) for value in sums]
+            values = Quad(output, scaled).plus(addends, row).values
+            if self.activation:
+                values = [_activated(self.activation, value) for value in values]
+            self.floats.write(out[row, output // self.floats.per_word], values)
+
+
+@dataclass(frozen=True)
+class Gate(Epilogue):
+    """`activation(a) * b`, for a matrix whose tiles alternate between a and b. Its buffers are as for `Linear`."""
+
+    floats: Floats
+    activation: Activation
+
+    def strips(self, pair: Expr) -> tuple[Expr, Expr]:
+        first = pair // 2 * 4 + pair % 2
+        return first, first + 2
+
+    def finish(self, buffers: Sequence[Buffer], row: Expr, a: Quad, b: Quad) -> None:
+        *addends, out = buffers
+        pairs = zip(a.plus(addends, row).values, b.plus(addends, row).values, strict=True)
+        column = a.output // (2 * TILE) * TILE + a.output % TILE
+        values = [_activated(self.activation, gate) * up for gate, up in pairs]
+        self.floats.write(out[row, column // self.floats.per_word], values)
+
+
+def _activated(activation: Activation, x: Expr) -> Expr:
+    return let(x / (T.float32(1) + T.exp(-sigmoid_argument(activation, x))))
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """The part of the result that one thread block computes. It may reach past the last row and the last pair."""
+
+    rows: int
+    pairs: int
+    first_row: Expr
+    first_pair: Expr
+    inputs: Buffer
+    matrix: Buffer
+    epilogue: Epilogue
+
+    def strip(self, number: Expr) -> Expr:
+        """Which of the matrix's strips the block's strip of this number is. Past the end, the last pair repeats."""
+        a, b = self.epilogue.strips(let(T.min(self.first_pair + number // 2, self.matrix.shape[0] - 1)))
+        return let(T.Select(number % 2 == 0, a, b))
+
+    def finish(
+        self, buffers: Sequence[Buffer], thread: Expr, threads: int, sums_at: Callable[[Expr, Expr], list[Expr]]
+    ) -> None:
+        """`sums_at(row, output)` gives four sums, by their place in the block."""
+        quads = STRIP // QUAD
+        rows = T.min(self.inputs.shape[0] - self.first_row, self.rows)
+        with own_items(rows * self.pairs * quads, thread, threads) as item:
+            row, pair, offset = let(item // (quads * self.pairs)), let(item // quads % self.pairs), item % quads * QUAD
+            with when(self.first_pair + pair < self.matrix.shape[0]):
+                a, b = (
+                    Quad(let(strip * STRIP + offset), sums_at(row, (2 * pair + n) * STRIP + offset))
+                    for n, strip in enumerate(self.epilogue.strips(self.first_pair + pair))
+                )
+                self.epilogue.finish(buffers, let(self.first_row + row), a, b)
