@@ -1,12 +1,16 @@
 """What any GPU must pass, whether it is real or simulated."""
 
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
 import numpy as np
 
+from engine_worker.compiler.compiled_folder import write_compiled_folder
+from engine_worker.config import EngineConfig
 from tests.support import engines, reference, tiny, tiny_vision
 
 PROMPT = tiny.random_tokens(150)  # past the first crop of keys
-# The mean difference from the CPU's logprobs. A GPU rounds activations to a 16-bit format's own type, and another
-# summing order makes some quantized activations round the other way.
+# The mean difference from the CPU's logprobs. A GPU rounds activations to 16 bits.
 TOLERANCES = {"q0f32": 1e-4, "q0f16": 0.01, "q0bf16": 0.05, "q8": 0.05, "q4": 0.05}
 
 
@@ -19,8 +23,17 @@ def _steered_probe():
     return engines.request(PROMPT[:20], temperature=1.0, top_k=9, seed=7, max_tokens=4, **options)
 
 
+def _cpu_engine(model, quantization):
+    """With quantized weights a CPU also rounds activations to 8 bits. So it is given the same weights as floats."""
+    if quantization.startswith("q0"):
+        return engines.create(model, quantization=quantization)
+    with TemporaryDirectory() as folder:
+        write_compiled_folder(EngineConfig(model=str(model), quantization=quantization), [], Path(folder))
+        return engines.create(folder, quantization="q0f32")
+
+
 def _assert_agrees_with_the_cpu(choice, model, quantization):
-    cpu = engines.create(model, quantization=quantization)
+    cpu = _cpu_engine(model, quantization)
     errors = []
     for known, ours in enumerate(choice.logprobs):
         (theirs,) = engines.generate_one(cpu, PROMPT + choice.tokens[:known], max_tokens=1, top_logprobs=20).logprobs
