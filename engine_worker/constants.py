@@ -3,7 +3,6 @@
 PAGE = 16  # tokens in a page of the KV cache
 BLOCK_PAGES = 8  # pages in a key block, the unit in which CPU attention reads the cache
 RUN_FIELDS = 6  # integers that describe a run to a kernel. A run is consecutive rows of one sequence.
-SAMPLE_FIELDS = 7  # floats that describe a sample request to a kernel
 
 # Compiled libraries plan their buffers for steps up to this size.
 MAX_STEP_TOKENS = 2048
@@ -26,6 +25,3 @@ GATHER_SUMS = "shardserve.gather_sums"
 
 def whole_groups(size: int) -> int:
     return size + -size % GROUP
-
-
-NOT_FINITE = -1  # the token that a GPU samples from logits that are not finite

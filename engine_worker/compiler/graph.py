@@ -8,8 +8,7 @@ from typing import Any
 from tvm.ir import IRModule
 from tvm.relax.frontend import nn
 
-from engine_worker.constants import GROUP, MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, RUN_FIELDS, SAMPLE_FIELDS
-from engine_worker.coord import shard_coords
+from engine_worker.constants import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, RUN_FIELDS
 from engine_worker.kernels.operations import Ops
 from engine_worker.kernels.parameters import Parameter
 from engine_worker.kernels.target import CompileTarget
@@ -38,17 +37,21 @@ def export(target: CompileTarget, functions: dict[str, RelaxFunction]) -> IRModu
 
 
 def export_model(target: CompileTarget, model: ShardModel) -> IRModule:
-    """A shard's functions: `step`, the vision encoder's, and on the leader `sample` if the device samples."""
+    """A shard's functions: `step`, the vision encoder's, and on the leader the sampler's if the device samples."""
     functions = {"step": _step(model)} | {block.function_name: _encode(block) for block in model.encoder}
     if (place_tokens := import_module(target.ops_module).OPS.place_tokens) and model.coord.is_first_stage:
         tables = {"sampled": nn.spec.Tensor(["samples"], "int32"), "tokens": nn.spec.Tensor(["rows"], "int32")}
         functions["place_tokens"] = RelaxFunction(lambda ops, sampled, tokens: place_tokens(sampled, tokens), tables)
-    if (sample := import_module(target.ops_module).OPS.sample) and model.coord.is_leader:
-        vocab_size = model.config.vocab_size
-        widths = [len(coord.share(vocab_size, GROUP)) for coord in shard_coords(1, model.coord.ranks)]
-        inputs = {"logits": [_floats("logit_rows", n) for n in widths], "table": _floats("samples", SAMPLE_FIELDS)}
-        functions["sample"] = RelaxFunction(lambda ops, logits, table: sample(logits, table, vocab_size), inputs)
+    if model.coord.is_leader:
+        functions |= sampler_functions(target, model.config.vocab_size, model.coord.ranks)
     return export(target, functions)
+
+
+def sampler_functions(target: CompileTarget, vocab_size: int, ranks: int) -> dict[str, RelaxFunction]:
+    if (describe := import_module(target.ops_module).OPS.sample) is None:
+        return {}
+    bodies, inputs = describe(vocab_size, ranks)
+    return {name: RelaxFunction(body, inputs) for name, body in bodies.items()}
 
 
 def _step(model: ShardModel) -> RelaxFunction:

@@ -113,5 +113,5 @@ class CpuDevice(Device):
     def wait(self) -> None:
         """CPU kernels are synchronous."""
 
-    def sampler(self, vm: tvm_ffi.Module, vocab_size: int) -> CpuSampler:
+    def sampler(self, vm: tvm_ffi.Module, vocab_size: int, ranks: int) -> CpuSampler:
         return CpuSampler(vocab_size)

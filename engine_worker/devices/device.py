@@ -129,7 +129,7 @@ class Device(ABC):
         """Returns when the work given so far is done."""
 
     @abstractmethod
-    def sampler(self, vm: tvm_ffi.Module, vocab_size: int) -> Sampler:
+    def sampler(self, vm: tvm_ffi.Module, vocab_size: int, ranks: int) -> Sampler:
         """`vm` is the leader's library."""
 
 

@@ -31,6 +31,7 @@ from engine_worker.executor.watchdog import StepProgress
 from engine_worker.models.blocks.block import parameters_of
 from engine_worker.models.shard_model import ShardModel, split_model
 from engine_worker.runtime import copy_into, tensor_view
+from engine_worker.sampling.gpu_table import describe
 from engine_worker.sampling.sampler import Sample, SampleRequest
 from engine_worker.sampling.state import SamplingState
 from engine_worker.scheduling.limits import CacheCapacity
@@ -241,7 +242,7 @@ class ModelRunner:
         self._result = lru_cache(maxsize=64)(lambda at, rows: tensor_view(results[at], (rows, results[at].shape[1])))
         self._received_tokens = self.device.allocate((MAX_STEP_SEQUENCES,), "int32")
         if self.coord.is_leader:
-            self._sampler = self.device.sampler(self._vm, self.model.config.vocab_size)
+            self._sampler = self.device.sampler(self._vm, self.model.config.vocab_size, self.coord.ranks)
 
     def _bind(self, tables: Tables) -> ForwardPass:
         coord = self.coord
@@ -297,6 +298,6 @@ class ModelRunner:
 
 
 def sampling_digest() -> str:
-    """A digest of the code that turns logits into tokens and logprobs on the host."""
+    """A digest of the host's code behind tokens and logprobs."""
     native = tvm_ffi.get_global_func("shardserve.sampler_digest")()
-    return f"{code_digest(SamplingState.__module__)} {native}"
+    return f"{code_digest(SamplingState.__module__, describe.__module__)} {native}"

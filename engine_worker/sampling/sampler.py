@@ -3,13 +3,13 @@
 import hashlib
 import math
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import tvm_ffi
 
 import engine_worker.native  # noqa: F401
+from engine_worker.sampling.logits_processor import LogitsProcessor
 
 MIN_TEMPERATURE = 1e-30  # below this, a temperature means greedy
 
@@ -31,25 +31,17 @@ class SampleRequest:
     top_logprobs: int | None = None  # None asks for no logprobs at all
     top_k: int = 0
     min_p: float = 0
-    process_logits: Callable[[np.ndarray], None] | None = None  # changes a copy of the row before sampling
+    process_logits: LogitsProcessor | None = None  # changes a copy of the row before sampling
     known_token: int | None = None  # a prompt token to score, in which case nothing is sampled
 
     @property
     def is_greedy(self) -> bool:
         return self.temperature < MIN_TEMPERATURE or self.top_p < MIN_TEMPERATURE or self.top_k == 1
 
-    @property
-    def needs_host(self) -> bool:
-        return self.process_logits is not None or self.known_token is not None
-
     def settings(self) -> tuple[float, int, float, float, float]:
         """(temperature, top_k, top_p, min_p, uniform), clamped to fit in float32."""
         temperature = 0 if self.is_greedy else min(self.temperature, 1 / MIN_TEMPERATURE)
         return temperature, min(self.top_k, 2**24), self.top_p, self.min_p, self.uniform
-
-    def fields(self) -> tuple[float, ...]:
-        """This request's row in the table that the GPU's sampling kernel reads."""
-        return self.row, self.top_logprobs or 0, *self.settings()
 
 
 @dataclass(frozen=True)
@@ -65,7 +57,8 @@ def sample(parts: list[np.ndarray], request: SampleRequest) -> Sample | None:
     """`parts` are the ranks' slices of the row. Returns None if the logits are not finite."""
     if (token := _likeliest(parts)) is None:
         return None
-    if request.is_greedy and request.top_logprobs is None and not request.needs_host:
+    is_plain = request.top_logprobs is None and request.process_logits is None and request.known_token is None
+    if request.is_greedy and is_plain:
         return Sample(token, None, [])
     logits = processed = parts[0] if len(parts) == 1 else _copy(parts, "joined")
     if request.process_logits is not None:

@@ -64,7 +64,7 @@ def check_engine(poisoned_model, open_device, quantization, ranks):
         *_, (failed,), in_a_crowd = engines.generate(make_engine(prefill_chunk_size=37), *others, _probe())
         assert (in_a_crowd, failed.finish_reason) == (alone, "error")
 
-        if quantization == "q0f32":  # these draws are made on the host, beside one that is not
+        if quantization == "q0f32":  # a row with a logits processor, beside one without
             _, (ours,) = engines.generate(engine, engines.request([1], max_tokens=4), _steered_probe())
             ((theirs,),) = engines.generate(engines.create(poisoned_model, quantization="q0f32"), _steered_probe())
             scores = [[each["logprob"] for each in choice.prompt_logprobs] for choice in (ours, theirs)]

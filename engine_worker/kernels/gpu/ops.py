@@ -35,7 +35,7 @@ class GpuOps(Ops):
 
     rows: ClassVar[RowKernels] = rows
     place_tokens = staticmethod(pending_tokens.place_tokens)
-    sample = staticmethod(sampling.sample)
+    sample = staticmethod(sampling.functions)
 
     def embed(self, tokens: nn.Tensor, matrix: Matrix, first_token: int, scale: float, over: ShardCoord) -> nn.Tensor:
         options = format_for(matrix.format.type), first_token, scale
