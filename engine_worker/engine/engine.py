@@ -6,13 +6,14 @@ that pass. Its sampling is given only after that wait, so penalties and grammars
 
 import json
 import time
-from collections import abc, defaultdict, deque
+from collections import abc, deque
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import tvm_ffi
 
 from engine_worker.config import EngineConfig
+from engine_worker.constants import PENDING_TOKEN
 from engine_worker.data import Request, RequestStreamCallback
 from engine_worker.data.output import ChoiceOutput, OutputCallback, RequestOutput
 from engine_worker.data.request import check_progress, check_tokens
@@ -115,15 +116,16 @@ class Engine:
             self._scheduler.add(sequence)
         self._trace.added(state.request_id, state.metrics.prompt_tokens)
         if state.already_ended:
-            self.on_outputs([self._make_output(state, state.already_ended)])
+            choices = [state.already_ended.get(each.choice) or ChoiceOutput() for each in state.sequences]
+            self.on_outputs([self._retire(state, choices)])
 
     def abort_request(self, request_id: str) -> None:
         """Does nothing if the request has ended."""
         if (state := self._requests.get(request_id)) is None:
             return
         self._trace.aborted(request_id)
-        outputs = {s.choice: ChoiceOutput(finish_reason="abort") for s in state.unfinished}
-        self.on_outputs([self._make_output(state, outputs)])
+        choices = [ChoiceOutput(finish_reason=None if each.finished else "abort") for each in state.sequences]
+        self.on_outputs([self._retire(state, choices)])
 
     def abort_all_requests(self) -> None:
         for request_id in list(self._requests):
@@ -192,7 +194,8 @@ class Engine:
         for sequence in batch.preempted:
             self._requests[sequence.request_id].metrics.preemptions += 1
         for chunk in batch.step.chunks:
-            self._requests[chunk.request_id].metrics.count_chunk(chunk)
+            if chunk.tokens[0] < PENDING_TOKEN:
+                self._requests[chunk.request_id].metrics.count_chunk(chunk)
         if (work := batch.step.encoder_work) and work.start == 0:
             state = self._requests[work.request_id]
             state.metrics.count_start()
@@ -217,7 +220,7 @@ class Engine:
     def _finish_oldest(self, began: float, may_run_ahead: bool) -> None:
         batch, drafts = self._in_flight.popleft()
         rows = batch.awaited_rows()
-        self._executor.start_sampling([self._sample_request(each, drafts.get(each), row, at) for row, each, at in rows])
+        self._executor.start_sampling(self._sample_requests(rows, drafts))
         # Drafting and verifying both need the sampled tokens on the host.
         if may_run_ahead and not drafts and not (self._speculator and self._speculator.may_draft(len(rows))):
             ahead = self._schedule(rows)
@@ -227,33 +230,40 @@ class Engine:
         advanced = self._apply(batch, drafts, rows, self._executor.collect())
         self._metrics.count_step(batch.step, time.monotonic() - began)
         if advanced:
-            self.on_outputs([self._make_output(self._requests[id_], outputs) for id_, outputs in advanced.items()])
+            self.on_outputs([self._make_output(state, choices) for state, choices in advanced.items()])
+
+    def _sample_requests(self, rows: list[Row], drafts: dict[Sequence, Draft]) -> list[SampleRequest]:
+        return [
+            drafts[sequence].sample_request(row, position)
+            if sequence in drafts
+            else self._requests[sequence.request_id].sampling.sample_request(sequence, row, position)
+            for row, sequence, position in rows
+        ]
 
     def _apply(
         self, batch: Batch, drafts: dict[Sequence, Draft], rows: list[Row], samples: list[Sample | None]
-    ) -> dict[str, dict[int, ChoiceOutput]]:
-        """Returns the outputs, by request and choice."""
-        advanced: dict[str, dict[int, ChoiceOutput]] = defaultdict(dict)
+    ) -> dict[RequestState, list[ChoiceOutput]]:
+        """Returns an output for each choice of the requests that have advanced."""
+        advanced: dict[RequestState, list[ChoiceOutput]] = {}
+        now = time.monotonic()
         for (_, sequence, position), sample in zip(rows, samples, strict=True):
-            if not batch.is_row_valid(sequence, position):
+            chunk = batch.chunks[sequence]
+            is_decode = position == chunk.start and chunk.is_decode  # and so follows no draft token
+            if not (position == len(sequence.tokens) - 1 if is_decode else batch.is_row_valid(sequence, position)):
                 continue
             if sample is None and sequence in drafts and drafts[sequence].tokens:
                 # A wrong draft token may be the cause: masked rows get a weight of 0, but 0 times NaN is still NaN.
                 drafts[sequence].acceptance.is_disabled = True
                 self._scheduler.repeat_last_token(sequence)
-            else:
-                output = advanced[sequence.request_id].setdefault(sequence.choice, ChoiceOutput())
-                state = self._requests[sequence.request_id]
-                state.metrics.decode_tokens += (chunk := batch.chunks[sequence]).is_decode and position == chunk.start
-                state.advance(sequence, sample, output)
+                continue
+            state = self._requests[sequence.request_id]
+            if (choices := advanced.get(state)) is None:
+                choices = advanced[state] = state.empty_outputs()
+            state.metrics.decode_tokens += is_decode
+            state.advance(sequence, sample, choices[sequence.choice], now)
         for draft in drafts.values():
             self._count_draft(draft)
         return advanced
-
-    def _sample_request(self, sequence: Sequence, draft: Draft | None, row: int, position: int) -> SampleRequest:
-        if draft:
-            return draft.sample_request(row, position)
-        return self._sampling(sequence.request_id).sample_request(sequence, row, position)
 
     def _count_draft(self, draft: Draft) -> None:
         accepted = draft.count_accepted()
@@ -262,9 +272,14 @@ class Engine:
             self._metrics.count_draft(len(draft.tokens), accepted)
             self._trace.verified(draft.sequence.request_id, len(draft.tokens), accepted)
 
-    def _make_output(self, state: RequestState, outputs: dict[int, ChoiceOutput]) -> RequestOutput:
-        """Joins the outputs of a request's choices, by choice number, and retires whatever they finish."""
-        choices = [outputs.get(sequence.choice) or ChoiceOutput() for sequence in state.sequences]
+    def _make_output(self, state: RequestState, choices: list[ChoiceOutput]) -> RequestOutput:
+        """Joins the outputs of a request's choices, and retires whatever they finish."""
+        for choice in choices:
+            if choice.finish_reason or choice.error:
+                return self._retire(state, choices)
+        return RequestOutput(state.request_id, choices)
+
+    def _retire(self, state: RequestState, choices: list[ChoiceOutput]) -> RequestOutput:
         error = next((choice.error for choice in choices if choice.error), None)
         for sequence in state.unfinished:
             choice = choices[sequence.choice]

@@ -127,10 +127,13 @@ class EngineMetrics:
 
     def count_step(self, step: Step, seconds: float) -> None:
         """A mixed step's time is split between prefill and decode by rows. A step that encodes is all prefill."""
-        chunks = step.chunks
-        rows = sum(len(chunk.tokens) for chunk in chunks)
-        streams = sum(chunk.is_decode for chunk in chunks)
-        prefilled = sum(len(chunk.tokens) for chunk in chunks if not chunk.is_decode)
+        rows = streams = prefilled = 0
+        for chunk in step.chunks:
+            rows += len(chunk.tokens)
+            if chunk.is_decode:
+                streams += 1
+            else:
+                prefilled += len(chunk.tokens)
         decoding_share = 0 if step.encoder_work else 1 - prefilled / rows
         self._sums["prefill_tokens"] += prefilled
         self._sums["engine_prefill_time"] += seconds * (1 - decoding_share)

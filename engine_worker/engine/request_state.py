@@ -1,7 +1,5 @@
 """The engine's state for one request."""
 
-import time
-
 from engine_worker.data import Request
 from engine_worker.data.output import ChoiceOutput, FinalUsage
 from engine_worker.engine.metrics import RequestMetrics
@@ -40,15 +38,18 @@ class RequestState:
     def unfinished(self) -> list[Sequence]:
         return [sequence for sequence in self.sequences if not sequence.finished]
 
-    def advance(self, sequence: Sequence, sample: Sample | None, output: ChoiceOutput) -> None:
+    def empty_outputs(self) -> list[ChoiceOutput]:
+        return [ChoiceOutput()] if len(self.sequences) == 1 else [ChoiceOutput() for _ in self.sequences]
+
+    def advance(self, sequence: Sequence, sample: Sample | None, output: ChoiceOutput, now: float) -> None:
         """Applies the sequence's next sample, and adds it to `output`. None means logits that are not finite."""
         if output.error or output.finish_reason:
             return
         if output.position is None:
-            output.position = sequence.first_wanted + 1
+            output.position = len(sequence.tokens) - sequence.unscored
         if self._cached_tokens is None and sequence.choice == 0:
             self._cached_tokens = output.cached_tokens = min(sequence.reused or 0, sequence.prompt_length)
-            output.prefill_s = time.monotonic() - (self.metrics.scheduled_at or self.metrics.added_at)
+            output.prefill_s = now - (self.metrics.scheduled_at or self.metrics.added_at)
         if sample is None:
             output.error = f"The model gave logits that are not finite for position {sequence.first_wanted + 1}."
         elif sequence.unscored:
@@ -57,7 +58,7 @@ class RequestState:
         elif len(sequence.tokens) == self.sampling.max_length:
             output.finish_reason = "length"
         else:
-            self.metrics.count_token(time.monotonic())
+            self.metrics.count_token(now)
             output.token_ids.append(sample.token_id)
             if self.sampling.config.logprobs:
                 output.logprobs.append(sample)

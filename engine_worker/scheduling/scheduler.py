@@ -63,15 +63,16 @@ class Batch:
         While the step was in flight, a sequence may have ended, or been preempted and got its logits already.
         """
         rows = []
-        row = 0
+        first_row = 0
         for sequence, chunk in self.chunks.items():
             end = chunk.start + len(chunk.tokens)
-            position = end - chunk.logit_rows
-            while position < end:
-                if not sequence.finished and position >= sequence.first_wanted:
-                    rows.append((row, sequence, position))
-                row += 1
+            start = end - chunk.logit_rows
+            position = len(sequence.tokens) - 1 - sequence.unscored  # `first_wanted`, without the cost of a call
+            position = position if position > start else start
+            while position < end and not sequence.finished:
+                rows.append((first_row + position - start, sequence, position))
                 position += 1
+            first_row += chunk.logit_rows
         return rows
 
 
@@ -170,18 +171,18 @@ class Scheduler:
     def _allocate_or_preempt(self, pending: dict[Sequence, int]) -> list[Sequence]:
         """Gives each running sequence pages for all its tokens, preempting the youngest ones if needed."""
         preempted = []
-        served = 0
-        while served < len(self.running):
-            sequence = self.running[served]
-            if len(sequence.pages) * PAGE >= len(sequence.tokens) + (sequence in pending):
-                served += 1
-            elif self.pool.available > 0:
-                sequence.pages.append(self.pool.take())
-            else:
-                youngest = self.running.pop()
-                self._release(youngest)
-                self.waiting.appendleft(youngest)
-                preempted.append(youngest)
+        for sequence in [
+            each for each in self.running if len(each.pages) * PAGE < len(each.tokens) + (each in pending)
+        ]:
+            # A running sequence has pages, unless this loop has preempted it.
+            while 0 < len(sequence.pages) * PAGE < len(sequence.tokens) + (sequence in pending):
+                if self.pool.available > 0:
+                    sequence.pages.append(self.pool.take())
+                else:
+                    youngest = self.running.pop()
+                    self._release(youngest)
+                    self.waiting.appendleft(youngest)
+                    preempted.append(youngest)
         return preempted
 
     def _admit(self) -> Sequence | None:
@@ -245,7 +246,8 @@ class Scheduler:
         sequence.scheduled = start + 1
         batch.chunks[sequence] = chunk
         batch.step.chunks.append(chunk)
-        batch.budget.spend(1, 1, True)
+        batch.budget.tokens -= 1
+        batch.budget.logit_rows -= 1
         if start % PAGE == 0:
             self._publish(sequence)
 
