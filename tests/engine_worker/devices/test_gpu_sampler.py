@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -286,3 +287,13 @@ def test_the_engine_gives_the_cpus_tokens(tiny_model, ranks):
     for ours, theirs in zip(chain(*on_gpu), chain(*on_cpu), strict=True):
         scores = [[each["logprob"] for each in choice.prompt_logprobs + choice.logprobs] for choice in (ours, theirs)]
         assert (ours.tokens, scores[0]) == (theirs.tokens, pytest.approx(scores[1], abs=1e-4))
+
+
+def test_draft_tokens_are_penalized_and_masked_as_sampled_ones_are(tiny_model):
+    options = {"repetition_penalty": 1.2, "frequency_penalty": 0.3, "grammar": "start: /([a-c]{3},)+/"}
+    asked = partial(engines.request, [5, 6], temperature=1.0, top_p=0.9, seed=3, max_tokens=16, **options)
+    with engines.group(tiny_model, 1, 1, cudasim.open_device, quantization="q0f32", mode="local") as make_engine:
+        plain = engines.generate(make_engine(), asked())
+        engine = make_engine(speculative_mode="small_draft", additional_models=(str(tiny_model),), spec_draft_length=3)
+        assert engines.generate(engine, asked()) == plain
+        assert engines.metrics(engine)["accepted_tokens_sum"] > 0
