@@ -101,16 +101,15 @@ class ModelRunner:
             if device.is_asynchronous and self.coord.is_first_stage:
                 self._place_tokens = self._vm["place_tokens"]
         with loading("weights"), device.in_use():
-            label = f"{self.coord} to {self.library.name}"
-            self._weights = converted_weights(model.parameters, self.checkpoint.reader(), self._cache_root, label)
-            loaded = dict(zip(model.parameters, device.load_weights(model.parameters, self._weights.path), strict=True))
+            tensors, checksum = self._load_weights()
+            loaded = dict(zip(model.parameters, tensors, strict=True))
             self._parameters = tvm_ffi.Array([loaded[each] for each in parameters_of(model.blocks)])
             self.encoder = EncoderRunner(model, self._vm, loaded, device)
             self._allocate_step_buffers()
 
         # Groups whose shards have the same fingerprints give the same answers.
         toolchain = self._vm["toolchain"]()
-        self.fingerprint = f"{self.library.key.digest} {toolchain} {self._weights.checksum} {sampling_digest()}"
+        self.fingerprint = f"{self.library.key.digest} {toolchain} {checksum} {sampling_digest()}"
         holding = f"layers {model.layers[0]}-{model.layers[-1]}, {model.weight_bytes / 1e6:.0f} MB"
         logger.info("Loaded %s: %s in %s", self.coord, holding, self.library.name)
 
@@ -213,6 +212,12 @@ class ModelRunner:
                 yield
         finally:
             self._thread_clock = None
+
+    def _load_weights(self) -> tuple[list[Tensor], str]:
+        """A tensor for each of the model's parameters, and their checksum."""
+        parameters, label = self.model.parameters, f"{self.coord} to {self.library.name}"
+        self._weights = converted_weights(parameters, self.checkpoint.reader(), self._cache_root, label)
+        return self.device.load_weights(parameters, self._weights.path), self._weights.checksum
 
     def _encode(self, work: EncoderWork) -> None:
         if self.coord.is_first_stage:

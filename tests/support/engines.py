@@ -6,8 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 
-import pytest
-
 from engine_worker.compiler.targets import target_named
 from engine_worker.config import EngineConfig
 from engine_worker.coord import ShardCoord
@@ -72,6 +70,8 @@ def metrics(engine):
 
 
 def assert_matches_reference(engine, case):
+    import pytest  # the GPU kit runs the rest of this module without it
+
     choice = generate_one(engine, case["prompt"], max_tokens=len(case["tokens"]), top_logprobs=10)
     assert choice.tokens == case["tokens"]
     for ours, expected in zip(choice.logprobs, case["top_logprobs"], strict=True):
