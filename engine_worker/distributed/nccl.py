@@ -67,7 +67,7 @@ class NcclCommunicator:
 
     def abort(self) -> None:
         handles = self._group, self._stage
-        self._group = self._stage = 0  # NCCL refuses a null handle, but would use a freed one
+        self._group = self._stage = calls.Comm()  # NCCL refuses a null handle, but would use a freed one
         # An abort stops its own kernels at once, but may then wait for the other's, and for graphs to be destroyed.
         for handle in filter(None, handles):
             threading.Thread(target=calls.comm_abort, args=(handle,), name="NCCL abort", daemon=True).start()
