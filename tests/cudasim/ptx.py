@@ -19,7 +19,6 @@ INSTRUCTIONS = {
     "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32": ("mma_f16", 4, _MMA),
     "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32": ("mma_bf16", 4, _MMA),
     "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32": ("mma_tf32", 4, _MMA),
-    "mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32": ("mma_u8_s8", 4, _MMA),
     "ldmatrix.sync.aligned.m8n8.x4.shared.b16": ("ldmatrix_x4", 4, _LDMATRIX),
     "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16": ("ldmatrix_x4_trans", 4, _LDMATRIX),
     "cp.async.cg.shared.global": ("cp_async", 0, f"{_ADDRESS},{_ADDRESS},16(?:,{_SCALAR})?"),

@@ -14,7 +14,7 @@ inline __attribute__((always_inline)) void assign(T& output, Bits bits) {
 
 using Mma = void(B32& d0, B32& d1, B32& d2, B32& d3, B32 a0, B32 a1, B32 a2, B32 a3, B32 b0, B32 b1, B32 c0, B32 c1,
                  B32 c2, B32 c3) noexcept;
-Mma mma_f16, mma_bf16, mma_tf32, mma_u8_s8;
+Mma mma_f16, mma_bf16, mma_tf32;
 
 using Ldmatrix = void(B32& d0, B32& d1, B32& d2, B32& d3, B32 row) noexcept;
 Ldmatrix ldmatrix_x4, ldmatrix_x4_trans;

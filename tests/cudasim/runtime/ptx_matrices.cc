@@ -21,11 +21,6 @@ struct Tf32 {
   static constexpr int kPerWord = 1;
   static float element(B32 word, int) { return bit_cast<float>(word >> 13 << 13); }
 };
-template <class Byte>
-struct Bytes {
-  static constexpr int kPerWord = 4;
-  static float element(B32 word, int n) { return Byte(word >> 8 * n); }
-};
 
 void require_whole_warp(uint32_t lanes) {
   if (lanes != kAllLanes) fail(cudaErrorIllegalInstruction, "mma or ldmatrix runs without all 32 lanes");
@@ -38,31 +33,31 @@ using Doubles = double __attribute__((vector_size(32)));
 //   b0, b1: words t, t + 4 of column g
 //   c0..c3: columns 2t, 2t + 1, 2t, 2t + 1 of rows g, g, g + 8, g + 8
 // Products are exact, and their sum is taken in float64 and rounded once. A GPU keeps fewer bits, and truncates.
-template <class A, class B, class Sum>
+template <class Type>
 void multiply(Warp& warp, uint32_t lanes) {
   require_whole_warp(lanes);
   counts->mmas++;
-  constexpr int kPerWord = A::kPerWord;
+  constexpr int kPerWord = Type::kPerWord;
   auto *a_words = warp.operands, *b_words = warp.operands + 4, *c_words = warp.operands + 6;
 
   double a[4][kPerWord][kLanes];
   for (int r = 0; r < 4; r++) {
     for (int n = 0; n < kPerWord; n++) {
-      for (int lane = 0; lane < kLanes; lane++) a[r][n][lane] = A::element(a_words[r][lane], n);
+      for (int lane = 0; lane < kLanes; lane++) a[r][n][lane] = Type::element(a_words[r][lane], n);
     }
   }
   // The last two indices are a column's parity and its t, as in the registers of C.
   Doubles b[8][kPerWord][2];
   for (int word = 0; word < 8; word++) {
     for (int n = 0; n < kPerWord; n++) {
-      for (int g = 0; g < 8; g++) b[word][n][g % 2][g / 2] = B::element(b_words[word / 4][4 * g + word % 4], n);
+      for (int g = 0; g < 8; g++) b[word][n][g % 2][g / 2] = Type::element(b_words[word / 4][4 * g + word % 4], n);
     }
   }
   for (int g = 0; g < 8; g++) {
     Doubles sums[4];
 #pragma GCC unroll 4
     for (int r = 0; r < 4; r++) {
-      auto c = [&](int t) { return double(bit_cast<Sum>(c_words[r][4 * g + t])); };
+      auto c = [&](int t) { return double(bit_cast<float>(c_words[r][4 * g + t])); };
       sums[r] = Doubles{c(0), c(1), c(2), c(3)};
     }
 #pragma GCC unroll 8
@@ -73,7 +68,7 @@ void multiply(Warp& warp, uint32_t lanes) {
       }
     }
     for (int r = 0; r < 4; r++) {
-      for (int t = 0; t < 4; t++) warp.results[r][4 * g + t] = bit_cast<B32>(Sum(sums[r][t]));
+      for (int t = 0; t < 4; t++) warp.results[r][4 * g + t] = bit_cast<B32>(float(sums[r][t]));
     }
   }
 }
@@ -113,16 +108,15 @@ B32 aligned_row(B32 address) {
 
 }  // namespace
 
-#define CUDASIM_MMA(name, A, B, Sum)                                                                            \
+#define CUDASIM_MMA(name, Type)                                                                                 \
   void name(B32& d0, B32& d1, B32& d2, B32& d3, B32 a0, B32 a1, B32 a2, B32 a3, B32 b0, B32 b1, B32 c0, B32 c1, \
             B32 c2, B32 c3) noexcept {                                                                          \
-    execute(multiply<A, B, Sum>, d0, d1, d2, d3, a0, a1, a2, a3, b0, b1, c0, c1, c2, c3);                       \
+    execute(multiply<Type>, d0, d1, d2, d3, a0, a1, a2, a3, b0, b1, c0, c1, c2, c3);                            \
   }
 
-CUDASIM_MMA(mma_f16, F16, F16, float)
-CUDASIM_MMA(mma_bf16, Bf16, Bf16, float)
-CUDASIM_MMA(mma_tf32, Tf32, Tf32, float)
-CUDASIM_MMA(mma_u8_s8, Bytes<uint8_t>, Bytes<int8_t>, int32_t)
+CUDASIM_MMA(mma_f16, F16)
+CUDASIM_MMA(mma_bf16, Bf16)
+CUDASIM_MMA(mma_tf32, Tf32)
 
 void ldmatrix_x4(B32& d0, B32& d1, B32& d2, B32& d3, B32 row) noexcept {
   execute(load_matrices<false>, d0, d1, d2, d3, aligned_row(row));
