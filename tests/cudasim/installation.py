@@ -4,29 +4,40 @@ import json
 import os
 import sys
 from dataclasses import replace
+from functools import partial
 
 from tests.cudasim import bindings, native
 from tests.cudasim.build import HERE, build_runtime, cache_folder
 
+# Once TVM's CUDA runtime has registered this, TVM compiles CUDA source as it builds a module, instead of storing it.
+_MODULE_FACTORY = "ffi.Module.create.cuda"
+
 _originals = []  # (owner, name, value), for all that is replaced
+_on_install = []  # what puts back the things that `uninstall` took away
 
 
 def install():
     """Idempotent. It imports nothing of CUDA or the engine, and changes their modules when they are imported."""
     native.library()
-    if _Importer not in sys.meta_path:
+    if not is_installed():
         sys.meta_path.insert(0, _Importer)
         for name, patch in _PATCHES.items():
             if name in sys.modules:
                 patch(sys.modules[name])
+    while _on_install:
+        _on_install.pop()()
 
 
 def uninstall():
     """Brings back the real NVRTC and the usual cache. The libraries stay loaded, so no real GPU can be used."""
-    if _Importer in sys.meta_path:
-        sys.meta_path.remove(_Importer)
+    if not is_installed():
+        return
+    sys.meta_path.remove(_Importer)
     while _originals:
         setattr(*_originals.pop())
+    if (ffi := sys.modules.get("tvm_ffi")) and (factory := ffi.get_global_func(_MODULE_FACTORY, allow_missing=True)):
+        ffi.remove_global_func(_MODULE_FACTORY)
+        _on_install.append(partial(ffi.register_global_func, _MODULE_FACTORY, factory))
 
 
 def is_installed():
