@@ -2,8 +2,10 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 # A command to run the tests under, such as one that cuts off the network.
 SANDBOX ?=
+# The GPUs that `make gpu-kit` compiles for.
+TARGETS ?= sm_90
 
-.PHONY: serve test check lint
+.PHONY: serve test check lint gpu-kit
 
 serve: .venv/installed
 	.venv/bin/shardserve serve $(MODEL) $(ARGS)
@@ -21,6 +23,9 @@ lint: .venv/installed
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+gpu-kit: .venv/installed
+	.venv/bin/python -m gpu_kit.building dist/shardserve-gpu-kit.tar.xz $(TARGETS)
 
 .venv/installed: pyproject.toml $(wildcard native/*)
 	$(PYTHON) -m venv .venv

@@ -23,7 +23,7 @@ def _steered_probe():
     return engines.request(PROMPT[:20], temperature=1.0, top_k=9, seed=7, max_tokens=4, **options)
 
 
-def _cpu_engine(model, quantization):
+def cpu_engine(model, quantization):
     """With quantized weights a CPU also rounds activations to 8 bits. So it is given the same weights as floats."""
     if quantization.startswith("q0"):
         return engines.create(model, quantization=quantization)
@@ -33,7 +33,7 @@ def _cpu_engine(model, quantization):
 
 
 def _assert_agrees_with_the_cpu(choice, model, quantization):
-    cpu = _cpu_engine(model, quantization)
+    cpu = cpu_engine(model, quantization)
     errors = []
     for known, ours in enumerate(choice.logprobs):
         (theirs,) = engines.generate_one(cpu, PROMPT + choice.tokens[:known], max_tokens=1, top_logprobs=20).logprobs
