@@ -10,7 +10,7 @@ from engine_worker.sampling.sampler import Sample
 FinishReason = Literal["stop", "length", "abort", "error"]
 
 
-class ChoiceOutput(msgspec.Struct, array_like=True):
+class ChoiceOutput(msgspec.Struct, array_like=True, gc=False):
     """One choice's new tokens in one step."""
 
     token_ids: list[int] = []
@@ -33,7 +33,7 @@ class FinalUsage(msgspec.Struct, array_like=True):
     metrics: dict[str, Any]
 
 
-class RequestOutput(msgspec.Struct, array_like=True):
+class RequestOutput(msgspec.Struct, array_like=True, gc=False):
     request_id: str
     choices: list[ChoiceOutput]
     usage: FinalUsage | None = None  # in a request's last output, and no other

@@ -5,7 +5,7 @@ import gc
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
 import numpy as np
@@ -59,12 +59,10 @@ class CudaDevice(GpuDevice):
         register("shardserve.cuda_profiler_start", lambda: checked(runtime.cudaProfilerStart()))
         register("shardserve.cuda_profiler_stop", lambda: checked(runtime.cudaProfilerStop()))
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
+    def in_use(self) -> AbstractContextManager[object]:
         # Both the current device and TVM's current stream belong to the calling thread.
         checked(runtime.cudaSetDevice(self._number))
-        with tvm_ffi.use_raw_stream(self.tvm_device, int(self._stream)):
-            yield
+        return tvm_ffi.use_raw_stream(self.tvm_device, int(self._stream))
 
     def pinned(self, shape: tuple[int, ...], dtype: str) -> np.ndarray:
         size = math.prod(shape) * np.dtype(dtype).itemsize

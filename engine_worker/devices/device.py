@@ -134,7 +134,7 @@ class Device(ABC):
 
 
 def copy_size(array: np.ndarray, tensor: Tensor) -> int:
-    """The bytes of a copy between the two. Copies go by address, so nothing else checks them."""
-    if not array.flags.c_contiguous or array.nbytes > math.prod(tensor.shape) * tensor.dtype.itemsize:
+    """The bytes of a copy between two buffers of one type. Copies go by address, so nothing else checks their sizes."""
+    if not array.flags.c_contiguous or array.size > math.prod(tensor.shape):
         raise ValueError(f"an array of {array.shape} is not contiguous, or is larger than a tensor of {tensor.shape}")
     return array.nbytes

@@ -1,10 +1,10 @@
 """Compares a GPU's sampler with the host's at each start, since a mistake in it would only change the text."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from tvm_ffi import Device, Tensor
 
 from engine_worker.generation_config import GenerationConfig

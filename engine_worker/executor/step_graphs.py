@@ -41,11 +41,13 @@ class StepGraphs:
 
     def size_for(self, step: Step) -> int | None:
         """None for a step that prefills, or is too large."""
-        if not self._sizes or not all(
-            chunk.is_decode or chunk.logit_rows == len(chunk.tokens) for chunk in step.chunks
-        ):
+        if not self._sizes:
             return None
-        rows = sum([len(chunk.tokens) for chunk in step.chunks])
+        rows = 0
+        for chunk in step.chunks:
+            if not chunk.is_decode and chunk.logit_rows < len(chunk.tokens):
+                return None
+            rows += len(chunk.tokens)
         return self._sizes[bisect_left(self._sizes, rows)] if rows <= self._sizes[-1] else None
 
     def __getitem__(self, size: int) -> ForwardPass:

@@ -4,6 +4,7 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from itertools import repeat
 
 import numpy as np
 from tvm_ffi import Tensor
@@ -51,7 +52,10 @@ class StepTables:
         for chunk in step.chunks:
             first_rows.append(len(tokens))
             tokens += chunk.tokens
-            indices += range(len(tokens) - chunk.logit_rows, len(tokens))
+            if chunk.logit_rows == 1:  # most do, and a range is slow to make
+                indices.append(len(tokens) - 1)
+            else:
+                indices += range(len(tokens) - chunk.logit_rows, len(tokens))
         runs, pages = self._runs(step.chunks, first_rows)
         if size is not None:
             for table, length in ((tokens, size), (runs, size * RUN_FIELDS), (indices, size)):
@@ -72,18 +76,20 @@ class StepTables:
         for number, cascade_size, shared_blocks in self._in_cascades(chunks):
             chunk = chunks[number]
             row, left, position = first_rows[number], len(chunk.tokens), chunk.start
-            while (rows := PAGE - position % PAGE) < left and self._device.cuts_runs_at_pages:
+            while left > 1 and self._device.cuts_runs_at_pages and (rows := PAGE - position % PAGE) < left:
                 runs += row, rows, position, entries, cascade_size, shared_blocks
                 row, left, position = row + rows, left - rows, position + rows
             runs += row, left, position, entries, cascade_size, shared_blocks
-            pages.append(self._pack(chunk.pages))
+            # A decoding sequence gains a page only every 16 steps. Comparing lists is faster than converting them.
+            known, packed = self._packed.get(chunk.pages[-1], (None, b""))
+            pages.append(packed if known is chunk.pages or known == chunk.pages else self._pack(chunk.pages))
             entries += len(chunk.pages)
         return runs, np.frombuffer(b"".join(pages), np.int32)
 
     def _in_cascades(self, chunks: list[Chunk]) -> Iterator[tuple[int, int, int]]:
         """Each chunk's number, with the last two fields of its runs. Only a CPU forms cascades."""
         if (threads := self._device.threads) is None:
-            return ((number, 1, 0) for number in range(len(chunks)))
+            return zip(range(len(chunks)), repeat(1), repeat(0))
         return (
             (number, len(cascade.members) if number == cascade.members[0] else 0, cascade.shared_blocks)
             for cascade in find_cascades(chunks, threads)
@@ -91,13 +97,10 @@ class StepTables:
         )
 
     def _pack(self, pages: list[int]) -> bytes:
-        """A decoding sequence gains a page only every 16 steps, and comparing lists is faster than converting them."""
-        known = self._packed.get(pages[-1])
-        if known is None or known[0] != pages:
-            if len(self._packed) == 2 * MAX_STEP_SEQUENCES:
-                del self._packed[next(iter(self._packed))]
-            known = self._packed[pages[-1]] = pages, struct.pack(f"{len(pages)}i", *pages)
-        return known[1]
+        if len(self._packed) == 2 * MAX_STEP_SEQUENCES:
+            del self._packed[next(iter(self._packed))]
+        self._packed[pages[-1]] = pages, (packed := struct.pack(f"{len(pages)}i", *pages))
+        return packed
 
 
 def _views(buffer: Tensor, rows: int, runs: int, logit_rows: int) -> Tables:

@@ -1,5 +1,6 @@
 """Describes sample requests to a GPU's kernels."""
 
+import struct
 from operator import attrgetter
 from typing import Any
 
@@ -8,24 +9,24 @@ import numpy as np
 from engine_worker.sampling.gpu_layout import Field
 from engine_worker.sampling.sampler import MIN_TEMPERATURE, SampleRequest
 
-# These fields are named after the attributes of a request, and of its logits processor.
-_read_settings = attrgetter(*(field.name.lower() for field in Field if Field.ROW <= field <= Field.UNIFORM))
+MAX_TEMPERATURE = 1 / MIN_TEMPERATURE
+_SETTINGS = struct.Struct(f"{Field.UNIFORM + 1}d{8 * (len(Field) - Field.UNIFORM - 1)}x")  # a row, with the rest zero
+# These fields are named after the attributes of a logits processor.
 _read_lists = attrgetter(*(field.name.lower() for field in Field if Field.SEEN <= field <= Field.MASK))
 
 
 def describe(requests: list[SampleRequest], vocab_size: int) -> tuple[np.ndarray, list[tuple[Any, ...]]]:
     """The table for the kernels, and the lists of each request's logits processor."""
-    table = np.zeros((len(requests), len(Field)))
-    table[:, Field.NUMBER] = np.arange(len(requests))
-    settings = table[:, Field.ROW : Field.UNIFORM + 1]
-    settings[:] = [*map(_read_settings, requests)]
-    settings[np.isnan(settings)] = -1  # these were None
-    _, top_logprobs, known_token, temperature, top_k, top_p, _, _ = settings.T
-    np.minimum(top_logprobs, vocab_size, out=top_logprobs)
-    np.minimum(temperature, 1 / MIN_TEMPERATURE, out=temperature)
-    draws_nothing = (known_token >= 0) | [request.is_greedy for request in requests]
-    temperature[draws_nothing], top_p[draws_nothing] = 0, 1
-    top_k[draws_nothing | (top_k < 0) | (top_k >= vocab_size)] = 0
+    packed = bytearray()
+    for number, each in enumerate(requests):
+        top = -1 if each.top_logprobs is None else min(each.top_logprobs, vocab_size)
+        if each.known_token is None and not each.is_greedy:
+            temperature = each.temperature if each.temperature < MAX_TEMPERATURE else MAX_TEMPERATURE
+            known, top_k, top_p = -1, each.top_k if 0 < each.top_k < vocab_size else 0, each.top_p
+        else:
+            known, temperature, top_k, top_p = -1 if each.known_token is None else each.known_token, 0, 0, 1
+        packed += _SETTINGS.pack(number, each.row, top, known, temperature, top_k, top_p, each.min_p, each.uniform)
+    table = np.frombuffer(packed).reshape(len(requests), len(Field))
 
     lists: list[tuple[Any, ...]] = [()] * len(requests)
     if processors := {number: each.process_logits for number, each in enumerate(requests) if each.process_logits}:

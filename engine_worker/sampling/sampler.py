@@ -3,8 +3,8 @@
 import hashlib
 import math
 import threading
-from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 import tvm_ffi
 
@@ -16,11 +16,11 @@ MIN_TEMPERATURE = 1e-30  # below this, a temperature means greedy
 _draw_token = tvm_ffi.get_global_func("shardserve.draw_token")
 _log_total = tvm_ffi.get_global_func("shardserve.log_total")
 _likeliest_tokens = tvm_ffi.get_global_func("shardserve.likeliest_tokens")
+_BLAKE2B = hashlib.blake2b(digest_size=8)  # copying it is faster than making another
 _scratch = threading.local()
 
 
-@dataclass(frozen=True)
-class SampleRequest:
+class SampleRequest(msgspec.Struct, frozen=True, gc=False):
     """Asks for a token from one row of a step's logits."""
 
     request_id: str
@@ -44,8 +44,7 @@ class SampleRequest:
         return temperature, min(self.top_k, 2**24), self.top_p, self.min_p, self.uniform
 
 
-@dataclass(frozen=True)
-class Sample:
+class Sample(msgspec.Struct, frozen=True, gc=False):
     """Logprobs are from the model's own distribution, before any logits processor or temperature."""
 
     token_id: int
@@ -74,8 +73,9 @@ def sample(parts: list[np.ndarray], request: SampleRequest) -> Sample | None:
 
 def uniform(seed: int, choice: int, position: int) -> float:
     """A number in [0, 1). A stateful generator would make it depend on earlier samples."""
-    digest = hashlib.blake2b(f"{seed} {choice} {position}".encode(), digest_size=8).digest()
-    return (int.from_bytes(digest) >> 12) / 2**52
+    hasher = _BLAKE2B.copy()
+    hasher.update(b"%d %d %d" % (seed, choice, position))
+    return (int.from_bytes(hasher.digest()) >> 12) * 2.0**-52
 
 
 def scored(logits: np.ndarray, token: int, top: int) -> Sample:

@@ -17,6 +17,8 @@ class SamplingState:
         self.stop_tokens = stops
         self.max_length = context if config.max_tokens is None else min(context, len(prompt) + config.max_tokens)
         self._seed = random_seed() if config.seed is None else config.seed
+        top_logprobs = config.top_logprobs if config.logprobs else None
+        self._settings = config.temperature, config.top_p, top_logprobs, config.top_k, config.min_p
         self.processors = {  # by choice
             choice: LogitsProcessor(config, prompt, grammar and grammar.fork())
             for choice in range(config.n)
@@ -27,18 +29,12 @@ class SamplingState:
         self, sequence: Sequence, row: int, position: int, processor: LogitsProcessor | None = None
     ) -> SampleRequest:
         """Asks for the token after `position`. After draft tokens, pass a processor that has followed them."""
-        config = self.config
         if position + 1 < sequence.prompt_length:
             known = sequence.tokens[position + 1]
-            return SampleRequest(sequence.request_id, row, top_logprobs=config.top_logprobs, known_token=known)
+            return SampleRequest(sequence.request_id, row, top_logprobs=self.config.top_logprobs, known_token=known)
+        temperature, top_p, top_logprobs, top_k, min_p = self._settings
+        number = uniform(self._seed, sequence.choice, position + 1)
+        processor = processor or self.processors.get(sequence.choice)
         return SampleRequest(
-            sequence.request_id,
-            row,
-            config.temperature,
-            config.top_p,
-            uniform(self._seed, sequence.choice, position + 1),
-            config.top_logprobs if config.logprobs else None,
-            config.top_k,
-            config.min_p,
-            processor or self.processors.get(sequence.choice),
+            sequence.request_id, row, temperature, top_p, number, top_logprobs, top_k, min_p, processor
         )

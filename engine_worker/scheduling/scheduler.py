@@ -147,7 +147,7 @@ class Scheduler:
             if len(sequence.pages) == len(chunk.pages):
                 if self.pool.available < len(self.running):
                     return False
-                sequence.pages.append(self.pool.take())
+                sequence.pages = [*sequence.pages, self.pool.take()]
             chunk.pages.append(sequence.pages[len(chunk.pages)])
         sequence.draft_tokens.append(token)
         chunk.tokens.append(token)
@@ -177,7 +177,7 @@ class Scheduler:
             # A running sequence has pages, unless this loop has preempted it.
             while 0 < len(sequence.pages) * PAGE < len(sequence.tokens) + (sequence in pending):
                 if self.pool.available > 0:
-                    sequence.pages.append(self.pool.take())
+                    sequence.pages = [*sequence.pages, self.pool.take()]
                 else:
                     youngest = self.running.pop()
                     self._release(youngest)
@@ -242,7 +242,7 @@ class Scheduler:
 
     def _add_pending(self, batch: Batch, sequence: Sequence, token: int) -> None:
         start = sequence.scheduled
-        chunk = Chunk(sequence.request_id, start, [token], sequence.pages[: start // PAGE + 1], 1, True)
+        chunk = Chunk(sequence.request_id, start, [token], sequence.pages, 1, True)
         sequence.scheduled = start + 1
         batch.chunks[sequence] = chunk
         batch.step.chunks.append(chunk)

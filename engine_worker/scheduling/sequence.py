@@ -23,7 +23,7 @@ class Sequence:
     reused: int | None = None  # prompt tokens that the prefix cache held when it was first admitted
     scheduled: int = 0  # tokens whose KV is cached, or will be by a scheduled step. The last may be pending.
     draft_tokens: list[int] = field(default_factory=list)  # scheduled after those, and not yet verified
-    pages: list[int] = field(default_factory=list)
+    pages: list[int] = field(default_factory=list)  # replaced and never changed, so that chunks can share it
     prefixes: list[int] = field(default_factory=list)  # the pool's prefix number for each full page
     finished: bool = False
 

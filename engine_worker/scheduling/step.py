@@ -9,13 +9,13 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
 
-class Chunk(msgspec.Struct, array_like=True):
+class Chunk(msgspec.Struct, array_like=True, gc=False):
     """Consecutive tokens of one sequence."""
 
     request_id: str
     start: int
     tokens: list[int]  # -1 - n stands for row n of the table of encoded crops. See also `PENDING_TOKEN`.
-    pages: list[int]  # of the whole sequence, up to the last of these tokens
+    pages: list[int]  # of the whole sequence, at least up to the last of these tokens
     logit_rows: int  # how many of the last tokens need logits
     is_decode: bool  # if so, any tokens after the first are draft tokens. It is computed like any other chunk.
 

@@ -4,8 +4,10 @@ Its KV cache uses the target's page numbers, so it needs no scheduler. It fills 
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from weakref import WeakKeyDictionary
+
+from msgspec.structs import replace
 
 from engine_worker.config import EngineConfig
 from engine_worker.constants import PAGE
@@ -30,7 +32,7 @@ MAX_PROBABILITY = 0.999
 class _Computed:
     """The part of a sequence that the draft model's cache holds."""
 
-    pages: list[int]  # the sequence's own list, which a preemption replaces
+    prefixes: list[int]  # the sequence's own list, which a preemption replaces
     known: int  # tokens of the sequence
     drafted: list[int]  # and then these, which may turn out to be wrong
 
@@ -85,10 +87,10 @@ class DraftModelProposer(Proposer):
         """How many tokens of the sequence and its draft are cached. The last never counts: its logits are needed."""
         sequence = draft.sequence
         computed = self._computed.get(sequence)
-        if computed is None or computed.pages is not sequence.pages:
+        if computed is None or computed.prefixes is not sequence.prefixes:
             filled = [self._page_prefixes.get(page) for page in sequence.pages[: (draft.start - 1) // PAGE]]
             known = PAGE * common_length(filled, sequence.prefixes)
-            computed = self._computed[sequence] = _Computed(sequence.pages, known, [])
+            computed = self._computed[sequence] = _Computed(sequence.prefixes, known, [])
         following = sequence.tokens[computed.known : computed.known + len(computed.drafted)] + draft.tokens
         return min(computed.known + common_length(computed.drafted, following), draft.end - 1)
 
@@ -101,7 +103,7 @@ class DraftModelProposer(Proposer):
         for number in range(self._computed[sequence].known // PAGE, pages_for(end)):
             is_full = number < min(known // PAGE, len(sequence.prefixes))
             self._page_prefixes[sequence.pages[number]] = sequence.prefixes[number] if is_full else None
-        self._computed[sequence] = _Computed(sequence.pages, known, drafted)
+        self._computed[sequence] = _Computed(sequence.prefixes, known, drafted)
         tokens = sequence.tokens[start:known] + drafted[max(0, start - known) :]
         return Chunk(sequence.request_id, start, tokens, sequence.pages[: pages_for(end)], int(end == draft.end), True)
 

@@ -1,12 +1,12 @@
 """The GPU's sampler against the host's."""
 
 import copy
-from dataclasses import replace
 from functools import partial
 from itertools import chain
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from engine_worker.compiler.graph import export, sampler_functions
 from engine_worker.config import EngineConfig

@@ -6,12 +6,18 @@ import time
 from unittest.mock import patch
 
 import pytest
+from cuda.bindings import runtime
 
+from engine_worker.config import EngineConfig
+from engine_worker.engine import Engine
 from engine_worker.executor.executor import Executor
+from engine_worker.executor.local_group import open_runners, run_local_group
+from engine_worker.executor.step_trace import StepTrace
 from engine_worker.trace import EventTraceRecorder
 from engine_worker.trace.snapshot import TraceQuery, decode_step
 from tests import cudasim
 from tests.support import engines, tiny
+from tests.support.servers import wait_until
 
 pytestmark = pytest.mark.cudasim
 
@@ -62,6 +68,25 @@ def test_a_request_is_not_charged_for_the_step_after_its_stop(tiny_model):
     assert engine.metrics()["last_finished_request"]["decode_tokens"] == len(choice.tokens) - 1
 
 
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_whenever_the_host_waits_a_later_forward_pass_is_queued(tiny_model, is_traced):
+    engine = create(tiny_model, EventTraceRecorder() if is_traced else None)
+    for options in (OPTIONS[0], OPTIONS[2], {"grammar": "start: /[a-z]{30}/"}):
+        engine.add_request(engines.request(PROMPT, **SAMPLED | options))
+    engine.step()
+    with cudasim.record() as calls:
+        for _ in range(10):
+            engine.step()
+
+    assert sum(call.api == "cudaGraphLaunch" for call in calls) == 10
+    waits = [number for number, call in enumerate(calls) if call.waits]
+    assert len(waits) >= 10
+    for number in waits:
+        # It waits for an event, and every event is ahead of the last graph in the stream.
+        earlier = [call.api for call in calls[:number] if call.api in ("cudaEventRecord", "cudaGraphLaunch")]
+        assert (calls[number].api, earlier[-1]) == ("cudaEventSynchronize", "cudaGraphLaunch")
+
+
 def test_a_long_prompt_is_queued_only_one_step_ahead(tiny_model):
     engine = engines.create(tiny_model, None, "cuda", prefill_chunk_size=8, **SETTINGS)
     engine.add_request(engines.request(tiny.random_tokens(100)))
@@ -84,6 +109,37 @@ def test_a_trace_has_the_times_of_the_gpu(tiny_model):
     for step, before, after in zip(steps[1:], returned, returned[1:], strict=False):
         assert step.submitted_at < before < step.phases[1].at <= step.at <= after
         assert step.free_since <= step.began_at <= step.phases[0].at < step.phases[1].at
+
+
+def test_a_follower_never_waits_and_a_stuck_gpu_shows_in_the_progress_of_both(tiny_model):
+    config = EngineConfig(model=str(tiny_model), tensor_parallel_shards=2, **SETTINGS)
+    leader, follower = runners = open_runners(config, "cuda")
+    recorders = [EventTraceRecorder(), EventTraceRecorder()]
+    for runner, recorder in zip(runners, recorders, strict=True):
+        runner.trace = StepTrace(recorder, runner.device)
+
+    def lead(executor):
+        engine = Engine(config, executor)
+        with cudasim.record() as calls:
+            engines.generate_one(engine, [1], max_tokens=5)
+        assert {call.device for call in calls if call.waits} == {0}
+        wait_until(lambda: not follower.progress())
+        numbers = [[decode_step(each).number for each in r.snapshot(TraceQuery()).steps] for r in recorders]
+        assert numbers[0] == numbers[1] and len(numbers[0]) >= 5
+
+        # Neither GPU does anything until the leader's wait has been looked at.
+        with cudasim.configured(delay_us=10**8), patch.object(runtime, "cudaEventSynchronize", stuck):
+            engines.generate_one(engine, [1], max_tokens=1)
+
+    def stuck(event):
+        wait_until(follower.progress)
+        seen.append(leader.progress())
+        cudasim.configure(delay_us=0)
+        return synchronize(event)
+
+    seen, synchronize = [], runtime.cudaEventSynchronize
+    run_local_group(runners, lead)
+    assert seen and all(seen)
 
 
 def test_one_gpu_needs_no_nccl(tiny_model):
