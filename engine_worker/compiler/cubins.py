@@ -47,7 +47,7 @@ def _callback(name: str, ours: Callable[..., Any]) -> Iterator[None]:
             tvm_ffi.register_global_func(name, theirs, override=True) if theirs else tvm_ffi.remove_global_func(name)
 
 
-def compile_to_cubin(source: str, arch: str) -> bytes:
+def compile_to_cubin(source: str, arch: str, *more_options: str) -> bytes:
     """Replaces TVM's own call to NVRTC, which needs a whole CUDA toolkit and turns on fast math."""
     nvrtc = _nvrtc()
     from cuda import pathfinder
@@ -55,6 +55,7 @@ def compile_to_cubin(source: str, arch: str) -> bytes:
     folders = {pathfinder.find_nvidia_header_directory(library) for library in ("cudart", "cccl")} - {None}
     # Kernels say where they want a fused multiply-add, so that every copy of a loop's body rounds alike.
     options = [f"--gpu-architecture={arch}", "--fmad=false", *(f"--include-path={folder}" for folder in folders)]
+    options += more_options
     # NVRTC has no host headers, and kernels need none.
     source = source.replace("#include <cuda.h>", "")
     program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], []))

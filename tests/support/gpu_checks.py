@@ -32,16 +32,14 @@ def cpu_engine(model, quantization):
         return engines.create(folder, quantization="q0f32")
 
 
-def _assert_agrees_with_the_cpu(choice, model, quantization):
+def assert_agrees_with_the_cpu(prompt, choice, model, quantization):
     cpu = cpu_engine(model, quantization)
     errors = []
     for known, ours in enumerate(choice.logprobs):
-        (theirs,) = engines.generate_one(cpu, PROMPT + choice.tokens[:known], max_tokens=1, top_logprobs=20).logprobs
+        (theirs,) = engines.generate_one(cpu, prompt + choice.tokens[:known], max_tokens=1, top_logprobs=20).logprobs
         errors += [abs(logprob - dict(theirs["top_logprobs"])[token]) for token, logprob in ours["top_logprobs"]]
     print(f"{quantization}: mean difference from the CPU {np.mean(errors):.2g}")
     assert np.mean(errors) < TOLERANCES[quantization]
-    if quantization == "q0f32":
-        assert choice.tokens == engines.generate(cpu, _probe())[0][0].tokens
 
 
 def check_encoder(folder, open_device, name):
@@ -54,7 +52,9 @@ def check_engine(poisoned_model, open_device, quantization, ranks):
     with engines.group(poisoned_model, 1, ranks, open_device, quantization=quantization, mode="local") as make_engine:
         engine = make_engine()
         (alone,) = engines.generate(engine, _probe())
-        _assert_agrees_with_the_cpu(alone[0], poisoned_model, quantization)
+        assert_agrees_with_the_cpu(PROMPT, alone[0], poisoned_model, quantization)
+        if quantization == "q0f32":
+            assert alone[0].tokens == engines.generate(cpu_engine(poisoned_model, "q0f32"), _probe())[0][0].tokens
 
         assert engines.generate(engine, _probe()) == [alone]
         assert engines.metrics(engine)["prefill_tokens_sum"] == 150 + 6  # that was a cache hit
