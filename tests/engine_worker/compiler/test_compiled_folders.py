@@ -140,23 +140,22 @@ def test_without_a_compiler_another_format_is_refused_with_what_the_folder_has(f
 
 
 @pytest.mark.nvcc
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
 def test_a_gpus_libraries_hold_its_machine_code(tiny_model, tmp_path, monkeypatch):
-    def with_nvcc(source, arch):
-        """NVRTC comes only with the cuda extra."""
-        (tmp_path / "kernels.cu").write_text(source)
-        subprocess.run(["nvcc", "--cubin", f"--gpu-architecture={arch}", "kernels.cu"], cwd=tmp_path, check=True)
-        made.append((arch, (tmp_path / "kernels.cubin").read_bytes()))
-        return made[-1][1]
+    def noting(source, arch, compile_to_cubin=cubins.compile_to_cubin):
+        assert arch == "sm_90"
+        made.append(compile_to_cubin(source, arch))
+        return made[-1]
 
     made = []
-    monkeypatch.setattr(cubins, "compile_to_cubin", with_nvcc)
+    monkeypatch.setattr(cubins, "compile_to_cubin", noting)
     folder = compile_folder(tiny_model, tmp_path / "gpu", [target_named("sm_90")], cache_dir=tmp_path)
     assert json.loads((folder / "shardserve.json").read_text())["quantization"] == "q0f32"
-    for purpose, (arch, cubin) in zip(("stage-0", "self-check"), made, strict=True):
-        library = next(folder.glob(f"libraries/sm_90-q0f32-{purpose}-*.so")).read_bytes()
-        assert arch == "sm_90" and b"__global__" not in library
-        assert cubin in library or base64.b64encode(cubin) in library  # decoded already, where there is a driver
+    libraries = [path.read_bytes() for path in folder.glob("libraries/sm_90-q0f32-*.so")]
+    assert len(libraries) == len(made) > 1
+    assert not any(b"__global__" in library for library in libraries)
+    for cubin in made:
+        # TVM has decoded it already where there is a driver.
+        assert any(cubin in library or base64.b64encode(cubin) in library for library in libraries)
         with cubins.cuda_as_cubins():
             assert tvm_ffi.get_global_func("tvm_callback_cuda_compile")(base64.b64encode(cubin).decode()) == cubin
 
