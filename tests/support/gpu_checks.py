@@ -9,7 +9,7 @@ from engine_worker.compiler.compiled_folder import write_compiled_folder
 from engine_worker.config import EngineConfig
 from tests.support import engines, reference, tiny, tiny_vision
 
-PROMPT = tiny.random_tokens(150)  # past the first crop of keys
+PROMPT = tiny.random_tokens(150)  # over three tiles of keys
 # The mean difference from the CPU's logprobs. A GPU rounds activations to 16 bits.
 TOLERANCES = {"q0f32": 1e-4, "q0f16": 0.01, "q0bf16": 0.05, "q8": 0.05, "q4": 0.05}
 

@@ -3,12 +3,12 @@
 import json
 import socket
 from contextlib import contextmanager
-from dataclasses import replace
 from unittest.mock import patch
 
 import openai
 import requests
 import uvicorn
+from msgspec.structs import replace
 
 from deployments.embedded.runtime import EmbeddedRuntime
 from deployments.ingress.admission import Admission
