@@ -17,7 +17,6 @@ import time
 from contextlib import ExitStack
 from importlib import import_module
 from importlib.machinery import PathFinder
-from importlib.util import find_spec
 from pathlib import Path
 
 STREAMS, CONTEXT = 64, 2048
@@ -34,8 +33,9 @@ def start_decoding(model: str, is_traced: bool):
     from engine_worker.generation_config import GenerationConfig
     from engine_worker.trace import EventTraceRecorder
 
-    if find_spec(name := "engine_worker.devices.gpu_sampler"):
-        import_module(name).check_sampler = lambda *arguments: None  # skipped kernels would fail it
+    import_module("engine_worker.devices.gpu")
+    if sampler := sys.modules.get("engine_worker.devices.gpu_sampler"):  # an older checkout has none
+        sampler.check_sampler = lambda *arguments: None  # skipped kernels would fail it
 
     settings = {"model": model, "quantization": "q0bf16", "prefill_chunk_size": 2048}
     settings["max_total_sequence_length"] = STREAMS * 2 * CONTEXT
