@@ -10,7 +10,9 @@ from tvm.relax.frontend import nn
 
 from engine_worker.coord import ShardCoord
 from engine_worker.kernels import ir
+from engine_worker.kernels.experts import ExpertOps
 from engine_worker.kernels.parameters import Activation, Heads, Matrix, Parameter, Vector
+from engine_worker.kernels.recurrent import RecurrentOps
 
 Operand: TypeAlias = nn.Tensor | Parameter | None
 ONE_RANK = ShardCoord()
@@ -62,6 +64,14 @@ class Ops(ABC):
     # Only for devices on which copying the logits to the host would be too slow.
     sample: ClassVar[Callable[..., Any] | None] = None
 
+    @property
+    @abstractmethod
+    def experts(self) -> ExpertOps: ...
+
+    @property
+    @abstractmethod
+    def recurrent(self) -> RecurrentOps: ...
+
     @abstractmethod
     def embed(self, tokens: nn.Tensor, matrix: Matrix, first_token: int, scale: float, over: ShardCoord) -> nn.Tensor:
         """`scale` times row `token - first_token` of the matrix for each token, or zeros if it has no such row."""
@@ -82,7 +92,7 @@ class Ops(ABC):
         over: ShardCoord = ONE_RANK,
     ) -> nn.Tensor:
         """`norm(x) @ matrix.T * scale + bias + residual`."""
-        return self._multiply(self._prepared(x, matrix, norm), matrix, scale, bias, residual, over)
+        return self._multiply(self.prepared(x, matrix, norm), matrix, scale, bias, residual, over)
 
     @abstractmethod
     def logits(self, x: nn.Tensor, matrix: Matrix, norm: Norm, scale: float, into: nn.Tensor) -> nn.Tensor:
@@ -102,7 +112,7 @@ class Ops(ABC):
         over: ShardCoord = ONE_RANK,
     ) -> nn.Tensor:
         """A `linear` with `up`, the activation, and a `linear` with `down`. An interleaved `up` makes it gated."""
-        hidden = self._activated(self._prepared(x, up, norm), up, biases[0], activation, down)
+        hidden = self._activated(self.prepared(x, up, norm), up, biases[0], activation, down)
         return self._multiply(hidden, down, scale, biases[1], residual, over)
 
     @abstractmethod
@@ -110,7 +120,7 @@ class Ops(ABC):
         """`residual + norm(x)`."""
 
     def layer_norm(self, x: nn.Tensor, weight: Vector, bias: Vector, epsilon: float) -> nn.Tensor:
-        return ir.call(self.rows.layer_norm, (epsilon,), self._tensors(x, weight, bias), x.shape)
+        return ir.call(self.rows.layer_norm, (epsilon,), self.tensors(x, weight, bias), x.shape)
 
     @abstractmethod
     def attend(
@@ -146,7 +156,7 @@ class Ops(ABC):
         return ir.update(self.rows.copy, (), [x, into])
 
     @abstractmethod
-    def _prepared(self, x: nn.Tensor, matrix: Matrix, norm: Norm | None) -> nn.Tensor:
+    def prepared(self, x: nn.Tensor, matrix: Matrix, norm: Norm | None) -> nn.Tensor:
         """Activations in the form that a matmul with this matrix reads."""
 
     @abstractmethod
@@ -160,5 +170,5 @@ class Ops(ABC):
     ) -> nn.Tensor:
         """An MLP's hidden rows, prepared for `down`."""
 
-    def _tensors(self, *operands: Operand) -> list[nn.Tensor]:
+    def tensors(self, *operands: Operand) -> list[nn.Tensor]:
         return [self.weights[each] if isinstance(each, Parameter) else each for each in operands if each is not None]

@@ -8,9 +8,11 @@ from engine_worker.constants import GROUP, TILE
 from engine_worker.coord import ShardCoord
 from engine_worker.kernels import ir
 from engine_worker.kernels.cpu import attention, full_attention, rows
+from engine_worker.kernels.cpu.experts.ops import CpuExpertOps
 from engine_worker.kernels.cpu.formats import Format, format_for
 from engine_worker.kernels.cpu.matmul import Nonlinearity, matmul
 from engine_worker.kernels.cpu.processors import Processor
+from engine_worker.kernels.cpu.recurrent.ops import CpuRecurrentOps
 from engine_worker.kernels.operations import Norm, Operand, Ops, Paging, RowKernels
 from engine_worker.kernels.parameters import Activation, Heads, Matrix, Vector
 
@@ -19,17 +21,25 @@ class CpuOps(Ops):
     target: Processor
     rows: ClassVar[RowKernels] = rows
 
+    @property
+    def experts(self) -> CpuExpertOps:
+        return CpuExpertOps(self)
+
+    @property
+    def recurrent(self) -> CpuRecurrentOps:
+        return CpuRecurrentOps(self)
+
     def embed(self, tokens: nn.Tensor, matrix: Matrix, first_token: int, scale: float, over: ShardCoord) -> nn.Tensor:
-        options = self._format(matrix), first_token, scale
+        options = self.format(matrix), first_token, scale
         shape = tokens.shape[0], matrix.shape[1] * GROUP
-        return self._all_reduce(ir.call(rows.embed, options, self._tensors(tokens, matrix), shape), over)
+        return self.all_reduce(ir.call(rows.embed, options, self.tensors(tokens, matrix), shape), over)
 
     def logits(self, x: nn.Tensor, matrix: Matrix, norm: Norm, scale: float, into: nn.Tensor) -> nn.Tensor:
-        options = self.target, self._format(matrix), None, scale
-        return ir.update(matmul, options, self._tensors(self._prepared(x, matrix, norm), matrix, into))
+        options = self.target, self.format(matrix), None, scale
+        return ir.update(matmul, options, self.tensors(self.prepared(x, matrix, norm), matrix, into))
 
     def normalize(self, x: nn.Tensor, norm: Norm, residual: Operand = None) -> nn.Tensor:
-        return ir.call(rows.normalize, (norm.width, norm.epsilon), self._tensors(x, norm.weight, residual), x.shape)
+        return ir.call(rows.normalize, (norm.width, norm.epsilon), self.tensors(x, norm.weight, residual), x.shape)
 
     def attend(
         self,
@@ -54,35 +64,35 @@ class CpuOps(Ops):
     def attend_to_all(self, qkv: nn.Tensor, head_size: int) -> nn.Tensor:
         return full_attention.attend_to_all(self.target, qkv, head_size)
 
-    def _prepared(self, x: nn.Tensor, matrix: Matrix, norm: Norm | None) -> nn.Tensor:
+    def prepared(self, x: nn.Tensor, matrix: Matrix, norm: Norm | None) -> nn.Tensor:
         kernel: ir.Kernel = rows.prepare_normed if norm else rows.prepare
-        options = (self._format(matrix), norm.epsilon) if norm else (self._format(matrix),)
-        return ir.call(kernel, options, self._tensors(x, norm and norm.weight), *self._inputs_type(x, matrix))
+        options = (self.format(matrix), norm.epsilon) if norm else (self.format(matrix),)
+        return ir.call(kernel, options, self.tensors(x, norm and norm.weight), *self.inputs_type(x, matrix))
 
     def _multiply(
         self, inputs: nn.Tensor, matrix: Matrix, scale: float, bias: Vector | None, residual: Operand, over: ShardCoord
     ) -> nn.Tensor:
-        options = self.target, self._format(matrix), None, scale
-        tensors = self._tensors(inputs, matrix, bias, residual if over.rank == 0 else None)
-        return self._all_reduce(ir.call(matmul, options, tensors, (inputs.shape[0], matrix.shape[0] * TILE)), over)
+        options = self.target, self.format(matrix), None, scale
+        tensors = self.tensors(inputs, matrix, bias, residual if over.rank == 0 else None)
+        return self.all_reduce(ir.call(matmul, options, tensors, (inputs.shape[0], matrix.shape[0] * TILE)), over)
 
     def _activated(
         self, inputs: nn.Tensor, up: Matrix, bias: Vector | None, activation: Activation, down: Matrix
     ) -> nn.Tensor:
-        options = self.target, self._format(up), Nonlinearity(activation, up.is_interleaved, self._format(down)), 1
-        return ir.call(matmul, options, self._tensors(inputs, up, bias), *self._inputs_type(inputs, down))
+        options = self.target, self.format(up), Nonlinearity(activation, up.is_interleaved, self.format(down)), 1
+        return ir.call(matmul, options, self.tensors(inputs, up, bias), *self.inputs_type(inputs, down))
 
-    def _all_reduce(self, part: nn.Tensor, over: ShardCoord) -> nn.Tensor:
+    def all_reduce(self, part: nn.Tensor, over: ShardCoord) -> nn.Tensor:
         if over.ranks == 1:
             return part
         parts = ir.call_global("shardserve.all_gather", [self.communicator, part], (over.ranks, *part.shape))
         return ir.call(rows.sum_parts, (), [parts], part.shape)
 
-    def _inputs_type(self, x: nn.Tensor, matrix: Matrix) -> tuple[ir.Shape, str]:
-        size, dtype = self._format(matrix).input_block
+    def inputs_type(self, x: nn.Tensor, matrix: Matrix) -> tuple[ir.Shape, str]:
+        size, dtype = self.format(matrix).input_block
         return (x.shape[0], matrix.shape[1], size), dtype
 
-    def _format(self, matrix: Matrix) -> Format:
+    def format(self, matrix: Matrix) -> Format:
         return format_for(self.target, matrix.format.type)
 
 

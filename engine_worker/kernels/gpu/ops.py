@@ -16,12 +16,14 @@ from engine_worker.kernels.gpu.attention.plain import plain_attention
 from engine_worker.kernels.gpu.attention.results import partials_shape
 from engine_worker.kernels.gpu.attention.store import QkvStore, store_qkv
 from engine_worker.kernels.gpu.attention.work import Split, plan_attention
+from engine_worker.kernels.gpu.experts.ops import GpuExpertOps
 from engine_worker.kernels.gpu.floats import FLOAT32, Floats
 from engine_worker.kernels.gpu.formats import format_for
 from engine_worker.kernels.gpu.hardware import Gpu
 from engine_worker.kernels.gpu.matmul.epilogues import Epilogue, Gate, Linear
 from engine_worker.kernels.gpu.matmul.pipelined import matmul
 from engine_worker.kernels.gpu.matmul.plain import plain_matmul
+from engine_worker.kernels.gpu.recurrent.ops import GpuRecurrentOps
 from engine_worker.kernels.operations import Norm, Operand, Ops, Paging, RowKernels
 from engine_worker.kernels.parameters import Activation, Heads, Matrix, Vector
 
@@ -37,19 +39,27 @@ class GpuOps(Ops):
     place_tokens = staticmethod(pending_tokens.place_tokens)
     sample = staticmethod(sampling.functions)
 
+    @property
+    def experts(self) -> GpuExpertOps:
+        return GpuExpertOps(self)
+
+    @property
+    def recurrent(self) -> GpuRecurrentOps:
+        return GpuRecurrentOps(self)
+
     def embed(self, tokens: nn.Tensor, matrix: Matrix, first_token: int, scale: float, over: ShardCoord) -> nn.Tensor:
         options = format_for(matrix.format.type), first_token, scale
-        x = ir.call(rows.embed, options, self._tensors(tokens, matrix), (tokens.shape[0], matrix.shape[1] * GROUP))
+        x = ir.call(rows.embed, options, self.tensors(tokens, matrix), (tokens.shape[0], matrix.shape[1] * GROUP))
         if over.ranks == 1:
             return x
-        return all_reduce(self.communicator, over, _floats(matrix), self._prepared(x, matrix, None), [])
+        return all_reduce(self.communicator, over, floats_for(matrix), self.prepared(x, matrix, None), [])
 
     def logits(self, x: nn.Tensor, matrix: Matrix, norm: Norm, scale: float, into: nn.Tensor) -> nn.Tensor:
-        tensors = self._tensors(self._prepared(x, matrix, norm), matrix, into)
+        tensors = self.tensors(self.prepared(x, matrix, norm), matrix, into)
         return ir.update(*self._matmul(matrix, Linear(FLOAT32, scale)), tensors)
 
     def normalize(self, x: nn.Tensor, norm: Norm, residual: Operand = None) -> nn.Tensor:
-        return ir.call(rows.rms_norm, (FLOAT32, norm.epsilon), self._tensors(x, norm.weight, residual), x.shape)
+        return ir.call(rows.rms_norm, (FLOAT32, norm.epsilon), self.tensors(x, norm.weight, residual), x.shape)
 
     def attend(
         self,
@@ -66,13 +76,13 @@ class GpuOps(Ops):
         tables = [paging.rope_table, self.places(x, paging), cache]
         if head_norm is None and (epilogue := QkvStore(heads)).can_pair:
             kernel, options = self._matmul(qkv, epilogue)
-            inputs = self._tensors(self._prepared(x, qkv, norm), qkv, bias)
+            inputs = self.tensors(self.prepared(x, qkv, norm), qkv, bias)
         else:
             kernel, options = store_qkv, (heads, head_norm and head_norm.epsilon)
-            inputs = self._tensors(self.linear(x, qkv, norm=norm, bias=bias), head_norm and head_norm.weight)
-        queries_type = _rows_of(Floats(str(cache.dtype)), x, heads.queries * heads.size)
+            inputs = self.tensors(self.linear(x, qkv, norm=norm, bias=bias), head_norm and head_norm.weight)
+        queries_type = rows_of(Floats(str(cache.dtype)), x, heads.queries * heads.size)
         cache, queries = ir.call_for_several(kernel, options, [*inputs, *tables], [queries_type], updates=True)
-        return self.attend_to_cache(queries, heads, cache, paging, _floats(qkv))
+        return self.attend_to_cache(queries, heads, cache, paging, floats_for(qkv))
 
     def attend_to_cache(
         self, queries: nn.Tensor, heads: Heads, cache: nn.Tensor, paging: Paging, floats: Floats
@@ -80,7 +90,7 @@ class GpuOps(Ops):
         """The queries have the cache's type, and the result has that of `floats`."""
         split = Split(self.target, replace(heads, rotated=0, rope_column=0))
         places = self.places(queries, paging)
-        out = _rows_of(floats, queries, heads.queries * heads.size)
+        out = rows_of(floats, queries, heads.queries * heads.size)
         if not (self.target.has_tensor_cores and cache.dtype == "float16" and split.fits):
             return ir.call(plain_attention, (split.heads, floats), [queries, places, paging.page_table, cache], *out)
         if split not in self._plans:
@@ -98,33 +108,33 @@ class GpuOps(Ops):
     def attend_to_all(self, qkv: nn.Tensor, head_size: int) -> nn.Tensor:
         return ir.call(full_attention.full_attention, (head_size,), [qkv], (qkv.shape[0], qkv.shape[1] // 3))
 
-    def _prepared(self, x: nn.Tensor, matrix: Matrix, norm: Norm | None) -> nn.Tensor:
-        floats = _floats(matrix)
-        out = _rows_of(floats, x, matrix.shape[1] * GROUP)
+    def prepared(self, x: nn.Tensor, matrix: Matrix, norm: Norm | None) -> nn.Tensor:
+        floats = floats_for(matrix)
+        out = rows_of(floats, x, matrix.shape[1] * GROUP)
         if norm:
-            return ir.call(rows.rms_norm, (floats, norm.epsilon), self._tensors(x, norm.weight), *out)
+            return ir.call(rows.rms_norm, (floats, norm.epsilon), self.tensors(x, norm.weight), *out)
         return x if x.dtype == floats.dtype else ir.call(rows.convert, (floats,), [x], *out)
 
     def _multiply(
         self, inputs: nn.Tensor, matrix: Matrix, scale: float, bias: Vector | None, residual: Operand, over: ShardCoord
     ) -> nn.Tensor:
         def multiply(floats: Floats, *addends: Operand) -> nn.Tensor:
-            out = _rows_of(floats, inputs, matrix.shape[0] * TILE)
-            return ir.call(*self._matmul(matrix, Linear(floats, scale)), self._tensors(inputs, matrix, *addends), *out)
+            out = rows_of(floats, inputs, matrix.shape[0] * TILE)
+            return ir.call(*self._matmul(matrix, Linear(floats, scale)), self.tensors(inputs, matrix, *addends), *out)
 
         if over.ranks == 1:
             return multiply(FLOAT32, bias, residual)
         # The terms travel in 16 bits, so the residual is added afterwards, to keep its precision.
-        floats = _floats(matrix)
-        return all_reduce(self.communicator, over, floats, multiply(floats, bias), self._tensors(residual))
+        floats = floats_for(matrix)
+        return all_reduce(self.communicator, over, floats, multiply(floats, bias), self.tensors(residual))
 
     def _activated(
         self, inputs: nn.Tensor, up: Matrix, bias: Vector | None, activation: Activation, down: Matrix
     ) -> nn.Tensor:
-        floats = _floats(down)
+        floats = floats_for(down)
         epilogue = Gate(floats, activation) if up.is_interleaved else Linear(floats, activation=activation)
-        out = _rows_of(floats, inputs, down.shape[1] * GROUP)
-        return ir.call(*self._matmul(up, epilogue), self._tensors(inputs, up, bias), *out)
+        out = rows_of(floats, inputs, down.shape[1] * GROUP)
+        return ir.call(*self._matmul(up, epilogue), self.tensors(inputs, up, bias), *out)
 
     def _matmul(self, matrix: Matrix, epilogue: Epilogue) -> tuple[ir.Kernel, ir.Options]:
         format = format_for(matrix.format.type)
@@ -133,11 +143,11 @@ class GpuOps(Ops):
         return plain_matmul, (format, epilogue)
 
 
-def _floats(matrix: Matrix) -> Floats:
+def floats_for(matrix: Matrix) -> Floats:
     return format_for(matrix.format.type).floats
 
 
-def _rows_of(floats: Floats, x: nn.Tensor, width: int) -> tuple[ir.Shape, str]:
+def rows_of(floats: Floats, x: nn.Tensor, width: int) -> tuple[ir.Shape, str]:
     """The type of a tensor with as many rows as `x`."""
     return (x.shape[0], width // floats.per_word), floats.dtype
 
