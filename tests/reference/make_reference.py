@@ -132,7 +132,7 @@ def write(name, header, cases):
     """One line of header, then one for each case."""
     header |= {"transformers": transformers.__version__, "torch": torch.__version__}
     lines = [json.dumps(line, separators=(",", ":")) + "\n" for line in [header, *cases]]
-    Path(__file__).with_name(name).write_text("".join(lines))
+    (Path(__file__).parent / name).write_text("".join(lines))
 
 
 if __name__ == "__main__":

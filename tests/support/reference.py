@@ -21,6 +21,11 @@ VISION_MODEL, VISION_REVISION = _VISION_HEADER["model"], _VISION_HEADER["revisio
 PICTURE_CASES = {case["name"]: case for case in _PICTURE_CASES}
 
 
+def family_case(name):
+    _, case = read(f"families/{name}.jsonl")
+    return case | {"prompt": tiny.random_tokens(case["prompt"])}
+
+
 def tiny_vision_case(name):
     (case,) = (case for case in read("tiny-vision.jsonl")[1:] if case["variant"] == name)
     pieces = tiny_vision.prompt_with_crops(name)

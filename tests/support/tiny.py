@@ -152,9 +152,13 @@ def write_checkpoint(folder, edit_weights=None, **overrides):
         edit_weights(weights)
     save_file(weights, folder / "model.safetensors")
     write_json(folder / "config.json", config)
+    write_tokenizer(folder)
+    return folder
+
+
+def write_tokenizer(folder):
     write_json(folder / "tokenizer.json", byte_tokenizer())
     write_json(folder / "tokenizer_config.json", {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE})
-    return folder
 
 
 def write_json(path, content):
