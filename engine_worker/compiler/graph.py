@@ -56,10 +56,10 @@ def sampler_functions(target: CompileTarget, vocab_size: int, ranks: int) -> dic
 
 def _step(model: ShardModel) -> RelaxFunction:
     def step(ops: Ops, x: nn.Tensor, caches: list[nn.Tensor], **tables: nn.Tensor) -> nn.Tensor:
-        by_block = dict(zip(model.caches, caches, strict=True))
-        last_cached = [*model.caches][-1] if model.coord.is_last_stage else None
-        columns = model.rope_table.columns
-        context = ForwardContext(ops, caches=by_block, rope_columns=columns, last_cached=last_cached, **tables)
+        owned = dict(zip(model.caches, caches, strict=True))
+        by_block = {block: owned[owner] for block, owner in model.cache_owners().items()}
+        last_cached = [*by_block][-1] if model.coord.is_last_stage else None
+        context = ForwardContext(ops, caches=by_block, last_cached=last_cached, **tables)
         return model.forward(context, x)
 
     hidden = model.config.hidden_size
@@ -68,7 +68,6 @@ def _step(model: ShardModel) -> RelaxFunction:
         "runs": nn.spec.Tensor(["runs", RUN_FIELDS], "int32"),
         "page_table": nn.spec.Tensor(["entries"], "int32"),
         "logits_indices": nn.spec.Tensor(["logit_rows"], "int32"),
-        "rope_table": _floats("positions", model.rope_table.width),
         "caches": [nn.spec.Tensor(["pages", *cache.page_shape], cache.dtype) for cache in model.caches.values()],
         "crops": _floats("crop_rows", hidden),
         "communicator": nn.spec.Object(nn.Object),

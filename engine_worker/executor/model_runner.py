@@ -41,8 +41,6 @@ from engine_worker.trace.records import GATHER, RECEIVE, SEND
 
 logger = logging.getLogger(__name__)
 
-POSITIONS_AT_ONCE = 1024
-
 
 class ModelRunner:
     """Every shard of a group must be given the same steps in the same order."""
@@ -128,7 +126,6 @@ class ModelRunner:
             device.wait()  # the old buffers may be in use
             caches = [device.allocate((pages, *cache.page_shape), cache.dtype) for cache in model.caches.values()]
             self._caches = tvm_ffi.Array(caches)
-            self._rope_table = self._make_rope_table(context)
             self._tables = StepTables(device, context, steps_in_flight)
             self.encoder.allocate(encoder_shape(model.config).slots, steps_in_flight)
         with loading("inference"), self._stepping():
@@ -224,14 +221,6 @@ class ModelRunner:
             self.trace.enter("embedding", [work.request_id])
             self.encoder.run(work.slot, work.pixels or None, range(work.start, work.stop), self._communicator)
 
-    def _make_rope_table(self, context: int) -> Tensor:
-        """Filled in pieces, because a second copy can take hundreds of megabytes."""
-        table = self.device.allocate((context, self.model.rope_table.width), "float32")
-        for start in range(0, context, POSITIONS_AT_ONCE):
-            rows = self.model.rope_table.rows(range(start, min(start + POSITIONS_AT_ONCE, context)))
-            copy_into(tensor_view(table, rows.shape, start * rows.shape[1]), rows)
-        return table
-
     def _holds_results_of(self, shard: ShardModel) -> bool:
         """A shard buffers its own output, its input from the previous stage, and on the leader every rank's logits."""
         own, other = self.coord, shard.coord
@@ -255,7 +244,7 @@ class ModelRunner:
         x = tables.tokens if coord.is_first_stage else self._result(coord.index - coord.ranks, rows)
         result = self._result(coord.index, logit_rows if coord.is_last_stage else rows)
         paging = tables.runs, tables.page_table, tables.logits_indices
-        stores = self._rope_table, self._caches, self.encoder.table
+        stores = self._caches, self.encoder.table
         arguments = x, *paging, *stores, self._communicator, result, self._parameters, self._step_buffers
         return ForwardPass(partial(self._step, *arguments), result)
 

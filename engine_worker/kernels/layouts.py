@@ -11,8 +11,8 @@ from itertools import accumulate
 from tvm.tirx.script import builder as T
 
 from engine_worker.constants import GROUP, PAGE, RUN_FIELDS
+from engine_worker.kernels.heads import Heads
 from engine_worker.kernels.ir import Buffer, Expr, index, let
-from engine_worker.kernels.parameters import Heads
 
 KEYS, VALUES = 0, 1
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol, TypeAlias
 
 import numpy as np
@@ -11,8 +11,10 @@ from tvm.relax.frontend import nn
 from engine_worker.coord import ShardCoord
 from engine_worker.kernels import ir
 from engine_worker.kernels.experts import ExpertOps
-from engine_worker.kernels.parameters import Activation, Heads, Matrix, Parameter, Vector
+from engine_worker.kernels.heads import Heads, Rope
+from engine_worker.kernels.parameters import Activation, Matrix, Parameter, Vector
 from engine_worker.kernels.recurrent import RecurrentOps
+from engine_worker.kernels.rope import table_width
 
 Operand: TypeAlias = nn.Tensor | Parameter | None
 ONE_RANK = ShardCoord()
@@ -29,8 +31,6 @@ class Norm(Protocol):
 class Paging(Protocol):
     """The step's tables that attention reads."""
 
-    @property
-    def rope_table(self) -> nn.Tensor: ...
     @property
     def runs(self) -> nn.Tensor: ...
     @property
@@ -57,6 +57,7 @@ class Ops(ABC):
     target: Any
     weights: Mapping[Parameter, nn.Tensor]
     communicator: nn.Object | None = None
+    _rope_tables: dict[Rope, nn.Tensor] = field(default_factory=dict)
 
     rows: ClassVar[RowKernels]
     # Only for devices that are given a step before the host has the tokens of the one before.
@@ -139,6 +140,20 @@ class Ops(ABC):
 
         The result may be of a narrower type, so it is only for `take_rows`, and a `linear` in the format of `qkv`.
         """
+
+    def rope_table(self, x: nn.Tensor, rope: Rope | None, paging: Paging) -> nn.Tensor | None:
+        """Computed once in a step, for the rows of `x`."""
+        if rope and rope not in self._rope_tables:
+            frequencies = nn.Tensor.from_const(np.array(rope.frequencies, np.float32))
+            kernel, positions = self._rope_kernel(x, paging)
+            self._rope_tables[rope] = ir.call(
+                kernel, (rope,), [frequencies, positions], (x.shape[0], table_width(rope))
+            )
+        return self._rope_tables[rope] if rope else None
+
+    @abstractmethod
+    def _rope_kernel(self, x: nn.Tensor, paging: Paging) -> tuple[ir.Kernel, nn.Tensor]:
+        """The kernel that fills a RoPE table, and the tensor that tells it each row's position."""
 
     @abstractmethod
     def attend_to_all(self, qkv: nn.Tensor, head_size: int) -> nn.Tensor:

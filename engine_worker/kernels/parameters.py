@@ -83,23 +83,3 @@ Parameter = Matrix | Vector
 
 def size_in_bytes(parameter: Parameter) -> int:
     return math.prod(parameter.shape) * np.dtype(parameter.dtype).itemsize
-
-
-@dataclass(frozen=True)
-class Heads:
-    """The attention heads of one layer on one shard."""
-
-    size: int
-    queries_per_kv: tuple[int, ...]  # uneven where a KV head is shared with another shard
-    rotated: int  # the first dimensions of a head, which RoPE rotates; 0 if the layer has no RoPE
-    score_scale: float
-    window: int | None  # keys that a query sees, its own included; None for full attention
-    rope_column: int = 0  # its first column in the RoPE table
-
-    @property
-    def queries(self) -> int:
-        return sum(self.queries_per_kv)
-
-    @property
-    def kv(self) -> int:
-        return len(self.queries_per_kv)

@@ -1,13 +1,12 @@
 """The blocks that one shard holds. A whole model is the case of one stage and one rank."""
 
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from engine_worker.coord import ShardCoord, shard_coords
 from engine_worker.kernels.parameters import size_in_bytes
 from engine_worker.models.architectures.base import Architecture
-from engine_worker.models.blocks.block import DecoderBlock, ForwardContext, Rows, Scope, parameters_of
-from engine_worker.models.blocks.rope import RopeTable
+from engine_worker.models.blocks.block import Block, DecoderBlock, ForwardContext, Rows, Scope, parameters_of
 from engine_worker.models.vision.encoder import encoder_blocks
 from engine_worker.quantization.formats import Formats
 
@@ -23,8 +22,8 @@ class ShardModel:
         embedding = body / "embed_tokens"
 
         self.blocks: list[DecoderBlock] = [config.embedding(embedding)] if coord.is_first_stage else []
-        for number in layers:
-            self.blocks += config.layer(replace(body / f"layers.{number}", layer=number))
+        self._by_layer = {number: config.layer(replace(body / f"layers.{number}", layer=number)) for number in layers}
+        self.blocks += [block for layer in self._by_layer.values() for block in layer]
         self.output_width = config.hidden_size
         if coord.is_last_stage:
             self.blocks.append(last := config.head(embedding if config.tie_word_embeddings else head, body / "norm"))
@@ -36,7 +35,16 @@ class ShardModel:
         self.weight_bytes = sum(map(size_in_bytes, self.parameters))
         self.caches = {block: block.cache for block in self.all_blocks if block.cache}
         self.cache_bytes_per_token = sum(cache.bytes_per_token for cache in self.caches.values())
-        self.rope_table = RopeTable((block.rope for block in self.all_blocks), config.max_position_embeddings)
+
+    def cache_owners(self) -> dict[Block, Block]:
+        """For each block that reads a cache, in order, the block that fills it. Most fill their own."""
+
+        def owner(reader: Block) -> Block:
+            if reader.shared_layer is None:
+                return reader
+            return next(inner for block in self._by_layer[reader.shared_layer] for inner in block.walk() if inner.cache)
+
+        return {block: owner(block) for block in self.all_blocks if block.cache or block.shared_layer is not None}
 
     def forward(self, context: ForwardContext, x: Rows) -> Rows:
         """Takes tokens or the previous stage's rows, and leaves rows or this rank's logits in `context.out`.
@@ -57,17 +65,30 @@ def split_model(config: Architecture, stages: int, ranks: int, formats: Formats)
 def assign_layers(config: Architecture, stages: int, ranks: int) -> list[range]:
     """Each stage's layers. Raises `ValueError` if the model cannot be split this way."""
     count = config.num_hidden_layers
-    if stages > count:
-        raise ValueError(f"pipeline_parallel_stages is {stages}, but this model allows 1 to {count}")
     # With a stage for each layer, the last layer's cost includes the output head's.
     singles = [ShardModel(config, at, range(at.stage, at.stage + 1), Formats("q8")) for at in shard_coords(count, 1)]
+    units = _inseparable_layers(singles)
+    if stages > len(units):
+        raise ValueError(f"pipeline_parallel_stages is {stages}, but this model allows 1 to {len(units)}")
     if ranks > (most := min(block.max_ranks for single in singles for block in single.all_blocks)):
         raise ValueError(f"tensor_parallel_shards is {ranks}, but this model can be split 1 to {most} ways")
-    costs = [sum(block.cost for block in single.all_blocks) for single in singles]
-    # Every stage starts with one layer, and the lightest takes another until none is left.
+    costs = [sum(block.cost for number in unit for block in singles[number].all_blocks) for unit in units]
+    # Every stage starts with one unit, and the lightest takes another until none is left.
     counts = [1] * stages
-    for _ in range(count - stages):
+    for _ in range(len(units) - stages):
         loads = [sum(costs[end - own : end]) for own, end in zip(counts, accumulate(counts), strict=True)]
         loads[-1] = sum(costs[-counts[-1] :])
         counts[loads.index(min(loads))] += 1
-    return [range(end - own, end) for own, end in zip(counts, accumulate(counts), strict=True)]
+    ends = accumulate(counts)
+    return [range(units[end - own].start, units[end - 1].stop) for own, end in zip(counts, ends, strict=True)]
+
+
+def _inseparable_layers(singles: list[ShardModel]) -> list[range]:
+    """A layer that reads an earlier layer's cache must be in the same stage. Any other is a unit by itself."""
+    starts: list[int] = []
+    for number, single in enumerate(singles):
+        starts.append(number)
+        for block in single.all_blocks:
+            if block.shared_layer is not None:
+                starts = [start for start in starts if start <= block.shared_layer]
+    return [range(*ends) for ends in pairwise([*starts, len(singles)])]

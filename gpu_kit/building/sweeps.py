@@ -16,7 +16,8 @@ from engine_worker.kernels.gpu.matmul.epilogues import Linear
 from engine_worker.kernels.gpu.matmul.pipelined import matmul_in_tiles
 from engine_worker.kernels.gpu.matmul.tiles import Tile, tiles_by_rows, tiles_for
 from engine_worker.kernels.gpu.ops import GpuOps
-from engine_worker.kernels.parameters import Heads, Matrix, WeightSlice
+from engine_worker.kernels.heads import Heads
+from engine_worker.kernels.parameters import Matrix, WeightSlice
 from gpu_kit.contents import SweptTile, attention_library, matmul_library
 from gpu_kit.plan import Plan
 
@@ -51,7 +52,7 @@ def write_matmuls(root: Path, plan: Plan, gpu: Gpu, quantization: str) -> dict[s
 def write_attention(root: Path, plan: Plan, gpu: Gpu) -> None:
     """`attend` takes a cache for each layer, since a step plans its attention once for all of them."""
     query_heads, kv_heads, size = plan.heads
-    heads = Heads(size, (query_heads // kv_heads,) * kv_heads, 0, size**-0.5, None)
+    heads = Heads(size, (query_heads // kv_heads,) * kv_heads, None, size**-0.5, None)
 
     def attend(ops: GpuOps, queries: nn.Tensor, caches: list[nn.Tensor], **tables: nn.Tensor) -> list[nn.Tensor]:
         return [ops.attend_to_cache(queries, heads, cache, SimpleNamespace(**tables), BFLOAT16) for cache in caches]

@@ -15,7 +15,8 @@ from engine_worker.compiler.library import LibrarySpec
 from engine_worker.constants import PAGE, RUN_FIELDS
 from engine_worker.errors import FixableError
 from engine_worker.kernels.gpu.hardware import Gpu
-from engine_worker.kernels.parameters import Heads, Matrix, WeightSlice
+from engine_worker.kernels.heads import Heads
+from engine_worker.kernels.parameters import Matrix, WeightSlice
 from engine_worker.kernels.target import CompileTarget
 from engine_worker.models.shard_model import ShardModel
 from engine_worker.quantization.formats import WeightFormat, WeightType
@@ -112,6 +113,6 @@ def self_checks(target: CompileTarget, model: ShardModel) -> list[SelfCheck]:
     if model.formats.cache_dtype == "float16":
         for heads in filter(None, (block.heads for block in model.all_blocks)):
             # One KV head is as good as many, and a short window as a long one.
-            shape = Heads(heads.size, (max(heads.queries_per_kv),), 0, heads.size**-0.5, heads.window and 300)
+            shape = Heads(heads.size, (max(heads.queries_per_kv),), None, heads.size**-0.5, heads.window and 300)
             checks.append(AttentionCheck(shape, model.formats.weights().type))
     return list(dict.fromkeys(checks))

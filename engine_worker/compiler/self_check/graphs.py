@@ -18,7 +18,8 @@ from engine_worker.kernels.gpu.matmul.pipelined import matmul_in_tiles
 from engine_worker.kernels.gpu.matmul.plain import plain_matmul
 from engine_worker.kernels.gpu.matmul.tiles import tiles_for
 from engine_worker.kernels.gpu.ops import GpuOps
-from engine_worker.kernels.parameters import Heads, Matrix
+from engine_worker.kernels.heads import Heads
+from engine_worker.kernels.parameters import Matrix
 from engine_worker.quantization.formats import WeightType
 
 

@@ -16,12 +16,22 @@ from engine_worker.constants import BLOCK_PAGES, PAGE
 from engine_worker.kernels.cpu.loops import cover, light_parallel, vectors_per_pass
 from engine_worker.kernels.cpu.processors import Processor
 from engine_worker.kernels.cpu.vectors import Sums, convert, exp2, fma, lanes, largest, parallel, reduce, splat
+from engine_worker.kernels.heads import Heads, Rope
 from engine_worker.kernels.ir import LOG2_E, MASKED, Buffer, Expr, ceil_div, index, let, local, loop, store, when
 from engine_worker.kernels.layouts import KEYS, VALUES, Run
-from engine_worker.kernels.parameters import Heads
+from engine_worker.kernels.rope import fill_pair
 
 
-def _rotated(qkv: Buffer, rope_table: Buffer, run: Run, row: Expr, head: Expr, heads: Heads) -> list[tuple[int, Expr]]:
+def fill_rope_table(rope: Rope, frequencies: Buffer, runs: Buffer, table: Buffer) -> None:
+    with loop(runs.shape[0]) as number:
+        first_row, rows, position = (let(index(runs[number, n])) for n in range(3))
+        with loop(rows) as row, loop(len(rope.frequencies)) as pair:
+            fill_pair(rope, frequencies, table, first_row + row, position + row, pair)
+
+
+def _rotated(
+    qkv: Buffer, rope_table: list[Buffer], run: Run, row: Expr, head: Expr, heads: Heads
+) -> list[tuple[int, Expr]]:
     """One head after RoPE, as (first dimension, vector) pairs."""
 
     def plain(start: int) -> Expr:
@@ -32,13 +42,13 @@ def _rotated(qkv: Buffer, rope_table: Buffer, run: Run, row: Expr, head: Expr, h
     for start in range(0, half, PAGE):
         a = plain(start)
         b = plain(half + start)
-        column = heads.rope_column + start
-        cos, sin = (let(rope_table[run.position + row, lanes(at, PAGE)]) for at in (column, half + column))
+        cos, sin = (let(rope_table[0][run.first_row + row, lanes(at + start, PAGE)]) for at in (0, half))
         vectors += [(start, fma(a, cos, -(b * sin))), (half + start, fma(b, cos, a * sin))]
     return vectors + [(start, plain(start)) for start in range(heads.rotated, heads.size, PAGE)]
 
 
-def store_kv(heads: Heads, qkv: Buffer, rope_table: Buffer, runs: Buffer, page_table: Buffer, cache: Buffer) -> None:
+def store_kv(heads: Heads, qkv: Buffer, *rest: Buffer) -> None:
+    *rope_table, runs, page_table, cache = rest
     dtype = str(cache.ty.dtype)
 
     def write(task: Expr) -> None:
@@ -55,16 +65,8 @@ def store_kv(heads: Heads, qkv: Buffer, rope_table: Buffer, runs: Buffer, page_t
     light_parallel(heads.kv * runs.shape[0], qkv.shape[0], write)
 
 
-def attend(
-    processor: Processor,
-    heads: Heads,
-    qkv: Buffer,
-    rope_table: Buffer,
-    runs: Buffer,
-    page_table: Buffer,
-    cache: Buffer,
-    out: Buffer,
-) -> None:
+def attend(processor: Processor, heads: Heads, qkv: Buffer, *rest: Buffer) -> None:
+    *rope_table, runs, page_table, cache, out = rest
     # A decoding row's queries make one tile.
     tallest = processor.attention_height
     tiles = sorted({tallest, 1, *(n % tallest for n in heads.queries_per_kv)} - {0}, reverse=True)
@@ -82,7 +84,11 @@ def attend(
                     yield (m + row) * group_size + head, run, row, first_head + head
 
         with each_query() as (query, run, row, head):
-            state.begin(query, _rotated(qkv, rope_table, run, row, head, heads), run.position + row)
+            vectors = _rotated(qkv, rope_table, run, row, head, heads)
+            if heads.scales_queries:
+                scale = let(splat(rope_table[0][run.first_row + row, heads.rotated], PAGE))
+                vectors = [(start, vector * scale) for start, vector in vectors]
+            state.begin(query, vectors, run.position + row)
         # Turn 0 does the shared key blocks, and each later turn one run's own. One loop keeps the code small.
         with when(leader.cascade_size > 0), loop(leader.cascade_size + 1) as turn:
             m = let(T.max(turn - 1, index(0)))

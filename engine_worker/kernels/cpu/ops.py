@@ -13,8 +13,9 @@ from engine_worker.kernels.cpu.formats import Format, format_for
 from engine_worker.kernels.cpu.matmul import Nonlinearity, matmul
 from engine_worker.kernels.cpu.processors import Processor
 from engine_worker.kernels.cpu.recurrent.ops import CpuRecurrentOps
+from engine_worker.kernels.heads import Heads
 from engine_worker.kernels.operations import Norm, Operand, Ops, Paging, RowKernels
-from engine_worker.kernels.parameters import Activation, Heads, Matrix, Vector
+from engine_worker.kernels.parameters import Activation, Matrix, Vector
 
 
 class CpuOps(Ops):
@@ -56,10 +57,13 @@ class CpuOps(Ops):
         projected = self.linear(x, qkv, norm=norm, bias=bias)
         if head_norm:
             projected = self.normalize(projected, head_norm)
-        inputs = [projected, paging.rope_table, paging.runs, paging.page_table]
+        inputs = self.tensors(projected, self.rope_table(x, heads.rope, paging), paging.runs, paging.page_table)
         cache = ir.update(attention.store_kv, (heads,), [*inputs, cache])
         shape = x.shape[0], heads.queries * heads.size
         return ir.call(attention.attend, (self.target, heads), [*inputs, cache], shape)
+
+    def _rope_kernel(self, x: nn.Tensor, paging: Paging) -> tuple[ir.Kernel, nn.Tensor]:
+        return attention.fill_rope_table, paging.runs
 
     def attend_to_all(self, qkv: nn.Tensor, head_size: int) -> nn.Tensor:
         return full_attention.attend_to_all(self.target, qkv, head_size)

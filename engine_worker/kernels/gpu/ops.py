@@ -14,7 +14,7 @@ from engine_worker.kernels.gpu.attention.paged import attention
 from engine_worker.kernels.gpu.attention.places import PLACE_FIELDS, place_rows
 from engine_worker.kernels.gpu.attention.plain import plain_attention
 from engine_worker.kernels.gpu.attention.results import partials_shape
-from engine_worker.kernels.gpu.attention.store import QkvStore, store_qkv
+from engine_worker.kernels.gpu.attention.store import QkvStore, fill_rope_table, store_qkv
 from engine_worker.kernels.gpu.attention.work import Split, plan_attention
 from engine_worker.kernels.gpu.experts.ops import GpuExpertOps
 from engine_worker.kernels.gpu.floats import FLOAT32, Floats
@@ -24,8 +24,9 @@ from engine_worker.kernels.gpu.matmul.epilogues import Epilogue, Gate, Linear
 from engine_worker.kernels.gpu.matmul.pipelined import matmul
 from engine_worker.kernels.gpu.matmul.plain import plain_matmul
 from engine_worker.kernels.gpu.recurrent.ops import GpuRecurrentOps
+from engine_worker.kernels.heads import Heads
 from engine_worker.kernels.operations import Norm, Operand, Ops, Paging, RowKernels
-from engine_worker.kernels.parameters import Activation, Heads, Matrix, Vector
+from engine_worker.kernels.parameters import Activation, Matrix, Vector
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class GpuOps(Ops):
         bias: Vector | None,
         head_norm: Norm | None,
     ) -> nn.Tensor:
-        tables = [paging.rope_table, self.places(x, paging), cache]
+        tables = self.tensors(self.rope_table(x, heads.rope, paging), self.places(x, paging), cache)
         if head_norm is None and (epilogue := QkvStore(heads)).can_pair:
             kernel, options = self._matmul(qkv, epilogue)
             inputs = self.tensors(self.prepared(x, qkv, norm), qkv, bias)
@@ -88,7 +89,7 @@ class GpuOps(Ops):
         self, queries: nn.Tensor, heads: Heads, cache: nn.Tensor, paging: Paging, floats: Floats
     ) -> nn.Tensor:
         """The queries have the cache's type, and the result has that of `floats`."""
-        split = Split(self.target, replace(heads, rotated=0, rope_column=0))
+        split = Split(self.target, replace(heads, rope=None))
         places = self.places(queries, paging)
         out = rows_of(floats, queries, heads.queries * heads.size)
         if not (self.target.has_tensor_cores and cache.dtype == "float16" and split.fits):
@@ -104,6 +105,9 @@ class GpuOps(Ops):
             shape = x.shape[0], len(PLACE_FIELDS)
             self._places.append(ir.call(place_rows, (), [paging.runs, paging.page_table], shape, "int32"))
         return self._places[0]
+
+    def _rope_kernel(self, x: nn.Tensor, paging: Paging) -> tuple[ir.Kernel, nn.Tensor]:
+        return fill_rope_table, self.places(x, paging)
 
     def attend_to_all(self, qkv: nn.Tensor, head_size: int) -> nn.Tensor:
         return ir.call(full_attention.full_attention, (head_size,), [qkv], (qkv.shape[0], qkv.shape[1] // 3))

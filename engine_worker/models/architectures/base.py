@@ -91,7 +91,16 @@ class Architecture(BaseModel):
         rope = given.get("rope_scaling") or given.get("rope_parameters") or {}
         if isinstance(rope, dict):
             rope = {key: given[key] for key in ("rope_theta", "partial_rotary_factor") if key in given} | rope
-        return derived | given | {"rope_parameters": rope}
+        return derived | given | {"rope_parameters": cls.with_lengths(rope, given)}
+
+    @classmethod
+    def with_lengths(cls, rope: object, given: Fields) -> object:
+        """Gives the kinds of RoPE that stretch the context the model's lengths, as Transformers does."""
+        if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type")) not in ("yarn", "longrope", "su"):
+            return rope
+        trained, longest = "original_max_position_embeddings", "max_position_embeddings"
+        length = given.get(longest, cls.model_fields[longest].default)
+        return rope | {longest: length, trained: given.get(trained, rope.get(trained, length))}
 
     def for_context(self, context: int | None) -> Self:
         """LongRoPE takes its long factors, unless no sequence can pass the length that the model was trained for.

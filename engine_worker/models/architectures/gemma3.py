@@ -49,7 +49,7 @@ class Gemma3Text(MixedWindows):
         ropes = ropes if isinstance(ropes, dict) else {}
         fields = super().normalized({"rope_theta": 1e6} | given | {"rope_parameters": ropes.get("full_attention")})
         local = ropes.get("sliding_attention", {"rope_theta": given.get("rope_local_base_freq", 1e4)})
-        return fields | {"local_rope": local}
+        return fields | {"local_rope": cls.with_lengths(local, cls.defaults | given)}
 
     def slides_by_default(self, layer: int) -> bool:
         return (layer + 1) % self.sliding_window_pattern != 0

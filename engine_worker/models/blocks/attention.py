@@ -2,15 +2,15 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 from engine_worker.constants import PAGE
-from engine_worker.kernels.parameters import Heads, Vector, VectorSlice, WeightSlice
+from engine_worker.kernels.heads import Heads
+from engine_worker.kernels.parameters import Vector, VectorSlice, WeightSlice
 from engine_worker.models.blocks.block import ForwardContext, KvPages, Rows, Scope
 from engine_worker.models.blocks.norm import RmsNorm
 from engine_worker.models.blocks.residual import Branch
-from engine_worker.models.blocks.rope import Rope, RopeConfig
+from engine_worker.models.blocks.rope import RopeConfig
 
 
 class HeadShape(NamedTuple):
@@ -53,19 +53,17 @@ class Attention(Branch):
         out_shape = at.hidden_size, shape.queries * size
         self.out = at.matrix(WeightSlice.of_columns((at / "o_proj").weight, out_shape, own_queries))
 
-        self.rope = Rope(rope, rope.dimensions(size)) if rope else None
-        rotated = self.rope.dimensions if self.rope else 0
-        self.heads = Heads(size, tuple(queries_per_kv.values()), rotated, score_scale or size**-0.5, window)
+        rotation = rope.for_heads(size) if rope else None
+        self.heads = Heads(size, tuple(queries_per_kv.values()), rotation, score_scale or size**-0.5, window)
         self.max_ranks = shape.queries
         self.cost = 2 * (shape.queries + shape.kv) * size * at.hidden_size
         self.cache = KvPages((len(queries_per_kv), 2, PAGE * size), at.formats.cache_dtype)
 
     def forward(self, context: ForwardContext, x: Rows, norm: RmsNorm, scale: float, residual: Rows | None) -> Rows:
         ops = context.ops
-        heads = replace(self.heads, rope_column=context.rope_columns[self.rope])
         cache = context.caches[self]
         attended = ops.attend(
-            x, self.qkv, heads, cache, context, norm=norm, bias=self.qkv_bias, head_norm=self.head_norm
+            x, self.qkv, self.heads, cache, context, norm=norm, bias=self.qkv_bias, head_norm=self.head_norm
         )
         needed = context.needed_rows(self, attended)
         return ops.linear(needed, self.out, scale=scale, residual=residual, over=self.at.coord)

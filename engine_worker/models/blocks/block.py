@@ -10,8 +10,8 @@ import numpy as np
 
 from engine_worker.constants import PAGE
 from engine_worker.coord import ShardCoord
-from engine_worker.kernels.parameters import Heads, Matrix, Parameter, WeightSlice
-from engine_worker.models.blocks.rope import Rope
+from engine_worker.kernels.heads import Heads
+from engine_worker.kernels.parameters import Matrix, Parameter, WeightSlice
 from engine_worker.quantization.formats import Formats
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class Block:
     max_ranks: float = math.inf  # the most ranks that it can be split over
     cost = 0  # weights that a token is multiplied with, over all ranks. Stages are balanced by this.
     cache: KvPages | None = None
-    rope: Rope | None = None
+    shared_layer: int | None = None  # an earlier layer whose cache it reads, in place of one of its own
     heads: Heads | None = None  # a GPU checks its attention for these at start-up
 
     def members(self) -> Iterator[object]:
@@ -97,15 +97,13 @@ class ForwardContext:
     runs: Rows
     page_table: Rows
     logits_indices: Rows
-    rope_table: Rows
     crops: Rows  # the table of encoded image crops
     out: Rows
     caches: Mapping[Block, Rows]
-    rope_columns: Mapping[Rope | None, int]
-    last_cached: Block | None  # the model's last block with a cache, if this shard has it
+    last_cached: Block | None  # the model's last block that reads a cache, if this shard has it
 
     def needed_rows(self, block: Block, x: Rows) -> Rows:
-        """After `last_cached` has filled its cache, rows are independent, so only those that need logits go on."""
+        """After `last_cached` has read its cache, rows are independent, so only those that need logits go on."""
         return self.ops.take_rows(x, self.logits_indices) if block is self.last_cached else x
 
 

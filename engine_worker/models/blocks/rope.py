@@ -1,18 +1,27 @@
-"""Rotary position embeddings: their settings, and the table that attention reads."""
+"""Rotary position embeddings: from their settings to their frequencies."""
 
 import math
-from collections.abc import Iterable
-from itertools import accumulate
-from typing import Literal, NamedTuple
+from typing import Literal, Self
 
 import numpy as np
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from engine_worker.kernels.heads import QueryScaling, Rope
 
 
 class RopeConfig(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
-    rope_type: Literal["default", "linear", "llama3", "longrope"] = Field(
+    rope_type: Literal["default", "linear", "llama3", "longrope", "yarn", "proportional"] = Field(
         default="default", validation_alias=AliasChoices("rope_type", "type")
     )
     rope_theta: PositiveFloat = 10000.0
@@ -25,59 +34,77 @@ class RopeConfig(BaseModel):
     # For longrope.
     short_factor: tuple[PositiveFloat, ...] = ()
     long_factor: tuple[PositiveFloat, ...] = ()
+    # For longrope and yarn.
+    max_position_embeddings: PositiveInt = 8192
     attention_factor: PositiveFloat | None = None
+    # For yarn.
+    beta_fast: NonNegativeFloat | None = None
+    beta_slow: NonNegativeFloat | None = None
+    mscale: NonNegativeFloat | None = None
+    mscale_all_dim: NonNegativeFloat | None = None
+    truncate: bool = True
+    llama_4_scaling_beta: NonNegativeFloat | None = None
 
     def dimensions(self, head_size: int) -> int:
-        """How many of a head's dimensions are rotated."""
-        return int(head_size * self.partial_rotary_factor)
+        """How many of a head's dimensions are rotated. Proportional RoPE takes all, and turns some by nothing."""
+        return head_size if self.rope_type == "proportional" else int(head_size * self.partial_rotary_factor)
 
+    def for_heads(self, head_size: int) -> Rope:
+        beta = self.llama_4_scaling_beta
+        scaling = QueryScaling(beta, self.original_max_position_embeddings) if beta else None
+        return Rope(tuple(self._frequencies(self.dimensions(head_size)).tolist()), self._amplitude(), scaling)
 
-class Rope(NamedTuple):
-    config: RopeConfig
-    dimensions: int
+    def yarn_scale(self, mscale: float) -> float:
+        return 1 + 0.1 * mscale * math.log(max(1, self._stretch))
 
+    @property
+    def _stretch(self) -> float:
+        return self.factor or self.max_position_embeddings / self.original_max_position_embeddings
 
-class RopeTable:
-    """[position, width]. Each RoPE that a shard's blocks use has columns for its cosines, and then for its sines."""
+    def _frequencies(self, dimensions: int) -> np.ndarray:
+        pairs = np.arange(dimensions // 2)
+        frequencies = self.rope_theta ** -(2 * pairs / dimensions)
+        factor = self.factor or 1
+        if self.rope_type == "linear":
+            return frequencies / factor
+        if self.rope_type == "proportional":
+            return frequencies / factor * (pairs < self.partial_rotary_factor * dimensions // 2)
+        if self.rope_type == "longrope":
+            return frequencies / np.array(self.long_factor)
+        # In the next two, low frequencies are scaled down, high ones are kept, and those between are blended.
+        if self.rope_type == "llama3":
+            turns = self.original_max_position_embeddings * frequencies / math.tau
+            kept = np.clip((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor), 0, 1)
+            return frequencies * (kept + (1 - kept) / factor)
+        if self.rope_type == "yarn":
+            first, last = self._blended_pairs(dimensions)
+            kept = 1 - np.clip((pairs - first) / (last - first or 0.001), 0, 1)
+            return frequencies * (kept + (1 - kept) / self._stretch)
+        return frequencies
 
-    def __init__(self, ropes: Iterable[Rope | None], max_positions: int) -> None:
-        self._ropes = list(dict.fromkeys(filter(None, ropes)))
-        self._max_positions = max_positions
-        *firsts, width = accumulate((rope.dimensions for rope in self._ropes), initial=0)
-        self.columns: dict[Rope | None, int] = {None: 0} | dict(zip(self._ropes, firsts, strict=True))
-        self.width = max(width, 1)  # a tensor cannot be empty
+    def _blended_pairs(self, dimensions: int) -> tuple[float, float]:
+        """The pairs that turn `beta_fast` and `beta_slow` times within the length that the model was trained for."""
+        first, last = (
+            dimensions / 2 * math.log(self.original_max_position_embeddings / (turns * math.tau), self.rope_theta)
+            for turns in (self.beta_fast or 32, self.beta_slow or 1)
+        )
+        if self.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        return max(first, 0), min(last, dimensions - 1)
 
-    def rows(self, positions: range) -> np.ndarray:
-        table = np.empty((len(positions), self.width), np.float32)
-        for rope in self._ropes:
-            first = self.columns[rope]
-            cosines, sines = np.split(table[:, first : first + rope.dimensions], 2, axis=1)
-            # Angles are rounded to float32, as they were in training.
-            np.outer(np.array(positions, np.float32), _frequencies(*rope).astype(np.float32), out=sines)
-            for function, out in ((np.cos, cosines), (np.sin, sines)):
-                function(sines, out=out, dtype=np.float64)
-                out *= _amplitude(rope.config, self._max_positions)
-        return table
+    def _amplitude(self) -> float:
+        if self.rope_type not in ("longrope", "yarn"):
+            return 1.0
+        if self.attention_factor:
+            return self.attention_factor
+        if self.rope_type == "longrope":
+            return math.sqrt(1 + math.log(max(1, self._stretch), self.original_max_position_embeddings))
+        if self.mscale and self.mscale_all_dim:
+            return self.yarn_scale(self.mscale) / self.yarn_scale(self.mscale_all_dim)
+        return self.yarn_scale(1)
 
-
-def _frequencies(rope: RopeConfig, dimensions: int) -> np.ndarray:
-    frequencies = rope.rope_theta ** -(np.arange(0, dimensions, 2) / dimensions)
-    factor = rope.factor or 1
-    if rope.rope_type == "linear":
-        return frequencies / factor
-    if rope.rope_type == "llama3":
-        # Low frequencies are scaled down, high ones are kept, and those between are blended.
-        turns = rope.original_max_position_embeddings * frequencies / (2 * np.pi)
-        kept = np.clip((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor), 0, 1)
-        return frequencies * (kept + (1 - kept) / factor)
-    if rope.rope_type == "longrope":
-        return frequencies / np.array(rope.long_factor)
-    return frequencies
-
-
-def _amplitude(rope: RopeConfig, max_positions: int) -> float:
-    if rope.rope_type != "longrope":
-        return 1.0
-    trained = rope.original_max_position_embeddings
-    stretch = max(1, rope.factor or max_positions / trained)
-    return rope.attention_factor or math.sqrt(1 + math.log(stretch) / math.log(trained))
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.rope_type == "yarn" and self.rope_theta <= 1:
+            raise ValueError("yarn needs a rope_theta above 1")
+        return self

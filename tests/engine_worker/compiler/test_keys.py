@@ -56,7 +56,7 @@ def keys(source, tiny_model, tmp_path, monkeypatch):
         ("quantization/quantize.py", "/ 127", "/ 126", {"cpu", "gpu", "weights"}),
         ("kernels/cpu/matmul.py", "BAND = 96", "BAND = 48", {"cpu"}),
         ("kernels/cpu/processors.py", "attention_height=12", "attention_height=8", {"cpu"}),
-        ("models/blocks/rope.py", "np.cos", "np.tan", {"cpu", "gpu"}),
+        ("models/blocks/rope.py", "np.clip", "np.where", {"cpu", "gpu"}),
         ("models/architectures/llama.py", "input_layernorm", "first_norm", {"cpu", "gpu"}),
         ("compiler/passes.py", "transform.KillAfterLastUse(),", "", {"cpu", "gpu"}),
         ("compiler/passes.py", "cc=linker", "cc=linker, options=['-s']", {"cpu", "gpu"}),

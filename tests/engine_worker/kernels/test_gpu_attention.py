@@ -7,7 +7,7 @@ from engine_worker.compiler.self_check.graphs import export_attention
 from engine_worker.config import EngineConfig
 from engine_worker.constants import PAGE, RUN_FIELDS
 from engine_worker.kernels.gpu.attention import work
-from engine_worker.kernels.parameters import Heads
+from engine_worker.kernels.heads import Heads
 from engine_worker.runtime import tensor_of, to_numpy
 from engine_worker.scheduling.step import pages_for
 from tests import cudasim
@@ -17,10 +17,10 @@ pytestmark = pytest.mark.cudasim
 
 LENGTH = 790
 SHAPES = {
-    "uneven groups": (90, Heads(64, (3, 2), 0, 0.125, None)),
-    "a window, and no grouping": (90, Heads(96, (1, 1), 0, 0.1, 270)),
-    "wide heads in little shared memory": (89, Heads(256, (2,), 0, 0.06, 40)),
-    "more heads than a warp takes": (90, Heads(32, (18,), 0, 0.2, None)),
+    "uneven groups": (90, Heads(64, (3, 2), None, 0.125, None)),
+    "a window, and no grouping": (90, Heads(96, (1, 1), None, 0.1, 270)),
+    "wide heads in little shared memory": (89, Heads(256, (2,), None, 0.06, 40)),
+    "more heads than a warp takes": (90, Heads(32, (18,), None, 0.2, None)),
 }
 
 
@@ -88,7 +88,7 @@ def test_a_row_gets_the_same_bits_however_it_is_batched(name):
 
 def test_runs_that_find_no_room_for_partial_results_are_not_split(monkeypatch):
     monkeypatch.setattr(work, "PARTIAL_RESULTS", 9)
-    sequence = Sequence(Heads(32, (4,), 0, 0.2, None))
+    sequence = Sequence(Heads(32, (4,), None, 0.2, None))
     with cudasim.record() as calls:
         positions, ours = sequence.attend("fast", [range(n, n + 1) for n in (789, 788, 787, 0)])
     assert max(call.mma_blocks for call in calls) == 4 + 4 + 1 + 1

@@ -55,7 +55,7 @@ def test_gemma_beside_a_vision_encoder(prefix, tmp_path):
 
 
 def attention_of(config):
-    return [(block.heads, block.rope) for block in engines.shards(config)[0].caches]
+    return [block.heads for block in engines.shards(config)[0].caches]
 
 
 def test_gemma_as_transformers_5_saves_it(tmp_path):
@@ -75,7 +75,7 @@ def test_gemma_as_transformers_5_saves_it(tmp_path):
     ("name", "fields", "cause"),
     [
         ("qwen3", {"attention_bias": True}, "attention_bias"),
-        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ("qwen2", {"rope_scaling": {"type": "dynamic", "factor": 4}}, "dynamic"),
         ("qwen3", {"architectures": ["Qwen3ForSequenceClassification"]}, "does not generate text"),
         ("qwen3", {"layer_types": ["full_attention"]}, "layer_types"),
         ("phi3", {"partial_rotary_factor": 0.4}, "partial_rotary_factor"),

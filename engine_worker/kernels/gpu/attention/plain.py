@@ -13,9 +13,9 @@ from engine_worker.constants import PAGE
 from engine_worker.kernels.gpu.attention.places import KEYS, POSITION, TABLE, VALUES, cached, oldest_key
 from engine_worker.kernels.gpu.floats import Floats
 from engine_worker.kernels.gpu.threads import across_threads, barrier, fill, fma, launch, own_items, shared, unrolled
+from engine_worker.kernels.heads import Heads
 from engine_worker.kernels.ir import LOG2_E, MASKED, Buffer, Expr, ceil_div, let, local, loop, store, when
 from engine_worker.kernels.layouts import look_up
-from engine_worker.kernels.parameters import Heads
 
 THREADS = 128  # also the number of keys in a tile
 

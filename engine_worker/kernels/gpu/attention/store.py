@@ -13,13 +13,47 @@ from engine_worker.kernels.gpu.floats import QUAD, Floats
 from engine_worker.kernels.gpu.matmul.epilogues import Epilogue, Quad
 from engine_worker.kernels.gpu.rows import inverse_rms
 from engine_worker.kernels.gpu.threads import WARP, barrier, fma, launch, own_items, shared
-from engine_worker.kernels.ir import Buffer, Expr, index, let, local, store, when
-from engine_worker.kernels.parameters import Heads
+from engine_worker.kernels.heads import Heads, Rope
+from engine_worker.kernels.ir import Buffer, Expr, let, local, store, when
+from engine_worker.kernels.rope import fill_pair
+
+
+def fill_rope_table(rope: Rope, frequencies: Buffer, places: Buffer, table: Buffer) -> None:
+    with launch(WARP, table.shape[0]) as (lane, row), own_items(len(rope.frequencies), lane, WARP) as pair:
+        fill_pair(rope, frequencies, table, row, let(T.max(places[row, POSITION], 0)), pair)
+
+
+class _Targets:
+    """The buffers that end a kernel's arguments: any RoPE table, the places, the cache and the queries."""
+
+    def __init__(self, heads: Heads, buffers: Sequence[Buffer]) -> None:
+        self._heads = heads
+        *self.others, self.places, self._cache, self._queries = buffers
+        self._rope_table: Buffer = self.others.pop() if heads.rope else None
+
+    def rotated(self, row: Expr, dimension: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
+        """`a` is at `dimension`, which is in the first half of the rotated ones, and `b` is its partner."""
+        cos, sin = (let(self._rope_table[row, at + dimension]) for at in (0, self._heads.rotated // 2))
+        return let(fma(a, cos, -(b * sin))), let(fma(b, cos, a * sin))
+
+    def put(self, row: Expr, head: Expr, dimension: Expr, values: list[Expr]) -> None:
+        """Queries have the cache's type."""
+        heads, places = self._heads, self.places
+        floats = Floats(str(self._cache.ty.dtype))
+        with when(head < heads.queries):
+            scaled = (
+                [each * self._rope_table[row, heads.rotated] for each in values] if heads.scales_queries else values
+            )
+            floats.write(self._queries[row, (head * heads.size + dimension) // floats.per_word], scaled)
+        with when(head >= heads.queries):
+            kv = let(head - heads.queries)
+            page, token = places[row, OWN_PAGE], places[row, POSITION] % PAGE
+            floats.write(cached(self._cache, page, kv % heads.kv, kv // heads.kv, token, dimension), values)
 
 
 @dataclass(frozen=True)
 class QkvStore(Epilogue):
-    """The QKV matmul's epilogue. Its buffers are any bias, the RoPE table, the places, the cache and the queries."""
+    """The QKV matmul's epilogue. Its buffers are any bias, and then the `_Targets`."""
 
     heads: Heads
 
@@ -36,31 +70,31 @@ class QkvStore(Epilogue):
         )
 
     def finish(self, buffers: Sequence[Buffer], row: Expr, a: Quad, b: Quad) -> None:
-        *bias, rope_table, places, cache, queries = buffers
         heads = self.heads
+        targets = _Targets(heads, buffers)
         head, dimension = let(a.output // heads.size), let(a.output % heads.size)
-        position = let(places[row, POSITION])
+        position = let(targets.places[row, POSITION])
         values = local(2, QUAD)
         for half, quad in enumerate((a, b)):
-            for n, value in enumerate(quad.plus(bias, row).values):
+            for n, value in enumerate(quad.plus(targets.others, row).values):
                 store(values, [half, n], value)
         with when(position >= 0):
-            with when(_is_rotated(heads, head, dimension)):
-                for n in range(QUAD):
-                    turned = _rotated(heads, rope_table, position, dimension + n, values[0, n], values[1, n])
-                    for half, value in enumerate(turned):
-                        store(values, [half, n], value)
+            if heads.rope:
+                with when(_is_rotated(heads, head, dimension)):
+                    for n in range(QUAD):
+                        for half, value in enumerate(targets.rotated(row, dimension + n, values[0, n], values[1, n])):
+                            store(values, [half, n], value)
             for half, quad in enumerate((a, b)):
                 own = [values[half, n] for n in range(QUAD)]
-                _put(heads, places, cache, queries, row, head, quad.output % heads.size, own)
+                targets.put(row, head, quad.output % heads.size, own)
 
 
 def store_qkv(heads: Heads, epsilon: float | None, qkv: Buffer, *rest: Buffer) -> None:
     """What `QkvStore` does, as a kernel, after an RMS norm of each query and key head if there is an `epsilon`."""
-    *norm, rope_table, places, cache, queries = rest
+    targets = _Targets(heads, rest)
     size, half = heads.size, heads.rotated // 2
     with launch(WARP, qkv.shape[0], heads.queries + 2 * heads.kv) as (lane, row, head):
-        position = let(places[row, POSITION])
+        position = let(targets.places[row, POSITION])
         own = shared(size)
         squares = local(1)
         store(squares, [0], T.float32(0))
@@ -70,42 +104,17 @@ def store_qkv(heads: Heads, epsilon: float | None, qkv: Buffer, *rest: Buffer) -
         if epsilon is not None:
             scale = inverse_rms(ptx.across_lanes(operator.add, squares[0], WARP), size, epsilon)
             with when(head < heads.queries + heads.kv), own_items(size, lane, WARP) as dimension:
-                store(own, [dimension], own[dimension] * scale * norm[0][head * size + dimension])
+                store(own, [dimension], own[dimension] * scale * targets.others[0][head * size + dimension])
         barrier()
-        with own_items(half, lane, WARP) as low, when(T.And(position >= 0, _is_rotated(heads, head, low))):
-            turned = _rotated(heads, rope_table, position, low, own[low], own[low + half])
-            store(own, [low], turned[0])
-            store(own, [low + half], turned[1])
-        barrier()
+        if heads.rope:
+            with own_items(half, lane, WARP) as low, when(_is_rotated(heads, head, low)):
+                turned = targets.rotated(row, low, own[low], own[low + half])
+                store(own, [low], turned[0])
+                store(own, [low + half], turned[1])
+            barrier()
         with when(position >= 0), own_items(size // QUAD, lane, WARP) as quad:
-            _put(heads, places, cache, queries, row, head, quad * QUAD, [own[quad * QUAD + n] for n in range(QUAD)])
+            targets.put(row, head, quad * QUAD, [own[quad * QUAD + n] for n in range(QUAD)])
 
 
 def _is_rotated(heads: Heads, head: Expr, dimension: Expr) -> Expr:
     return T.And(head < heads.queries + heads.kv, dimension < heads.rotated)
-
-
-def _rotated(heads: Heads, table: Buffer, position: Expr, dimension: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
-    """`a` is at `dimension`, which is in the first half of the rotated ones, and `b` is its partner in the second."""
-    cos, sin = (let(table[index(position), heads.rope_column + at + dimension]) for at in (0, heads.rotated // 2))
-    return let(fma(a, cos, -(b * sin))), let(fma(b, cos, a * sin))
-
-
-def _put(
-    heads: Heads,
-    places: Buffer,
-    cache: Buffer,
-    queries: Buffer,
-    row: Expr,
-    head: Expr,
-    dimension: Expr,
-    values: list[Expr],
-) -> None:
-    """Queries have the cache's type."""
-    floats = Floats(str(cache.ty.dtype))
-    with when(head < heads.queries):
-        floats.write(queries[row, (head * heads.size + dimension) // floats.per_word], values)
-    with when(head >= heads.queries):
-        kv = let(head - heads.queries)
-        token = places[row, POSITION] % PAGE
-        floats.write(cached(cache, places[row, OWN_PAGE], kv % heads.kv, kv // heads.kv, token, dimension), values)

@@ -16,8 +16,8 @@ from engine_worker.kernels.gpu.attention.places import Run, oldest_key
 from engine_worker.kernels.gpu.hardware import Gpu
 from engine_worker.kernels.gpu.ptx import CHUNK
 from engine_worker.kernels.gpu.threads import launch, own_items
+from engine_worker.kernels.heads import Heads
 from engine_worker.kernels.ir import Buffer, Expr, ceil_div, let, local, loop, store, when
-from engine_worker.kernels.parameters import Heads
 
 KEY_TILE = 64
 SEGMENT = 256  # keys that share a softmax state

@@ -1,0 +1,48 @@
+"""What attention's kernels are told about a layer. It is plain data, so describing a model needs no compiler."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class QueryScaling(NamedTuple):
+    """Llama 4's: a query is multiplied by `1 + beta * log(1 + position // period)`."""
+
+    beta: float
+    period: int
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Turns each pair of dimensions by its frequency times the position, and multiplies it by `amplitude`."""
+
+    frequencies: tuple[float, ...]
+    amplitude: float = 1
+    query_scaling: QueryScaling | None = None
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The attention heads of one layer on one shard."""
+
+    size: int
+    queries_per_kv: tuple[int, ...]  # uneven where a KV head is shared with another shard
+    rope: Rope | None
+    score_scale: float
+    window: int | None  # keys that a query sees, its own included; None for full attention
+
+    @property
+    def queries(self) -> int:
+        return sum(self.queries_per_kv)
+
+    @property
+    def kv(self) -> int:
+        return len(self.queries_per_kv)
+
+    @property
+    def rotated(self) -> int:
+        """How many of a head's first dimensions RoPE rotates."""
+        return 2 * len(self.rope.frequencies) if self.rope else 0
+
+    @property
+    def scales_queries(self) -> bool:
+        return bool(self.rope and self.rope.query_scaling)

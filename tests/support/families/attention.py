@@ -1,0 +1,26 @@
+"""Dense models that differ from Llama in their attention or their RoPE."""
+
+from tests.support.family import TOKENS, Family, attention_shapes, decoder_shapes, mlp_shapes, norm_shapes
+
+HIDDEN, WIDTH = 192, 96
+BASE = TOKENS | {
+    "model_type": "llama",
+    "hidden_size": HIDDEN,
+    "intermediate_size": WIDTH,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "tie_word_embeddings": False,
+}
+
+
+def family(fields, own_shapes=None, **options):
+    config = BASE | fields
+    layer = norm_shapes(config) | attention_shapes(config) | mlp_shapes("mlp", HIDDEN, WIDTH) | (own_shapes or {})
+    return Family(config, decoder_shapes(config, lambda n: layer), **options)
+
+
+YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 128}
+
+FAMILIES = {"yarn": family({"rope_scaling": YARN})}
