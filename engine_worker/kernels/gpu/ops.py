@@ -33,7 +33,7 @@ from engine_worker.kernels.parameters import Activation, Matrix, Vector
 class GpuOps(Ops):
     target: Gpu
     # Computed once in a step, for all its layers.
-    _places: list[nn.Tensor] = field(default_factory=list)
+    _places: dict[int, nn.Tensor] = field(default_factory=dict)  # by the `id` of a page table
     _plans: dict[Split, tuple[nn.Tensor, ...]] = field(default_factory=dict)
 
     rows: ClassVar[RowKernels] = rows
@@ -101,10 +101,10 @@ class GpuOps(Ops):
         return ir.call_for_several(attention, (split, floats), inputs, [out, (partials_shape(split), "float32")])[0]
 
     def places(self, x: nn.Tensor, paging: Paging) -> nn.Tensor:
-        if not self._places:
+        if (table := id(paging.page_table)) not in self._places:
             shape = x.shape[0], len(PLACE_FIELDS)
-            self._places.append(ir.call(place_rows, (), [paging.runs, paging.page_table], shape, "int32"))
-        return self._places[0]
+            self._places[table] = ir.call(place_rows, (), [paging.runs, paging.page_table], shape, "int32")
+        return self._places[table]
 
     def _rope_kernel(self, x: nn.Tensor, paging: Paging) -> tuple[ir.Kernel, nn.Tensor]:
         return fill_rope_table, self.places(x, paging)

@@ -63,7 +63,10 @@ MODELS = {"q0f16": LLAMA_3_8B.model_copy(update={"vision": LLAVA_WITH_SIGLIP_400
 PAIRS = [(80, "q4"), (89, "q8"), (90, "q0bf16"), (100, "q0f16"), (120, "q0f32")]
 if os.environ.get("SHARDSERVE_LARGE_TESTS"):
     PAIRS = list(product([capability for capability, _ in PAIRS], WEIGHT_TYPES))
-NO_SPILLS = "--ptxas-options=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error"
+# NVRTC 13.5 takes only one option of ptxas in each.
+NO_SPILLS = [
+    f"--ptxas-options=--{each}" for each in ("warn-on-spills", "warn-on-local-memory-usage", "warning-as-error")
+]
 
 
 @pytest.mark.parametrize(("capability", "quantization"), [*PAIRS, (75, "q4")])
@@ -75,7 +78,7 @@ def test_every_kernel_fits_in_registers_and_shared_memory(capability, quantizati
     assert bool(words) == target.has_tensor_cores and 4 * max(words, default=0) <= 1024 * CHIPS[capability][0]
 
     def compile_strictly(source, arch):
-        made.append(compile_to_cubin(source, arch, NO_SPILLS))
+        made.append(compile_to_cubin(source, arch, *NO_SPILLS))
         return made[-1]
 
     made = []
@@ -91,5 +94,5 @@ def test_a_spill_is_noticed():
       _Pragma("unroll") for (int n = 0; n < 99; n++) kept[n] = x[n];
       _Pragma("unroll") for (int n = 0; n < 99; n++) x[n] = kept[98 - n];
     }"""
-    with pytest.raises(RuntimeError, match="spill"):
-        compile_to_cubin(source, "sm_90", NO_SPILLS)
+    with pytest.raises(RuntimeError, match="Registers are spilled"):
+        compile_to_cubin(source, "sm_90", *NO_SPILLS)
