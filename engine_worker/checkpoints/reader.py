@@ -26,7 +26,7 @@ class Reader(ABC):
         values = self._read(name, shape, region)
         if isinstance(values, Quantized):
             return Quantized(_padded(values.levels, len(rows)), _padded(values.scales, len(rows)))
-        return _padded(values.astype(np.float32), *map(len, wanted))
+        return _padded(values.astype(np.float32, order="C"), *map(len, wanted))
 
     def read_vector(self, name: str, size: int, items: range) -> np.ndarray:
         return as_floats(self.read(name, (size,), items))

@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 
+from engine_worker.checkpoints.expert_tensors import EXPERT_NAMES, StackedExpert
 from engine_worker.checkpoints.json_files import read_settings
 from engine_worker.checkpoints.reader import Reader, Region, Shape, check_shape
 from engine_worker.errors import FixableError
@@ -48,7 +49,8 @@ class SafetensorsReader(Reader):
         return self._stored(name, shape, region, FLOATS)
 
     def _stored(self, name: str, shape: Shape, region: Region, dtypes: tuple[str, ...]) -> np.ndarray:
-        if (stored_name := name if name in self._file_of else self._renamed.get(name)) is None:
+        expert = None if name in self._stored_names else StackedExpert.find(name, self._stored_names)
+        if (stored_name := self._stored_names.get(expert.stack if expert else name)) is None:
             raise ValueError(f"the checkpoint has no tensor {name}")
         # Opened for each read, so that the pages of a large file do not pile up in this process.
         with safe_open(self._file_of[stored_name], "numpy") as file:
@@ -56,6 +58,8 @@ class SafetensorsReader(Reader):
             if tensor.get_dtype() not in dtypes:
                 cause = f"{name} has the type {tensor.get_dtype()}, which is not supported"
                 raise FixableError(cause, f"use a checkpoint that has it in {' or '.join(dtypes)}")
+            if expert:
+                return expert.read(tensor, shape, region)
             stored = tuple(tensor.get_shape())
             last = len(shape) - 1
             # A convolution is read as a matrix, and a table of positions as a vector.
@@ -63,11 +67,11 @@ class SafetensorsReader(Reader):
             return tensor[region] if stored == shape else tensor[:].reshape(shape)[region]
 
     @cached_property
-    def _renamed(self) -> dict[str, str]:
-        """Maps the names that models ask for to the stored names."""
+    def _stored_names(self) -> dict[str, str]:
+        """By the names that models ask for. A tensor has its own, and each that a rule makes of those."""
         names = {name: name for name in self._file_of}
-        for pattern, usual in OTHER_NAMES:
-            names = {re.sub(pattern, usual, name): stored for name, stored in names.items()}
+        for pattern, usual in (*EXPERT_NAMES, *OTHER_NAMES):
+            names = {re.sub(pattern, usual, name): stored for name, stored in names.items()} | names
         return names
 
     @cached_property

@@ -64,11 +64,16 @@ def _convert(parameters: list[Parameter], reader: Reader, label: str, path: Path
 
 
 def _pieces(parameter: Parameter, reader: Reader) -> Iterable[np.ndarray]:
+    """The first axis of a piece is its groups of outputs."""
+    packed: list[Iterable[np.ndarray]]
     if isinstance(parameter, Vector):
-        offset = np.float32(parameter.offset)
-        return (reader.read_vector(each.name, each.size, each.items) + offset for each in parameter.slices)
-    format = parameter.format
-    packed = [map(format.pack, read_in_pieces(reader, each, format.type)) for each in parameter.slices]
-    if parameter.is_interleaved:
-        return (np.stack(pieces, axis=1) for pieces in zip(*packed, strict=True))
-    return chain(*packed)
+        offset, shape = np.float32(parameter.offset), (-1, GROUP if parameter.is_interleaved else 1)
+        values = (reader.read_vector(each.name, each.size, each.items) + offset for each in parameter.slices)
+        packed = [[each.reshape(shape)] for each in values]
+    else:
+        format = parameter.format
+        packed = [map(format.pack, read_in_pieces(reader, each, format.type)) for each in parameter.slices]
+    if not parameter.is_interleaved:
+        return chain(*packed)
+    pairs = zip(packed[::2], packed[1::2], strict=True)
+    return (np.stack(pieces, axis=1) for pair in pairs for pieces in zip(*pair, strict=True))

@@ -3,6 +3,8 @@
 import math
 from functools import reduce
 
+from tvm.tirx.script import builder as T
+
 from engine_worker.kernels.ir import Expr, let
 from engine_worker.kernels.parameters import Activation
 
@@ -20,3 +22,10 @@ _SERIES: dict[Activation, tuple[float, ...]] = {
 def sigmoid_argument(activation: Activation, x: Expr) -> Expr:
     square = let(x * x)
     return x * reduce(lambda series, coefficient: square * series + coefficient, _SERIES[activation])
+
+
+def clamped(gate: Expr, up: Expr, limit: float | None) -> tuple[Expr, Expr]:
+    """The two inputs of a gate. With a limit they are gpt-oss's, whose `up` is also raised by 1."""
+    if limit is None:
+        return gate, up
+    return let(T.min(gate, T.float32(limit))), let(T.max(T.min(up, T.float32(limit)), T.float32(-limit)) + T.float32(1))

@@ -45,7 +45,7 @@ class VectorSlice:
 
 @dataclass(frozen=True)
 class Matrix:
-    """[outputs, inputs], both whole groups. Its slices are stacked or, if interleaved, alternate group by group."""
+    """[outputs, inputs], both whole groups. Its slices are stacked. If interleaved, each pair alternates by group."""
 
     slices: tuple[WeightSlice, ...]
     format: WeightFormat
@@ -69,6 +69,7 @@ class Vector:
     slices: tuple[VectorSlice, ...]
     offset: float = 0
     rows: int | None = None  # if set, it is reshaped to this many rows
+    is_interleaved: bool = False  # as for a `Matrix`
 
     dtype: ClassVar[str] = "float32"
 

@@ -46,10 +46,11 @@ def matmul(
 
     with parallel(ceil_div(rows, BAND) * tiles) as task:
         first_row, tile = let(task // tiles * BAND), let(task % tiles)
-        band = _Band(processor, format, inputs, matrix, first_row, let(T.min(rows - first_row, index(BAND))))
+        height = let(T.min(rows - first_row, index(BAND)))
+        band = Band(processor, format, inputs, matrix, lambda n: first_row + n, height)
         products = local(parts, BAND, TILE)
         with loop(parts) as part:
-            band.multiply(tile * parts + part, products, part)
+            band.multiply(tile * parts + part, tile * parts + part + 1, products, part)
         with loop(band.height) as row:
             value = let(products[0, row, lanes(0, TILE)])
             at = (first_row + row, lanes(tile * TILE, TILE))
@@ -68,28 +69,28 @@ def matmul(
 
 
 @dataclass(eq=False)
-class _Band:
+class Band:
     """Up to BAND rows. A tile of weights multiplies them in passes of a few rows, whose sums stay in registers."""
 
     processor: Processor
     format: Format
     inputs: Buffer
     matrix: Buffer
-    first_row: Expr
+    input_row: Callable[[Expr], Expr]  # of the band's nth row
     height: Expr
 
-    def multiply(self, tile: Expr, products: Buffer, part: Expr) -> None:
+    def multiply(self, tile: Expr, next_tile: Expr, products: Buffer, part: Expr) -> None:
         width = self.processor.lanes
 
         def one_pass(first: Expr, count: int) -> None:
             vectors = vectors_per_pass(self.format.accumulators, count, TILE // width)
-            rows = [self.first_row + first + r for r in range(count)]
+            rows = [self.input_row(first + r) for r in range(count)]
             turns = TILE // (vectors * width)
             with loop(turns) as turn:
                 outputs = [(turn * vectors + v) * width for v in range(vectors)]
                 sums = Sums([[splat(0.0, width)] * vectors] * count)
                 done = first * turns + turn * count
-                fetch_ahead = self._prefetcher(tile, done, done + count, self.height * turns)
+                fetch_ahead = self._prefetcher(tile, next_tile, done, done + count, self.height * turns)
                 with loop(self.matrix.shape[1]) as group:
                     fetch_ahead(group)
                     self.format.accumulate(sums, self.inputs, rows, WeightBlock(self.matrix, tile, group), outputs)
@@ -99,7 +100,7 @@ class _Band:
 
         cover(self.height, self.format.heights, one_pass)
 
-    def _prefetcher(self, tile: Expr, begin: Expr, end: Expr, whole: Expr) -> Callable[[Expr], None]:
+    def _prefetcher(self, tile: Expr, next_tile: Expr, begin: Expr, end: Expr, whole: Expr) -> Callable[[Expr], None]:
         """Prefetches for the pass that does `begin` to `end` of the `whole` work on a tile.
 
         A single pass prefetches just ahead of itself. Several passes split the prefetching of the next tile, so
@@ -113,7 +114,7 @@ class _Band:
 
         def prefetch_this_tile(group: Expr) -> None:
             ahead = group + STREAMING_LEAD
-            block = WeightBlock(self.matrix, let(tile + ahead // groups), let(ahead % groups))
+            block = WeightBlock(self.matrix, let(T.Select(ahead < groups, tile, next_tile)), let(ahead % groups))
             with loop(planes.slices) as number:
                 for at in range(0, planes.slice_size, line):
                     prefetch(self.matrix, [block.tile, 0, slice_start(planes, block, number) + at], cache_level=1)
@@ -125,7 +126,7 @@ class _Band:
             with loop(last - first) as n:
                 turn = let(first * groups + group * (last - first) + n)
                 at = turn % MOST_PLANES * ceil_div(groups * lines, MOST_PLANES) + turn // MOST_PLANES
-                prefetch(self.matrix, [tile + 1, 0, at * line], cache_level=2)
+                prefetch(self.matrix, [next_tile, 0, at * line], cache_level=2)
 
         def fetch_ahead(group: Expr) -> None:
             with T.If(end - begin == whole):

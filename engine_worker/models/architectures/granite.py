@@ -1,9 +1,10 @@
-"""Granite 3, dense: Llama with four constant multipliers."""
+"""Granite 3: Llama with four constant multipliers, and in the MoE models with experts."""
 
 from pydantic import PositiveFloat
 
 from engine_worker.models.architectures.base import Architecture, register
-from engine_worker.models.blocks import Attention, Embedding, GatedMlp, OutputHead, Residual, Scope
+from engine_worker.models.architectures.mixtures import MixtureOfExperts
+from engine_worker.models.blocks import Attention, Embedding, Experts, GatedMlp, OutputHead, Residual, Scope
 
 
 @register("granite")
@@ -18,11 +19,19 @@ class Granite(Architecture):
 
     def layer(self, at: Scope) -> list[Residual]:
         attention = Attention(at / "self_attn", self.heads, self.rope_parameters, score_scale=self.attention_multiplier)
-        mlp = GatedMlp(at / "mlp", self.intermediate_size, self.hidden_act)
         return [
             Residual(self.norm(at / "input_layernorm"), attention, scale=self.residual_multiplier),
-            Residual(self.norm(at / "post_attention_layernorm"), mlp, scale=self.residual_multiplier),
+            Residual(self.norm(at / "post_attention_layernorm"), self.mlp(at / "mlp"), scale=self.residual_multiplier),
         ]
+
+    def mlp(self, at: Scope) -> GatedMlp | Experts:
+        return GatedMlp(at, self.intermediate_size, self.hidden_act)
 
     def head(self, at: Scope, norm_at: Scope, scale: float = 1) -> OutputHead:
         return super().head(at, norm_at, scale=1 / self.logits_scaling)
+
+
+@register("granitemoe")
+class GraniteMoe(Granite, MixtureOfExperts):
+    def mlp(self, at: Scope) -> Experts:
+        return Experts(at, self.routing, self.intermediate_size, self.hidden_act)

@@ -16,8 +16,7 @@ class GatedMlp(Branch):
         halves = self.stacked({"gate_proj": (width, own), "up_proj": (width, own)}, fused_as)
         self.gate_up = at.matrix(*halves, is_interleaved=True)
         down = WeightSlice.of_columns((at / "down_proj").weight, (at.hidden_size, width), own)
-        # In four bits, these layers' down projections would cause a sixth of the whole model's error.
-        self.down = at.matrix(down, is_sensitive=at.layer < at.layers // 8 or at.layer == at.layers - 1)
+        self.down = at.matrix(down, is_sensitive=has_sensitive_down(at))
         self.activation = activation
         self.max_ranks = width // GROUP
         self.cost = 3 * width * at.hidden_size
@@ -26,3 +25,8 @@ class GatedMlp(Branch):
         return context.ops.mlp(
             x, self.gate_up, self.down, self.activation, norm=norm, scale=scale, residual=residual, over=self.at.coord
         )
+
+
+def has_sensitive_down(at: Scope) -> bool:
+    """In four bits, these layers' down projections would cause a sixth of the whole model's error."""
+    return at.layer < at.layers // 8 or at.layer == at.layers - 1

@@ -56,7 +56,34 @@ def qwen3_shapes(layer):
     return mlp | {"self_attn.q_norm.weight": (32,), "self_attn.k_norm.weight": (32,)}
 
 
+GLM = {
+    "model_type": "glm4_moe",
+    "head_dim": 64,
+    "partial_rotary_factor": 0.5,
+    "attention_bias": True,
+    "use_qk_norm": True,
+    "intermediate_size": 160,
+    "moe_intermediate_size": WIDTH,
+    "n_routed_experts": 16,
+    "n_shared_experts": 2,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+    "first_k_dense_replace": 1,
+}
+
+
+def glm_shapes(layer):
+    shapes = {f"self_attn.{name}_proj.bias": (heads * 64,) for name, heads in (("q", 6), ("k", 2), ("v", 2))}
+    shapes |= {"self_attn.q_norm.weight": (64,), "self_attn.k_norm.weight": (64,)}
+    if not layer:
+        return shapes | mlp_shapes("mlp", HIDDEN, 160)
+    shapes |= expert_shapes("mlp", 16) | mlp_shapes("mlp.shared_experts", HIDDEN, 2 * WIDTH)
+    return shapes | {"mlp.gate.e_score_correction_bias": (16,)}
+
+
 FAMILIES = {
+    "glm4_moe": family(GLM, glm_shapes, layouts=("three ranks", "cudasim")),
     "granitemoe": family(GRANITE, lambda n: GRANITE_SHAPES),
     "mixtral": family(MIXTRAL, lambda n: expert_shapes("block_sparse_moe", parts=("w1", "w3", "w2"))),
     "qwen3_moe": family(QWEN3, qwen3_shapes),

@@ -3,7 +3,17 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from engine_worker.kernels.experts import ExpertOps
+from tvm.relax.frontend import nn
+
+from engine_worker.constants import MAX_STEP_TOKENS
+from engine_worker.coord import ShardCoord
+from engine_worker.kernels import ir
+from engine_worker.kernels.cpu.experts.matmuls import experts_down, experts_up
+from engine_worker.kernels.cpu.experts.routing import list_members, route
+from engine_worker.kernels.cpu.matmul import Nonlinearity
+from engine_worker.kernels.experts import ExpertOps, route_types, work_types
+from engine_worker.kernels.mixture import Mixture
+from engine_worker.kernels.operations import Norm, Paging
 
 if TYPE_CHECKING:
     from engine_worker.kernels.cpu.ops import CpuOps
@@ -12,3 +22,33 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class CpuExpertOps(ExpertOps):
     ops: "CpuOps"
+
+    def mix(
+        self,
+        x: nn.Tensor,
+        logits: nn.Tensor,
+        mixture: Mixture,
+        paging: Paging,
+        *,
+        norm: Norm,
+        shared: nn.Tensor | None,
+        scale: float,
+        residual: nn.Tensor | None,
+        over: ShardCoord,
+    ) -> nn.Tensor:
+        ops, routing = self.ops, mixture.routing
+        inputs = ops.tensors(logits, mixture.selection_bias)
+        experts, weights = ir.call_for_several(route, (routing,), inputs, route_types(mixture, x.shape[0]))
+        lists = ir.call_for_several(list_members, (mixture.own,), [experts], work_types(mixture, len(mixture.own)))
+
+        up, down = ops.format(mixture.gate_up), ops.format(mixture.down)
+        options = ops.target, up, Nonlinearity(mixture.activation, True, down), mixture.limit, routing.top_k
+        inputs = ops.tensors(*lists, ops.prepared(x, mixture.gate_up, norm), mixture.gate_up, mixture.gate_up_bias)
+        size, dtype = down.input_block
+        shape = MAX_STEP_TOKENS * routing.top_k, mixture.down.shape[1], size
+        hidden = ir.call(experts_up, options, inputs, shape, dtype)
+
+        addends = shared, mixture.down_bias, residual if over.rank == 0 else None
+        inputs = ops.tensors(*lists, weights, hidden, mixture.down, *addends)
+        term = ir.call(experts_down, (ops.target, down, scale, shared is not None), inputs, x.shape)
+        return ops.all_reduce(term, over)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tvm.tirx.script import builder as T
 
 from engine_worker.constants import STRIP, TILE
-from engine_worker.kernels.activations import sigmoid_argument
+from engine_worker.kernels.activations import clamped, sigmoid_argument
 from engine_worker.kernels.gpu.floats import FLOAT32, QUAD, Floats
 from engine_worker.kernels.gpu.threads import own_items
 from engine_worker.kernels.ir import Buffer, Expr, let, when
@@ -58,7 +58,7 @@ class Linear(Epilogue):
             values = Quad(output, scaled).plus(addends, row).values
             if self.activation:
                 values = [_activated(self.activation, value) for value in values]
-            self.floats.write(out[row, output // self.floats.per_word], values)
+            _write(self.floats, out, row, output, values)
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,7 @@ class Gate(Epilogue):
 
     floats: Floats
     activation: Activation
+    limit: float | None = None
 
     def strips(self, pair: Expr) -> tuple[Expr, Expr]:
         first = pair // 2 * 4 + pair % 2
@@ -76,8 +77,13 @@ class Gate(Epilogue):
         *addends, out = buffers
         pairs = zip(a.plus(addends, row).values, b.plus(addends, row).values, strict=True)
         column = a.output // (2 * TILE) * TILE + a.output % TILE
-        values = [_activated(self.activation, gate) * up for gate, up in pairs]
-        self.floats.write(out[row, column // self.floats.per_word], values)
+        limited = (clamped(gate, up, self.limit) for gate, up in pairs)
+        _write(self.floats, out, row, column, [_activated(self.activation, gate) * up for gate, up in limited])
+
+
+def _write(floats: Floats, out: Buffer, row: Expr, column: Expr, values: list[Expr]) -> None:
+    """Experts lie one after another in their matrix, and each has the whole width of the result."""
+    floats.write(out[row, column // floats.per_word % out.shape[1]], values)
 
 
 def _activated(activation: Activation, x: Expr) -> Expr:
@@ -86,19 +92,34 @@ def _activated(activation: Activation, x: Expr) -> Expr:
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """The part of the result that one thread block computes. It may reach past the last row and the last pair."""
+    """The part of the result that one thread block computes. It may reach past the last pair."""
 
-    rows: int
+    rows: Expr  # that it really has
+    input_row: Callable[[Expr], Expr]  # of its nth row
+    output_row: Callable[[Expr], Expr]
     pairs: int
-    first_row: Expr
     first_pair: Expr
+    end_pair: Expr  # of the matrix, or of one expert in it
     inputs: Buffer
     matrix: Buffer
     epilogue: Epilogue
 
+    @classmethod
+    def in_grid(
+        cls, rows: int, pairs: int, down: Expr, across: Expr, inputs: Buffer, matrix: Buffer, epilogue: Epilogue
+    ) -> "Block":
+        """One of the blocks of this size that cover a whole matmul."""
+
+        def row(n: Expr) -> Expr:
+            return first_row + n
+
+        first_row = let(down * rows)
+        real_rows = let(T.min(inputs.shape[0] - first_row, rows))
+        return cls(real_rows, row, row, pairs, let(across * pairs), matrix.shape[0], inputs, matrix, epilogue)
+
     def strip(self, number: Expr) -> Expr:
         """Which of the matrix's strips the block's strip of this number is. Past the end, the last pair repeats."""
-        a, b = self.epilogue.strips(let(T.min(self.first_pair + number // 2, self.matrix.shape[0] - 1)))
+        a, b = self.epilogue.strips(let(T.min(self.first_pair + number // 2, self.end_pair - 1)))
         return let(T.Select(number % 2 == 0, a, b))
 
     def finish(
@@ -106,12 +127,11 @@ class Block:
     ) -> None:
         """`sums_at(row, output)` gives four sums, by their place in the block."""
         quads = STRIP // QUAD
-        rows = T.min(self.inputs.shape[0] - self.first_row, self.rows)
-        with own_items(rows * self.pairs * quads, thread, threads) as item:
+        with own_items(self.rows * self.pairs * quads, thread, threads) as item:
             row, pair, offset = let(item // (quads * self.pairs)), let(item // quads % self.pairs), item % quads * QUAD
-            with when(self.first_pair + pair < self.matrix.shape[0]):
+            with when(self.first_pair + pair < self.end_pair):
                 a, b = (
                     Quad(let(strip * STRIP + offset), sums_at(row, (2 * pair + n) * STRIP + offset))
                     for n, strip in enumerate(self.epilogue.strips(self.first_pair + pair))
                 )
-                self.epilogue.finish(buffers, let(self.first_row + row), a, b)
+                self.epilogue.finish(buffers, let(self.output_row(row)), a, b)

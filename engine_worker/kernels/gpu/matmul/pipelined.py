@@ -5,6 +5,7 @@ gives the same bits, and the row count may choose the tile. While a thread block
 activations in shared memory, asynchronous copies fill its other stages.
 """
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from tvm import tirx
@@ -40,25 +41,30 @@ def matmul_in_tiles(
     # Rows vary fastest, so that the thread blocks which run together read the same weights.
     grid = ceil_div(inputs.shape[0], tile.rows), ceil_div(matrix.shape[0], pairs)
     with launch(tile.threads, *grid) as (thread, down, across):
-        block = Block(tile.rows, pairs, let(down * tile.rows), let(across * pairs), inputs, matrix, epilogue)
-        shared = shared_words(tile.shared_words(gpu, format))
-        stages = _Stages(tile, format, block, shared, thread, tile.stages(gpu, format))
-        warp = _Warp(tile, format, shared, thread)
-        has_rows = let(block.first_row + warp.first_row < inputs.shape[0])
+        block = Block.in_grid(tile.rows, pairs, down, across, inputs, matrix, epilogue)
+        multiply_block(gpu, tile, format, block, shared_words(tile.shared_words(gpu, format)), thread, rest)
 
-        with loop(stages.count - 1) as turn:
-            stages.load(turn)
-        with loop(stages.turns) as turn:
-            ptx.wait_for_copies(stages.count - 2)
-            barrier()  # this turn's stage is full, and no warp still reads the last turn's, which is loaded next
-            stages.load(turn + stages.count - 1)
-            with when(has_rows), unrolled(tile.groups(format)) as group, stages.when_inside(turn, group, 1):
-                warp.multiply(stages.start(turn), group)
 
-        barrier()
-        warp.store_sums()
-        barrier()
-        block.finish(rest, thread, tile.threads, lambda r, o: FLOAT32.read_quad(shared[r * tile.result_words + o]))
+def multiply_block(
+    gpu: Gpu, tile: Tile, format: Format, block: Block, shared: Buffer, thread: Expr, rest: Sequence[Buffer]
+) -> None:
+    stages = _Stages(tile, format, block, shared, thread, tile.stages(gpu, format))
+    warp = _Warp(tile, format, shared, thread)
+    has_rows = let(warp.first_row < block.rows)
+
+    with loop(stages.count - 1) as turn:
+        stages.load(turn)
+    with loop(stages.turns) as turn:
+        ptx.wait_for_copies(stages.count - 2)
+        barrier()  # this turn's stage is full, and no warp still reads the last turn's, which is loaded next
+        stages.load(turn + stages.count - 1)
+        with when(has_rows), unrolled(tile.groups(format)) as group, stages.when_inside(turn, group, 1):
+            warp.multiply(stages.start(turn), group)
+
+    barrier()
+    warp.store_sums()
+    barrier()
+    block.finish(rest, thread, tile.threads, lambda r, o: FLOAT32.read_quad(shared[r * tile.result_words + o]))
 
 
 class _Stages:
@@ -95,9 +101,9 @@ class _Stages:
 
         def load_inputs(row: Expr, word: Expr) -> None:
             # A row past the end keeps whatever is there, which reaches only that row's sums.
-            with when(block.first_row + row < block.inputs.shape[0]), self.when_inside(turn, word, format.input_words):
+            with when(row < block.rows), self.when_inside(turn, word, format.input_words):
                 at = self.start(turn) + tile.weight_words(format) + row * tile.row_words + word
-                ptx.copy_async(self._shared[at], block.inputs[block.first_row + row, turn * tile.depth + word])
+                ptx.copy_async(self._shared[at], block.inputs[block.input_row(row), turn * tile.depth + word])
 
         with when(turn < self.turns):
             for_own_chunks(tile.outputs // STRIP, strip_words, self._thread, tile.threads, load_weights)

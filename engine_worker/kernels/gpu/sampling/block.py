@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from tvm.tirx.script import builder as T
 
-from engine_worker.kernels.gpu.sampling.intrinsics import shuffle_xor
+from engine_worker.kernels.gpu.intrinsics import shuffle_xor
 from engine_worker.kernels.gpu.sampling.keys import BAD_KEY, NO_KEY
 from engine_worker.kernels.gpu.threads import WARP, barrier, shared, unrolled
 from engine_worker.kernels.ir import Buffer, Expr, index, let, local, loop, store, when

@@ -2,9 +2,9 @@
 
 from tvm.tirx.script import builder as T
 
+from engine_worker.kernels.gpu.intrinsics import fetch, publish
 from engine_worker.kernels.gpu.sampling import keys
 from engine_worker.kernels.gpu.sampling.block import THREADS
-from engine_worker.kernels.gpu.sampling.intrinsics import fetch, publish
 from engine_worker.kernels.gpu.sampling.request import ITEMS, for_each_segment
 from engine_worker.kernels.gpu.threads import unrolled
 from engine_worker.kernels.ir import Buffer, Expr, ceil_div, index, local, store, when

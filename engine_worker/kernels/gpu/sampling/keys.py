@@ -6,7 +6,7 @@ a logit is below the peak) and a lightness (how far a weight is below 1) are flo
 
 from tvm.tirx.script import builder as T
 
-from engine_worker.kernels.gpu.sampling.intrinsics import exp
+from engine_worker.kernels.gpu.intrinsics import exp
 from engine_worker.kernels.ir import Expr, index, let
 
 INFINITY_BITS = 0x7F800000

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 from tvm.tirx.script import builder as T
 
+from engine_worker.kernels.gpu.intrinsics import atomic_add64, fence, fetch, publish
 from engine_worker.kernels.gpu.sampling import keys
 from engine_worker.kernels.gpu.sampling.block import THREADS, Block
-from engine_worker.kernels.gpu.sampling.intrinsics import atomic_add64, fence, fetch, publish
 from engine_worker.kernels.gpu.threads import launch, unrolled
 from engine_worker.kernels.ir import Buffer, Expr, index, let, local, store, when
 from engine_worker.sampling.gpu_layout import SEGMENT, Field, Partial, Work, segment_count

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from tvm.tirx.script import builder as T
 
 from engine_worker.generation_config import MAX_TOP_LOGPROBS
+from engine_worker.kernels.gpu.intrinsics import publish
 from engine_worker.kernels.gpu.sampling import keys
 from engine_worker.kernels.gpu.sampling.block import THREADS
-from engine_worker.kernels.gpu.sampling.intrinsics import publish
 from engine_worker.kernels.gpu.sampling.processing import process
 from engine_worker.kernels.gpu.sampling.request import ITEMS, Request, for_each_segment, with_columns
 from engine_worker.kernels.gpu.threads import unrolled

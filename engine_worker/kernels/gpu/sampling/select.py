@@ -5,9 +5,9 @@ Both are the point at which the likeliest tokens reach a wanted mass. For top-k,
 
 from tvm.tirx.script import builder as T
 
+from engine_worker.kernels.gpu.intrinsics import atomic_add32, atomic_add64, fetch, publish
 from engine_worker.kernels.gpu.sampling import keys
 from engine_worker.kernels.gpu.sampling.block import THREADS
-from engine_worker.kernels.gpu.sampling.intrinsics import atomic_add32, atomic_add64, fetch, publish
 from engine_worker.kernels.gpu.sampling.request import ITEMS, Request, for_each_segment
 from engine_worker.kernels.gpu.threads import barrier, shared, unrolled
 from engine_worker.kernels.ir import Buffer, Expr, index, let, local, store, when

@@ -1,4 +1,4 @@
-"""The CUDA functions that the sampler needs and TIR lacks."""
+"""Atomics, and other CUDA functions that TIR lacks."""
 
 from tvm.backend.cuda.op import cuda_func_call
 from tvm.tirx.script import builder as T
@@ -8,8 +8,8 @@ from engine_worker.kernels.ir import Expr, index, let
 
 def _call(name: str, result: str, parameters: str, body: str, *arguments: Expr) -> Expr:
     c_type = {"void": "void", "int64": "long long"}[result]
-    source = f"\n__device__ __forceinline__ {c_type} sampler_{name}({parameters}) {{ {body}; }}\n"
-    return cuda_func_call(f"sampler_{name}", *arguments, source_code=source, return_type=result)
+    source = f"\n__device__ __forceinline__ {c_type} intrinsic_{name}({parameters}) {{ {body}; }}\n"
+    return cuda_func_call(f"intrinsic_{name}", *arguments, source_code=source, return_type=result)
 
 
 def shuffle_xor(value: Expr, lanes: int) -> Expr:
