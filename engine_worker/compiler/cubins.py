@@ -64,7 +64,9 @@ def compile_to_cubin(source: str, arch: str, *more_options: str) -> bytes:
         if status:
             log = bytes(checked(nvrtc.nvrtcGetProgramLogSize(program)))
             checked(nvrtc.nvrtcGetProgramLog(program, log))
-            raise RuntimeError(f"NVRTC cannot compile the kernels for {arch}: {log[:-1].decode().strip()[:2000]}")
+            # Generated code has unused variables, and the warnings about those would bury the errors.
+            errors = "\n".join(line for line in log.decode().splitlines() if "error" in line.lower())
+            raise RuntimeError(f"NVRTC cannot compile the kernels for {arch}: {errors[:2000] or status.name}")
         cubin = bytes(checked(nvrtc.nvrtcGetCUBINSize(program)))
         checked(nvrtc.nvrtcGetCUBIN(program, cubin))
         return cubin
