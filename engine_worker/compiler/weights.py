@@ -44,6 +44,9 @@ def split_parameters(parameters: list[Parameter], content: np.ndarray) -> list[n
 
 def read_in_pieces(reader: Reader, source: WeightSlice, wanted: WeightType) -> Iterator[Weights]:
     """Yields whole groups of rows. Quantized weights stay quantized, unless they have more bits than `wanted`."""
+    if source.is_transposed:
+        yield np.ascontiguousarray(as_floats(reader.read(source.name, source.shape, source.rows, source.columns)).T)
+        return
     rows = GROUP * max(1, WEIGHTS_AT_ONCE // GROUP // len(source.columns))
     has_too_many_bits = isinstance(wanted, int) and (reader.bits(source.name) or 0) > wanted
     for start in range(0, len(source.rows), rows):

@@ -20,6 +20,15 @@ class WeightSlice:
     shape: tuple[int, int]  # of the whole matrix
     rows: range
     columns: range
+    is_transposed: bool = False  # a `Matrix` then has its columns as outputs, and its rows as inputs
+
+    @property
+    def outputs(self) -> int:
+        return len(self.columns if self.is_transposed else self.rows)
+
+    @property
+    def inputs(self) -> int:
+        return len(self.rows if self.is_transposed else self.columns)
 
     @classmethod
     def of_rows(cls, name: str, shape: tuple[int, int], rows: range) -> "WeightSlice":
@@ -54,8 +63,8 @@ class Matrix:
     @property
     def shape(self) -> tuple[int, ...]:
         """As packed: [tiles, groups, elements of a weight block]."""
-        outputs = sum(len(each.rows) for each in self.slices)
-        return outputs // TILE, len(self.slices[0].columns) // GROUP, self.format.block[0]
+        outputs = sum(each.outputs for each in self.slices)
+        return outputs // TILE, self.slices[0].inputs // GROUP, self.format.block[0]
 
     @property
     def dtype(self) -> str:
