@@ -14,6 +14,7 @@ from tvm.tirx.script import builder as T
 from engine_worker.constants import STRIP, TILE
 from engine_worker.kernels.activations import clamped, sigmoid_argument
 from engine_worker.kernels.gpu.floats import FLOAT32, QUAD, Floats
+from engine_worker.kernels.gpu.lanes import times_sigmoid
 from engine_worker.kernels.gpu.threads import own_items
 from engine_worker.kernels.ir import Buffer, Expr, let, when
 from engine_worker.kernels.parameters import Activation
@@ -87,7 +88,7 @@ def _write(floats: Floats, out: Buffer, row: Expr, column: Expr, values: list[Ex
 
 
 def _activated(activation: Activation, x: Expr) -> Expr:
-    return let(x / (T.float32(1) + T.exp(-sigmoid_argument(activation, x))))
+    return times_sigmoid(x, sigmoid_argument(activation, x))
 
 
 @dataclass(frozen=True, eq=False)
