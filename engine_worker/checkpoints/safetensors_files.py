@@ -23,6 +23,7 @@ FLOATS = ("F32", "F16", "BF16")
 # Some versions of Transformers save a text model and its vision encoder under other names: (theirs, the usual one).
 OTHER_NAMES = (
     (r"^model\.language_model\.", "language_model.model."),
+    (r"^language_model\.model\.", "model."),
     (r"^model\.(?=vision_tower\.|multi_modal_projector\.)", ""),
     (r"^vision_tower\.(?!vision_model\.)", "vision_tower.vision_model."),
     (r"^lm_head\.", "language_model.lm_head."),
