@@ -22,13 +22,17 @@ class Rope:
 
 @dataclass(frozen=True)
 class Heads:
-    """The attention heads of one layer on one shard."""
+    """The attention heads of one layer on one shard. A projected row has their queries, keys, values and gates."""
 
     size: int
     queries_per_kv: tuple[int, ...]  # uneven where a KV head is shared with another shard
     rope: Rope | None
     score_scale: float
     window: int | None  # keys that a query sees, its own included; None for full attention
+    has_sinks: bool = False  # each query head has one more score in its softmax, which belongs to no value
+    is_gated: bool = False  # each result is multiplied by the sigmoid of a gate
+    norms_values: bool = False  # by the norm of the query and key heads, but with no weights
+    stores_kv: bool = True  # otherwise rows have no keys or values, and another layer has filled the cache
 
     @property
     def queries(self) -> int:
@@ -37,6 +41,10 @@ class Heads:
     @property
     def kv(self) -> int:
         return len(self.queries_per_kv)
+
+    @property
+    def stored_kv(self) -> int:
+        return self.kv if self.stores_kv else 0
 
     @property
     def rotated(self) -> int:

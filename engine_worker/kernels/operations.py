@@ -135,6 +135,7 @@ class Ops(ABC):
         norm: Norm,
         bias: Vector | None,
         head_norm: Norm | None,
+        sinks: Vector | None,
     ) -> nn.Tensor:
         """Projects to queries, keys and values, applies RoPE, fills the cache, and attends causally over what it holds.
 

@@ -43,13 +43,15 @@ def export_matmul(gpu: Gpu, matrix: Matrix) -> IRModule:
 
 def export_attention(gpu: Gpu, heads: Heads, weights: WeightType) -> IRModule:
     """`fast` and `plain` take float16 queries as words, and give the words that a matmul with such weights reads."""
+    extras = {"sinks": nn.spec.Tensor([heads.queries], "float32")} if heads.has_sinks else {}
+    if heads.is_gated:
+        extras["gates"] = nn.spec.Tensor(["rows", heads.queries * heads.size], "float32")
 
     def function(target: Gpu) -> RelaxFunction:
-        def attend(ops: GpuOps, queries: nn.Tensor, cache: nn.Tensor, **tables: nn.Tensor) -> nn.Tensor:
-            paging = SimpleNamespace(**tables)
-            return replace(ops, target=target).attend_to_cache(
-                queries, heads, cache, paging, format_for(weights).floats
-            )
+        def attend(ops: GpuOps, queries: nn.Tensor, cache: nn.Tensor, **others: nn.Tensor) -> nn.Tensor:
+            paging, floats = SimpleNamespace(**others), format_for(weights).floats
+            given = [others[name] for name in extras]
+            return replace(ops, target=target).attend_to_cache(queries, heads, cache, paging, floats, *given)
 
         inputs = {
             "queries": nn.spec.Tensor(["rows", heads.queries * heads.size // 2], "int32"),
@@ -57,6 +59,6 @@ def export_attention(gpu: Gpu, heads: Heads, weights: WeightType) -> IRModule:
             "runs": nn.spec.Tensor(["runs", RUN_FIELDS], "int32"),
             "page_table": nn.spec.Tensor(["entries"], "int32"),
         }
-        return RelaxFunction(attend, inputs)
+        return RelaxFunction(attend, inputs | extras)
 
     return export(gpu, {"fast": function(gpu), "plain": function(replace(gpu, has_tensor_cores=False))})

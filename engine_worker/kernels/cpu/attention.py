@@ -15,7 +15,18 @@ from tvm.tirx.script import builder as T
 from engine_worker.constants import BLOCK_PAGES, PAGE
 from engine_worker.kernels.cpu.loops import cover, light_parallel, vectors_per_pass
 from engine_worker.kernels.cpu.processors import Processor
-from engine_worker.kernels.cpu.vectors import Sums, convert, exp2, fma, lanes, largest, parallel, reduce, splat
+from engine_worker.kernels.cpu.vectors import (
+    Sums,
+    convert,
+    exp2,
+    fma,
+    lanes,
+    largest,
+    parallel,
+    reduce,
+    splat,
+    times_sigmoid,
+)
 from engine_worker.kernels.heads import Heads, Rope
 from engine_worker.kernels.ir import LOG2_E, MASKED, Buffer, Expr, ceil_div, index, let, local, loop, store, when
 from engine_worker.kernels.layouts import KEYS, VALUES, Run
@@ -66,7 +77,9 @@ def store_kv(heads: Heads, qkv: Buffer, *rest: Buffer) -> None:
 
 
 def attend(processor: Processor, heads: Heads, qkv: Buffer, *rest: Buffer) -> None:
-    *rope_table, runs, page_table, cache, out = rest
+    """`rest` is any sinks, any RoPE table, the runs, the page table, the cache and the output."""
+    sinks = rest[0] if heads.has_sinks else None
+    *rope_table, runs, page_table, cache, out = rest[heads.has_sinks :]
     # A decoding row's queries make one tile.
     tallest = processor.attention_height
     tiles = sorted({tallest, 1, *(n % tallest for n in heads.queries_per_kv)} - {0}, reverse=True)
@@ -89,6 +102,8 @@ def attend(processor: Processor, heads: Heads, qkv: Buffer, *rest: Buffer) -> No
                 scale = let(splat(rope_table[0][run.first_row + row, heads.rotated], PAGE))
                 vectors = [(start, vector * scale) for start, vector in vectors]
             state.begin(query, vectors, run.position + row)
+            if sinks is not None:
+                state.add_sink(query, sinks[head])
         # Turn 0 does the shared key blocks, and each later turn one run's own. One loop keeps the code small.
         with when(leader.cascade_size > 0), loop(leader.cascade_size + 1) as turn:
             m = let(T.max(turn - 1, index(0)))
@@ -106,6 +121,15 @@ def attend(processor: Processor, heads: Heads, qkv: Buffer, *rest: Buffer) -> No
                 cover(queries, tiles, lambda first, count: state.advance(run, page, let(m * group_size + first), count))
         with each_query() as (query, run, row, head):
             store(out, [run.first_row + row, lanes(head * heads.size, heads.size)], state.result(query))
+            if heads.is_gated:
+                _gate(heads, qkv, out, run.first_row + row, head)
+
+
+def _gate(heads: Heads, qkv: Buffer, out: Buffer, row: Expr, head: Expr) -> None:
+    with loop(heads.size // PAGE) as part:
+        column = let(head * heads.size + part * PAGE)
+        gate = qkv[row, lanes(qkv.shape[1] - out.shape[1] + column, PAGE)]
+        store(out, [row, lanes(column, PAGE)], times_sigmoid(let(out[row, lanes(column, PAGE)]), gate))
 
 
 class _OnlineSoftmax:
@@ -132,6 +156,11 @@ class _OnlineSoftmax:
         store(self.positions, [query], T.Cast("int32", position))
         store(self.peaks, [query], T.float32(MASKED))
         store(self.totals, [query, lanes(0, PAGE)], splat(0.0, PAGE))
+
+    def add_sink(self, query: Expr, score: Expr) -> None:
+        """To a query that has just begun."""
+        store(self.peaks, [query], score * T.float32(LOG2_E))
+        store(self.totals, [query, 0], T.float32(1))
 
     def advance(self, run: Run, first_page: Expr, first: Expr, count: int) -> None:
         """Takes `count` queries through one key block."""

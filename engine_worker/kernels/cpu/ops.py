@@ -40,7 +40,7 @@ class CpuOps(Ops):
         return ir.update(matmul, options, self.tensors(self.prepared(x, matrix, norm), matrix, into))
 
     def normalize(self, x: nn.Tensor, norm: Norm, residual: Operand = None) -> nn.Tensor:
-        return ir.call(rows.normalize, (norm.width, norm.epsilon), self.tensors(x, norm.weight, residual), x.shape)
+        return ir.call(rows.normalize, (norm.width, norm.epsilon, 0), self.tensors(x, norm.weight, residual), x.shape)
 
     def attend(
         self,
@@ -53,14 +53,17 @@ class CpuOps(Ops):
         norm: Norm,
         bias: Vector | None,
         head_norm: Norm | None,
+        sinks: Vector | None,
     ) -> nn.Tensor:
         projected = self.linear(x, qkv, norm=norm, bias=bias)
         if head_norm:
-            projected = self.normalize(projected, head_norm)
-        inputs = self.tensors(projected, self.rope_table(x, heads.rope, paging), paging.runs, paging.page_table)
-        cache = ir.update(attention.store_kv, (heads,), [*inputs, cache])
-        shape = x.shape[0], heads.queries * heads.size
-        return ir.call(attention.attend, (self.target, heads), [*inputs, cache], shape)
+            options = heads.size, head_norm.epsilon, heads.stored_kv if heads.norms_values else 0
+            projected = ir.call(rows.normalize, options, self.tensors(projected, head_norm.weight), projected.shape)
+        tables = self.tensors(self.rope_table(x, heads.rope, paging), paging.runs, paging.page_table)
+        if heads.stores_kv:
+            cache = ir.update(attention.store_kv, (heads,), [projected, *tables, cache])
+        inputs = self.tensors(projected, sinks, *tables, cache)
+        return ir.call(attention.attend, (self.target, heads), inputs, (x.shape[0], heads.queries * heads.size))
 
     def _rope_kernel(self, x: nn.Tensor, paging: Paging) -> tuple[ir.Kernel, nn.Tensor]:
         return attention.fill_rope_table, paging.runs

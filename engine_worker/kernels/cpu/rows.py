@@ -56,16 +56,21 @@ def prepare_normed(format: Format, epsilon: float, x: Buffer, weight: Buffer, in
     light_parallel(x.shape[0], x.shape[0], task)
 
 
-def normalize(width: int, epsilon: float, x: Buffer, weight: Buffer, *rest: Buffer) -> None:
-    """`rest` is a residual, if there is one, and the output."""
+def normalize(width: int, epsilon: float, weightless: int, x: Buffer, weight: Buffer, *rest: Buffer) -> None:
+    """After the parts that have weights, it norms `weightless` more. `rest` is any residual, and the output."""
     *addends, out = rest
-    normed = int(weight.shape[0])
+    weighted = int(weight.shape[0])
+    normed = weighted + weightless * width
 
     def task(row: Expr) -> None:
-        with loop(normed // width) as part:
+        with loop(weighted // width) as part:
             scale = _inverse_rms(x, row, part * width, width, epsilon)
             with _each_group(width, part * width) as at:
                 store(out, [row, at], in_order([x[row, at] * scale * weight[at], *(each[row, at] for each in addends)]))
+        with loop(weightless) as part:
+            scale = _inverse_rms(x, row, weighted + part * width, width, epsilon)
+            with _each_group(width, weighted + part * width) as at:
+                store(out, [row, at], x[row, at] * scale)
         with _each_group(int(x.shape[1]) - normed, normed) as at:
             store(out, [row, at], x[row, at])
 

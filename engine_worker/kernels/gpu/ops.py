@@ -73,31 +73,37 @@ class GpuOps(Ops):
         norm: Norm,
         bias: Vector | None,
         head_norm: Norm | None,
+        sinks: Vector | None,
     ) -> nn.Tensor:
         tables = self.tensors(self.rope_table(x, heads.rope, paging), self.places(x, paging), cache)
-        if head_norm is None and (epilogue := QkvStore(heads)).can_pair:
+        projected = None
+        if not (head_norm or heads.is_gated) and (epilogue := QkvStore(heads)).can_pair:
             kernel, options = self._matmul(qkv, epilogue)
             inputs = self.tensors(self.prepared(x, qkv, norm), qkv, bias)
         else:
             kernel, options = store_qkv, (heads, head_norm and head_norm.epsilon)
-            inputs = self.tensors(self.linear(x, qkv, norm=norm, bias=bias), head_norm and head_norm.weight)
+            projected = self.linear(x, qkv, norm=norm, bias=bias)
+            inputs = self.tensors(projected, head_norm and head_norm.weight)
         queries_type = rows_of(Floats(str(cache.dtype)), x, heads.queries * heads.size)
         cache, queries = ir.call_for_several(kernel, options, [*inputs, *tables], [queries_type], updates=True)
-        return self.attend_to_cache(queries, heads, cache, paging, floats_for(qkv))
+        extras = self.tensors(sinks, projected if heads.is_gated else None)
+        return self.attend_to_cache(queries, heads, cache, paging, floats_for(qkv), *extras)
 
     def attend_to_cache(
-        self, queries: nn.Tensor, heads: Heads, cache: nn.Tensor, paging: Paging, floats: Floats
+        self, queries: nn.Tensor, heads: Heads, cache: nn.Tensor, paging: Paging, floats: Floats, *extras: nn.Tensor
     ) -> nn.Tensor:
-        """The queries have the cache's type, and the result has that of `floats`."""
-        split = Split(self.target, replace(heads, rope=None))
+        """The queries have the cache's type, and the result has that of `floats`. `extras` are for `Output`."""
+        # Layers that differ only in how they fill the cache share a plan and a kernel.
+        split = Split(self.target, replace(heads, rope=None, norms_values=False, stores_kv=True))
         places = self.places(queries, paging)
         out = rows_of(floats, queries, heads.queries * heads.size)
+        reads = [paging.page_table, cache, *extras]
         if not (self.target.has_tensor_cores and cache.dtype == "float16" and split.fits):
-            return ir.call(plain_attention, (split.heads, floats), [queries, places, paging.page_table, cache], *out)
+            return ir.call(plain_attention, (split.heads, floats), [queries, places, *reads], *out)
         if split not in self._plans:
             plan = [(split.work_shape, "int32"), ((split.slots, len(split.columns)), "int32")]
             self._plans[split] = ir.call_for_several(plan_attention, (split,), [paging.runs, places], plan)
-        inputs = [paging.runs, *self._plans[split], queries, paging.page_table, cache]
+        inputs = [paging.runs, *self._plans[split], queries, *reads]
         return ir.call_for_several(attention, (split, floats), inputs, [out, (partials_shape(split), "float32")])[0]
 
     def places(self, x: nn.Tensor, paging: Paging) -> nn.Tensor:

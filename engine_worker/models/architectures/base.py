@@ -76,6 +76,11 @@ class Architecture(BaseModel):
         return HeadShape(self.num_attention_heads, self.num_key_value_heads, self.head_dim)
 
     @property
+    def biases(self) -> Fields:
+        """The options of `Attention` for a family whose `attention_bias` covers all four projections."""
+        return {"qkv_bias": self.attention_bias, "out_bias": self.attention_bias}
+
+    @property
     def tensor_names(self) -> tuple[str, str]:
         return TENSOR_NAMES[self.vision.family if self.vision else self.named_like]
 

@@ -20,6 +20,7 @@ class Gemma3Text(MixedWindows):
     }
 
     hidden_act: Literal["gelu_pytorch_tanh"] = Field(default="gelu_pytorch_tanh", validation_alias="hidden_activation")
+    attention_bias: bool = False  # type: ignore[assignment]
     query_pre_attn_scalar: PositiveInt = 256
     sliding_window_pattern: PositiveInt = 6
     local_rope: RopeConfig
@@ -30,7 +31,9 @@ class Gemma3Text(MixedWindows):
         window = self.window(at.layer)
         rope = self.local_rope if window else self.rope_parameters
         scale = self.query_pre_attn_scalar**-0.5
-        attention = Attention(at / "self_attn", self.heads, rope, window=window, score_scale=scale, head_norm=self.norm)
+        attention = Attention(
+            at / "self_attn", self.heads, rope, window=window, score_scale=scale, head_norm=self.norm, **self.biases
+        )
         mlp = GatedMlp(at / "mlp", self.intermediate_size, self.hidden_act)
         return [
             Residual(self.norm(at / "input_layernorm"), attention, self.norm(at / "post_attention_layernorm")),

@@ -20,6 +20,8 @@ SHAPES = {
     "uneven groups": (90, Heads(64, (3, 2), None, 0.125, None)),
     "a window, and no grouping": (90, Heads(96, (1, 1), None, 0.1, 270)),
     "wide heads in little shared memory": (89, Heads(256, (2,), None, 0.06, 40)),
+    "sinks and gates": (90, Heads(32, (2, 1), None, 0.2, 300, has_sinks=True, is_gated=True)),
+    "the widest heads": (89, Heads(512, (1,), None, 0.04, None)),
     "more heads than a warp takes": (90, Heads(32, (18,), None, 0.2, None)),
 }
 
@@ -35,6 +37,8 @@ class Sequence:
         self.queries = (2 * random.standard_normal((LENGTH, heads.queries, heads.size))).astype(np.float16)
         self.kv = random.standard_normal((pages_for(LENGTH) * PAGE, heads.kv, 2, heads.size)).astype(np.float16)
         self.pages = random.permutation(pages_for(LENGTH)).astype(np.int32)
+        self.sinks = random.uniform(3, 7, heads.queries).astype(np.float32)
+        self.gates = random.standard_normal((LENGTH, heads.queries * heads.size), np.float32)
 
     def attend(self, function, chunks, padding=0):
         """The slots past the last chunk hold NaNs, as a page that another request has used may."""
@@ -47,8 +51,10 @@ class Sequence:
         first_rows = np.cumsum([0, *map(len, chunks)])
         runs[: len(chunks), :3] = [(row, len(each), each.start) for row, each in zip(first_rows, chunks, strict=False)]
         queries = self.queries[positions + [0] * padding].reshape(len(positions) + padding, -1).view(np.int32)
+        extras = [self.sinks] * self.heads.has_sinks + [self.gates[positions + [0] * padding]] * self.heads.is_gated
+        inputs = queries, cache, runs, self.pages, *extras
         with self.device.in_use():
-            out = self.vm[function](*(tensor_of(a, self.device.tvm_device) for a in (queries, cache, runs, self.pages)))
+            out = self.vm[function](*(tensor_of(a, self.device.tvm_device) for a in inputs))
             return positions, to_numpy(out).view(np.float16)[: len(positions)]
 
     def expected(self):
@@ -59,7 +65,10 @@ class Sequence:
         scores = self.queries.astype(np.float64).swapaxes(0, 1) @ keys.swapaxes(1, 2) * heads.score_scale
         age = np.subtract.outer(range(LENGTH), range(LENGTH))
         weights = np.exp(scores) * ((age >= 0) & (age < (heads.window or LENGTH)))
-        return (weights @ values / weights.sum(-1, keepdims=True)).swapaxes(0, 1).reshape(LENGTH, -1)
+        totals = weights.sum(-1, keepdims=True) + heads.has_sinks * np.exp(self.sinks)[:, None, None]
+        return (weights @ values / totals).swapaxes(0, 1).reshape(LENGTH, -1) / (
+            1 + heads.is_gated * np.exp(-self.gates)
+        )
 
 
 EDGES = [range(n, n + 1) for n in (0, 15, 16, 63, 64, 255, 256, 257, 511, 512, 525, 526, 767, 768, 789)]

@@ -23,4 +23,12 @@ def family(fields, own_shapes=None, **options):
 
 YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 128}
 
-FAMILIES = {"yarn": family({"rope_scaling": YARN})}
+GEMMA3 = {"model_type": "gemma3_text", "head_dim": 32, "attention_bias": True, "rope_scaling": YARN}
+GEMMA3 |= {"sliding_window": 40, "sliding_window_pattern": 2, "query_pre_attn_scalar": 32}
+GEMMA3_SHAPES = {
+    **{f"self_attn.{name}_proj.bias": (size,) for name, size in {"q": 192, "k": 64, "v": 64, "o": HIDDEN}.items()},
+    **{f"self_attn.{name}_norm.weight": (32,) for name in "qk"},
+    **{f"{name}_feedforward_layernorm.weight": (HIDDEN,) for name in ("pre", "post")},
+}
+
+FAMILIES = {"yarn-and-biases": family(GEMMA3, GEMMA3_SHAPES, layouts=("three ranks",))}

@@ -10,10 +10,11 @@ from tvm.tirx.script import builder as T
 
 from engine_worker.constants import PAGE
 from engine_worker.kernels.gpu import ptx
+from engine_worker.kernels.gpu.attention.output import Output
 from engine_worker.kernels.gpu.attention.places import KEYS, VALUES, cached
 from engine_worker.kernels.gpu.attention.results import write_piece, write_whole
 from engine_worker.kernels.gpu.attention.softmax import Folded, Segment, State
-from engine_worker.kernels.gpu.attention.work import DECODE, KEY_TILE, PREFILL, SEGMENT, WARP_QUERIES, Item, Split
+from engine_worker.kernels.gpu.attention.work import DECODE, PREFILL, SEGMENT, WARP_QUERIES, Item, Split
 from engine_worker.kernels.gpu.floats import Floats
 from engine_worker.kernels.gpu.ptx import CHUNK
 from engine_worker.kernels.gpu.threads import WARP, barrier, for_own_chunks, launch, shared_words, unrolled
@@ -21,11 +22,10 @@ from engine_worker.kernels.ir import Buffer, Expr, ceil_div, index, let, local, 
 from engine_worker.kernels.layouts import look_up
 
 DECODE_BLOCKS = 1024  # more than any GPU runs at once
-TILE_PAGES = KEY_TILE // PAGE
 
 
 def attention(split: Split, floats: Floats, runs: Buffer, work: Buffer, *rest: Buffer) -> None:
-    """`rest` is the arrivals, the queries, the page table, the cache, the output and the partial results."""
+    """`rest` is the arrivals, the queries, the page table, the cache, those of an `Output`, and the partial results."""
     rows = rest[1].shape[0]
     with when(split.is_prefill(rows, rows, runs.shape[0])):
         _launch(split, floats, PREFILL, ceil_div(rows, split.rows(PREFILL)), work, *rest)
@@ -33,8 +33,8 @@ def attention(split: Split, floats: Floats, runs: Buffer, work: Buffer, *rest: B
 
 
 def _launch(split: Split, floats: Floats, kind: int, blocks: Expr, work: Buffer, *buffers: Buffer) -> None:
-    arrivals, queries, page_table, cache, out, partials = buffers
-    heads = split.heads
+    arrivals, queries, page_table, cache, *rest, partials = buffers
+    output = Output(split.heads, floats, rest)
     with launch(WARP * split.warps(kind), len(split.columns), blocks) as (thread, column, block):
         shared = shared_words(split.shared_words(split.warps(kind)))
         lane, first_query = let(thread % WARP), let(thread // WARP * WARP_QUERIES)
@@ -44,12 +44,10 @@ def _launch(split: Split, floats: Floats, kind: int, blocks: Expr, work: Buffer,
             tiles.load_queries(queries)
             state = _attend(split, item, tiles, Segment(split, shared, lane), first_query, lane)
 
-            def write(query: Expr, dimension: Expr, sums: list[Expr], total: Expr) -> None:
+            def write(query: Expr, dimension: Expr, sums: list[Expr], peak: Expr, total: Expr) -> None:
                 row, head, is_real = tiles.query(first_query + query)
                 with when(is_real):
-                    inverse = let(T.float32(1) / total)
-                    at = head * heads.size + tiles.first_dimension + dimension
-                    floats.write(out[row, at // 2], [each * inverse for each in sums])
+                    output.write(row, head, tiles.first_dimension + dimension, sums, peak, total)
 
             with when(item.pieces == 1):
                 write_whole(state, lane, write)
@@ -61,15 +59,15 @@ def _launch(split: Split, floats: Floats, kind: int, blocks: Expr, work: Buffer,
 def _attend(split: Split, item: Item, tiles: "_Tiles", segment: Segment, first_query: Expr, lane: Expr) -> State:
     window = split.heads.window
     folded = Folded(segment, tiles.own_quad)
-    first_tile = let(item.first_key // KEY_TILE * KEY_TILE)
+    first_tile = let(item.first_key // split.key_tile * split.key_tile)
     tiles.find_pages(first_tile)
     tiles.load(KEYS, first_tile)
     tiles.load(VALUES, first_tile)
     # The piece of a split item may lie wholly outside what its rows see.
-    count = T.Select(item.end_key > item.first_key, ceil_div(item.end_key - first_tile, KEY_TILE), 0)
+    count = T.Select(item.end_key > item.first_key, ceil_div(item.end_key - first_tile, split.key_tile), 0)
     with loop(count) as turn:
-        start = let(first_tile + T.Cast("int32", turn) * KEY_TILE)
-        end = let(start + KEY_TILE)
+        start = let(first_tile + T.Cast("int32", turn) * split.key_tile)
+        end = let(start + split.key_tile)
 
         def is_seen(half: Expr, key: Expr) -> Expr:
             age = item.position + T.Cast("int32", first_query + lane // 4 + 8 * half) // split.group - start - key
@@ -119,11 +117,14 @@ class _Tiles:
         self._cache = cache
         fields = (look_up(values, column) for values in zip(*split.columns, strict=True))
         self._kv_head, self._first_head, self._heads, self.first_dimension = fields
-        self._pages = local(TILE_PAGES, dtype="int32")
-        self.starts = {KEYS: self._queries * split.key_words, VALUES: (self._queries + KEY_TILE) * split.key_words}
+        self._pages = local(split.key_tile // PAGE, dtype="int32")
+        self.starts = {
+            KEYS: self._queries * split.key_words,
+            VALUES: (self._queries + split.key_tile) * split.key_words,
+        }
 
     def own_quad(self, number: Expr) -> Expr:
-        start = self.starts[VALUES] + KEY_TILE * self._split.value_words
+        start = self.starts[VALUES] + self._split.key_tile * self._split.value_words
         return self._shared[start + (number * self._threads + self._thread) * CHUNK]
 
     def query(self, number: Expr) -> tuple[Expr, Expr, Expr]:
@@ -145,7 +146,7 @@ class _Tiles:
     def find_pages(self, start: Expr) -> None:
         """For the next tile that is loaded. Past the rows' own page, that one is named again."""
         item = self._item
-        with unrolled(TILE_PAGES) as n:
+        with unrolled(self._split.key_tile // PAGE) as n:
             number = T.min(start // PAGE + n, (item.position + item.rows - 1) // PAGE)
             store(self._pages, [n], self._page_table[item.table + number])
 
@@ -162,7 +163,7 @@ class _Tiles:
             is_read = T.And(key >= item.first_key, key < item.end_key)
             ptx.copy_async_or_zero(self._shared[self.starts[kind] + line * stride + word], source, is_read)
 
-        with when(start < item.end_key), unrolled(TILE_PAGES) as page:
+        with when(start < item.end_key), unrolled(self._split.key_tile // PAGE) as page:
             for_own_chunks(PAGE, stride - CHUNK, self._thread, self._threads, partial(copy, page))
         ptx.commit_copies()
 

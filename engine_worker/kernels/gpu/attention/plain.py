@@ -10,6 +10,7 @@ from collections.abc import Callable
 from tvm.tirx.script import builder as T
 
 from engine_worker.constants import PAGE
+from engine_worker.kernels.gpu.attention.output import Output
 from engine_worker.kernels.gpu.attention.places import KEYS, POSITION, TABLE, VALUES, cached, oldest_key
 from engine_worker.kernels.gpu.floats import Floats
 from engine_worker.kernels.gpu.threads import across_threads, barrier, fill, fma, launch, own_items, shared, unrolled
@@ -21,8 +22,10 @@ THREADS = 128  # also the number of keys in a tile
 
 
 def plain_attention(
-    heads: Heads, floats: Floats, queries: Buffer, places: Buffer, page_table: Buffer, cache: Buffer, out: Buffer
+    heads: Heads, floats: Floats, queries: Buffer, places: Buffer, page_table: Buffer, cache: Buffer, *rest: Buffer
 ) -> None:
+    """`rest` is the buffers of an `Output`."""
+    output = Output(heads, floats, rest)
     size = heads.size
     with launch(THREADS, queries.shape[0], heads.queries) as (thread, row, head):
         kv_head = look_up([kv for kv, count in enumerate(heads.queries_per_kv) for _ in range(count)], head)
@@ -70,5 +73,5 @@ def plain_attention(
 
             whole = across(operator.add, total[0])
             with unrolled(turns) as turn, when((turn * THREADS + thread) * 2 < size):
-                column = head * size + (turn * THREADS + thread) * 2
-                floats.write(out[row, column // floats.per_word], [outputs[turn, n] / whole for n in range(2)])
+                sums = [outputs[turn, n] for n in range(2)]
+                output.write(row, head, (turn * THREADS + thread) * 2, sums, peak[0], whole)

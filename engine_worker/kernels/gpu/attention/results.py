@@ -17,8 +17,8 @@ from engine_worker.kernels.ir import MASKED, Buffer, Expr, ceil_div, let, local,
 LANES = 8  # that share a query while folding
 IN_FLIGHT = 8  # partial results that are loaded before any is folded, to wait for the L2 cache only once
 
-# write(query, dimension, sums, total) stores adjacent dimensions of one of the warp's queries, if it is a real one.
-Write = Callable[[Expr, Expr, list[Expr], Expr], None]
+# write(query, dimension, sums, peak, total) stores adjacent dimensions of one of the warp's queries, if it is real.
+Write = Callable[[Expr, Expr, list[Expr], Expr, Expr], None]
 
 
 def partials_shape(split: Split) -> tuple[int, ...]:
@@ -28,7 +28,7 @@ def partials_shape(split: Split) -> tuple[int, ...]:
 def write_whole(state: State, lane: Expr, write: Write) -> None:
     with unrolled(2) as half, unrolled(int(state.sums.shape[0])) as band:
         sums = [state.sums[band, 2 * half + n] for n in range(2)]
-        write(lane // 4 + 8 * half, band * 8 + lane % 4 * 2, sums, state.totals[half])
+        write(lane // 4 + 8 * half, band * 8 + lane % 4 * 2, sums, state.peaks[half], state.totals[half])
 
 
 def write_piece(
@@ -78,4 +78,4 @@ def _fold_pieces(
             with unrolled(quads) as quad, unrolled(QUAD) as k:
                 store(sums, [quad, k], fold(sums[quad, k], loaded[n, quad, k]))
     with unrolled(quads) as quad:
-        write(query, dimension(quad), [sums[quad, k] for k in range(QUAD)], total[0])
+        write(query, dimension(quad), [sums[quad, k] for k in range(QUAD)], peak[0], total[0])

@@ -15,14 +15,13 @@ from typing import NamedTuple
 from tvm.tirx.script import builder as T
 
 from engine_worker.kernels.gpu import ptx
-from engine_worker.kernels.gpu.attention.work import KEY_TILE, Split
+from engine_worker.kernels.gpu.attention.work import Split
 from engine_worker.kernels.gpu.floats import FLOAT32
 from engine_worker.kernels.gpu.ptx import CHUNK
 from engine_worker.kernels.gpu.threads import fill, fma, unrolled
 from engine_worker.kernels.ir import LOG2_E, MASKED, Buffer, Expr, let, local, store
 
 HIDDEN = -3e38  # the score of a key that is not seen. Scaled, it is still far below an empty state's peak.
-KEY_BANDS = KEY_TILE // 8
 
 
 class State(NamedTuple):
@@ -57,7 +56,8 @@ class Segment:
         self._split = split
         self._shared = shared
         self._lane = lane
-        self._scores = local(KEY_BANDS, 4)
+        self._key_bands = split.key_tile // 8
+        self._scores = local(self._key_bands, 4)
         self.bands = split.dimensions // 8
         self.peaks, self.totals, self.sums = local(2), local(2), local(self.bands, 4)
         self.clear()
@@ -75,7 +75,7 @@ class Segment:
             with unrolled(2) as n:
                 at = queries + lane % 16 * words + part * 16 + n * 8 + lane // 16 * CHUNK
                 ptx.load_matrices(a[n, 0], self._shared[at])
-            with unrolled(KEY_BANDS) as band:
+            with unrolled(self._key_bands) as band:
                 at = keys + (band * 8 + lane % 8) * words + part * 16 + lane // 8 * CHUNK
                 ptx.load_matrices(b[0, 0], self._shared[at])
                 with unrolled(2) as n:
@@ -83,7 +83,7 @@ class Segment:
 
     def mask(self, is_seen: Callable[[Expr, Expr], Expr]) -> None:
         """`is_seen` takes a half, and a key's place in the tile."""
-        with unrolled(KEY_BANDS) as band, unrolled(4) as n:
+        with unrolled(self._key_bands) as band, unrolled(4) as n:
             key = T.Cast("int32", band * 8 + self._lane % 4 * 2 + n % 2)
             store(self._scores, [band, n], T.Select(is_seen(n // 2, key), self._scores[band, n], T.float32(HIDDEN)))
 
@@ -93,13 +93,13 @@ class Segment:
         highest = local(1)
         with unrolled(2) as half:
             fill(highest, HIDDEN)
-            with unrolled(KEY_BANDS) as band, unrolled(2) as n:
+            with unrolled(self._key_bands) as band, unrolled(2) as n:
                 store(highest, [0], T.max(highest[0], self._scores[band, 2 * half + n]))
             peak = let(T.max(self.peaks[half], ptx.across_lanes(T.max, highest[0], 4) * scale))
             decay = ptx.exp2(self.peaks[half] - peak)
             store(self.peaks, [half], peak)
             store(self.totals, [half], self.totals[half] * decay)
-            with unrolled(KEY_BANDS) as band, unrolled(2) as n:
+            with unrolled(self._key_bands) as band, unrolled(2) as n:
                 weight = ptx.exp2(fma(self._scores[band, 2 * half + n], scale, -peak))
                 store(self._scores, [band, 2 * half + n], weight)
                 store(self.totals, [half], self.totals[half] + weight)
@@ -110,7 +110,7 @@ class Segment:
         """The weights of 16 keys already lie in the registers as `mma` wants its first operand."""
         lane = self._lane
         a, b = local(4, dtype="int32"), local(2, 2, dtype="int32")
-        with unrolled(KEY_TILE // 16) as part:
+        with unrolled(self._key_bands // 2) as part:
             with unrolled(4) as n:
                 store(a, [n], ptx.pack("float16", *(self._scores[2 * part + n // 2, n % 2 * 2 + k] for k in range(2))))
             with unrolled(self.bands // 2) as pair:

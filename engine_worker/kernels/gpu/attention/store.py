@@ -90,10 +90,10 @@ class QkvStore(Epilogue):
 
 
 def store_qkv(heads: Heads, epsilon: float | None, qkv: Buffer, *rest: Buffer) -> None:
-    """What `QkvStore` does, as a kernel, after an RMS norm of each query and key head if there is an `epsilon`."""
+    """What `QkvStore` does, as a kernel, after an RMS norm of each head if there is an `epsilon`."""
     targets = _Targets(heads, rest)
     size, half = heads.size, heads.rotated // 2
-    with launch(WARP, qkv.shape[0], heads.queries + 2 * heads.kv) as (lane, row, head):
+    with launch(WARP, qkv.shape[0], heads.queries + 2 * heads.stored_kv) as (lane, row, head):
         position = let(targets.places[row, POSITION])
         own = shared(size)
         squares = local(1)
@@ -105,6 +105,9 @@ def store_qkv(heads: Heads, epsilon: float | None, qkv: Buffer, *rest: Buffer) -
             scale = inverse_rms(ptx.across_lanes(operator.add, squares[0], WARP), size, epsilon)
             with when(head < heads.queries + heads.kv), own_items(size, lane, WARP) as dimension:
                 store(own, [dimension], own[dimension] * scale * targets.others[0][head * size + dimension])
+            if heads.norms_values:
+                with when(head >= heads.queries + heads.kv), own_items(size, lane, WARP) as dimension:
+                    store(own, [dimension], own[dimension] * scale)
         barrier()
         if heads.rope:
             with own_items(half, lane, WARP) as low, when(_is_rotated(heads, head, low)):

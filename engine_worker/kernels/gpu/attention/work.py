@@ -19,7 +19,6 @@ from engine_worker.kernels.gpu.threads import launch, own_items
 from engine_worker.kernels.heads import Heads
 from engine_worker.kernels.ir import Buffer, Expr, ceil_div, let, local, loop, store, when
 
-KEY_TILE = 64
 SEGMENT = 256  # keys that share a softmax state
 WARP_QUERIES = 16  # a query is one head of one row
 MOST_WARPS = 8
@@ -74,6 +73,11 @@ class Split:
         return min(max(self.heads.queries_per_kv), WARP_QUERIES)
 
     @property
+    def key_tile(self) -> int:
+        """Keys that are in shared memory together."""
+        return 64 if self.heads.size <= 256 else 32
+
+    @property
     def key_words(self) -> int:
         """Of a query or a key in shared memory. A chunk of padding keeps `load_matrices` free of bank conflicts."""
         return self.heads.size // 2 + CHUNK
@@ -85,7 +89,7 @@ class Split:
     def shared_words(self, warps: int) -> int:
         """Each query with its folded sums, and a tile each of keys and of values."""
         queries = warps * WARP_QUERIES * (self.key_words + self.dimensions)
-        return queries + KEY_TILE * (self.key_words + self.value_words)
+        return queries + self.key_tile * (self.key_words + self.value_words)
 
     @property
     def fits(self) -> bool:
