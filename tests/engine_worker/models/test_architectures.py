@@ -74,7 +74,7 @@ def test_gemma_as_transformers_5_saves_it(tmp_path):
 @pytest.mark.parametrize(
     ("name", "fields", "cause"),
     [
-        ("qwen3", {"attention_bias": True}, "attention_bias"),
+        ("granite", {"attention_bias": True}, "attention_bias"),
         ("qwen2", {"rope_scaling": {"type": "dynamic", "factor": 4}}, "dynamic"),
         ("qwen3", {"architectures": ["Qwen3ForSequenceClassification"]}, "does not generate text"),
         ("qwen3", {"layer_types": ["full_attention"]}, "layer_types"),
