@@ -10,6 +10,7 @@ from tvm.relax.frontend import nn
 
 from engine_worker.coord import ShardCoord
 from engine_worker.kernels import ir
+from engine_worker.kernels.elementwise import ElementwiseOps
 from engine_worker.kernels.experts import ExpertOps
 from engine_worker.kernels.heads import Heads, Rope
 from engine_worker.kernels.parameters import Activation, Matrix, Parameter, Vector
@@ -60,6 +61,7 @@ class Ops(ABC):
     _rope_tables: dict[Rope, nn.Tensor] = field(default_factory=dict)
 
     rows: ClassVar[RowKernels]
+    elementwise: ClassVar[ElementwiseOps]
     # Only for devices that are given a step before the host has the tokens of the one before.
     place_tokens: ClassVar[Callable[..., Any] | None] = None
     # Only for devices on which copying the logits to the host would be too slow.

@@ -7,12 +7,13 @@ from tvm.relax.frontend import nn
 from engine_worker.constants import GROUP, TILE
 from engine_worker.coord import ShardCoord
 from engine_worker.kernels import ir
-from engine_worker.kernels.cpu import attention, full_attention, rows
+from engine_worker.kernels.cpu import attention, full_attention, lanes, rows
 from engine_worker.kernels.cpu.experts.ops import CpuExpertOps
 from engine_worker.kernels.cpu.formats import Format, format_for
 from engine_worker.kernels.cpu.matmul import Nonlinearity, matmul
 from engine_worker.kernels.cpu.processors import Processor
 from engine_worker.kernels.cpu.recurrent.ops import CpuRecurrentOps
+from engine_worker.kernels.elementwise import ElementwiseOps
 from engine_worker.kernels.heads import Heads
 from engine_worker.kernels.operations import Norm, Operand, Ops, Paging, RowKernels
 from engine_worker.kernels.parameters import Activation, Matrix, Vector
@@ -21,6 +22,7 @@ from engine_worker.kernels.parameters import Activation, Matrix, Vector
 class CpuOps(Ops):
     target: Processor
     rows: ClassVar[RowKernels] = rows
+    elementwise = ElementwiseOps(lanes)
 
     @property
     def experts(self) -> CpuExpertOps:

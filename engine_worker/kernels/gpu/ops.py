@@ -8,7 +8,8 @@ from tvm.relax.frontend import nn
 from engine_worker.constants import GROUP, TILE
 from engine_worker.coord import ShardCoord
 from engine_worker.kernels import ir
-from engine_worker.kernels.gpu import full_attention, pending_tokens, rows, sampling
+from engine_worker.kernels.elementwise import ElementwiseOps
+from engine_worker.kernels.gpu import full_attention, lanes, pending_tokens, rows, sampling
 from engine_worker.kernels.gpu.all_reduce import all_reduce
 from engine_worker.kernels.gpu.attention.paged import attention
 from engine_worker.kernels.gpu.attention.places import PLACE_FIELDS, place_rows
@@ -37,6 +38,7 @@ class GpuOps(Ops):
     _plans: dict[Split, tuple[nn.Tensor, ...]] = field(default_factory=dict)
 
     rows: ClassVar[RowKernels] = rows
+    elementwise = ElementwiseOps(lanes)
     place_tokens = staticmethod(pending_tokens.place_tokens)
     sample = staticmethod(sampling.functions)
 

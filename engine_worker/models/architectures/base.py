@@ -1,14 +1,16 @@
 """An architecture is the fields of its `config.json`, and the blocks that it makes from them."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal, Self, TypeAlias, TypeVar
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
 from engine_worker.kernels.parameters import Activation
-from engine_worker.models.blocks import Embedding, OutputHead, Residual, RmsNorm, RopeConfig, Scope
+from engine_worker.models.blocks import Embedding, OutputHead, RmsNorm, RopeConfig, Scope
 from engine_worker.models.blocks.attention import HeadShape
+from engine_worker.models.blocks.block import DecoderBlock
+from engine_worker.models.blocks.boundary import Boundary
 from engine_worker.models.vision.config import VisionConfig
 
 Fields: TypeAlias = dict[str, Any]
@@ -60,13 +62,16 @@ class Architecture(BaseModel):
     vision: VisionConfig | None = None  # if the model takes images
 
     @abstractmethod
-    def layer(self, at: Scope) -> list[Residual]: ...
+    def layer(self, at: Scope) -> Sequence[DecoderBlock]: ...
 
     def embedding(self, at: Scope, scale: float = 1) -> Embedding:
         return Embedding(at, self.vocab_size, scale, takes_images=self.vision is not None)
 
     def head(self, at: Scope, norm_at: Scope, scale: float = 1) -> OutputHead:
         return OutputHead(at, self.vocab_size, self.norm(norm_at), scale)
+
+    def boundary(self) -> Boundary:
+        return Boundary(self.hidden_size)
 
     def norm(self, *at: Scope, width: int | None = None) -> RmsNorm:
         return RmsNorm(*at, epsilon=self.rms_norm_eps, width=width)

@@ -6,8 +6,10 @@ from engine_worker.models.blocks import Attention, GatedMlp, Residual, Scope
 
 @register("llama")
 class Llama(Architecture):
+    attention_bias: bool = False  # type: ignore[assignment]
+
     def layer(self, at: Scope) -> list[Residual]:
-        attention = Attention(at / "self_attn", self.heads, self.rope_parameters)
+        attention = Attention(at / "self_attn", self.heads, self.rope_parameters, **self.biases)
         mlp = GatedMlp(at / "mlp", self.intermediate_size, self.hidden_act)
         return [
             Residual(self.norm(at / "input_layernorm"), attention),

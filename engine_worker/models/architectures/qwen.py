@@ -34,10 +34,11 @@ class Qwen2(_Qwen):
 @register("qwen3")
 class Qwen3(_Qwen):
     defaults: ClassVar[Fields] = {"max_position_embeddings": 32768, "head_dim": 128}
+    attention_bias: bool = False  # type: ignore[assignment]
 
     def layer(self, at: Scope) -> list[Residual]:
-        window = self.window(at.layer)
-        attention = Attention(at / "self_attn", self.heads, self.rope_parameters, window=window, head_norm=self.norm)
+        rope, window = self.rope_parameters, self.window(at.layer)
+        attention = Attention(at / "self_attn", self.heads, rope, window=window, head_norm=self.norm, **self.biases)
         mlp = GatedMlp(at / "mlp", self.intermediate_size, self.hidden_act)
         return [
             Residual(self.norm(at / "input_layernorm"), attention),

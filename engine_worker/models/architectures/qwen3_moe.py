@@ -15,6 +15,7 @@ class Qwen3Moe(MixtureOfExperts):
     defaults: ClassVar[Fields] = {"max_position_embeddings": 32768, "num_key_value_heads": 4}
 
     moe_intermediate_size: PositiveInt = Field(multiple_of=32)
+    attention_bias: bool = False  # type: ignore[assignment]
     norm_topk_prob: bool = False
     decoder_sparse_step: PositiveInt = 1
     mlp_only_layers: tuple[int, ...] = ()
@@ -22,8 +23,8 @@ class Qwen3Moe(MixtureOfExperts):
     sliding_window: PositiveInt | None = None
 
     def layer(self, at: Scope) -> list[Residual]:
-        window = self.sliding_window if self.use_sliding_window else None
-        attention = Attention(at / "self_attn", self.heads, self.rope_parameters, window=window, head_norm=self.norm)
+        rope, window = self.rope_parameters, self.sliding_window if self.use_sliding_window else None
+        attention = Attention(at / "self_attn", self.heads, rope, window=window, head_norm=self.norm, **self.biases)
         return [
             Residual(self.norm(at / "input_layernorm"), attention),
             Residual(self.norm(at / "post_attention_layernorm"), self.mlp(at / "mlp")),

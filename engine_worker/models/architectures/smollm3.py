@@ -20,10 +20,11 @@ class SmolLM3(MixedWindows):
     no_rope_layers: tuple[bool, ...] | None = None  # despite its name, true where a layer has RoPE
     no_rope_layer_interval: PositiveInt = 4
     use_sliding_window: bool = False
+    attention_bias: bool = False  # type: ignore[assignment]
 
     def layer(self, at: Scope) -> list[Residual]:
         rope = self.rope_parameters if self.has_rope(at.layer) else None
-        attention = Attention(at / "self_attn", self.heads, rope, window=self.window(at.layer))
+        attention = Attention(at / "self_attn", self.heads, rope, window=self.window(at.layer), **self.biases)
         mlp = GatedMlp(at / "mlp", self.intermediate_size, self.hidden_act)
         return [
             Residual(self.norm(at / "input_layernorm"), attention),

@@ -54,6 +54,16 @@ def test_gemma_beside_a_vision_encoder(prefix, tmp_path):
     engines.assert_matches_reference(engines.create(tmp_path, quantization="q0f32"), reference.TINY_CASES["gemma3"])
 
 
+@pytest.mark.parametrize("name", ["llama3", "qwen3", "smollm3", "gemma3"])
+def test_attention_bias_covers_every_projection_and_only_one_rank_adds_the_last(name, tmp_path):
+    def biased(shard):
+        names = {each.name for parameter in shard.parameters for each in parameter.slices}
+        return {letter for letter in "qkvo" if f"model.layers.0.self_attn.{letter}_proj.bias" in names}
+
+    shards = engines.shards(read_model_config(write(tmp_path, name, attention_bias=True)), ranks=2)
+    assert [biased(shard) for shard in shards] == [set("qkvo"), set("qkv")]
+
+
 def attention_of(config):
     return [block.heads for block in engines.shards(config)[0].caches]
 
