@@ -32,6 +32,8 @@ def poisoned_model(tmp_path_factory):
 
 def pytest_runtest_setup(item):
     """It comes before any fixture, so that none compiles for the simulator by mistake."""
+    if item.get_closest_marker("large") and not os.environ.get("SHARDSERVE_LARGE_TESTS"):
+        pytest.skip("set SHARDSERVE_LARGE_TESTS=1 to run it")
     if not item.get_closest_marker("cudasim"):
         cudasim.uninstall()
     elif reason := cudasim.why_unavailable():
