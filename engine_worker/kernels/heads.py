@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from engine_worker.constants import PAGE
+
 
 class QueryScaling(NamedTuple):
     """Llama 4's: a query is multiplied by `1 + beta * log(1 + position // period)`."""
@@ -33,6 +35,7 @@ class Heads:
     is_gated: bool = False  # each result is multiplied by the sigmoid of a gate
     norms_values: bool = False  # by the norm of the query and key heads, but with no weights
     stores_kv: bool = True  # otherwise rows have no keys or values, and another layer has filled the cache
+    latent: int | None = None  # if set, the one value is this many of the one key's dimensions, and RoPE has the rest
 
     @property
     def queries(self) -> int:
@@ -43,12 +46,21 @@ class Heads:
         return len(self.queries_per_kv)
 
     @property
+    def value_size(self) -> int:
+        return self.latent or self.size
+
+    @property
+    def page_shape(self) -> tuple[int, int, int]:
+        """[KV head, keys or values, element]."""
+        return self.kv, 1 if self.latent else 2, PAGE * self.size
+
+    @property
     def stored_kv(self) -> int:
         return self.kv if self.stores_kv else 0
 
     @property
     def rotated(self) -> int:
-        """How many of a head's first dimensions RoPE rotates."""
+        """How many of a head's dimensions RoPE rotates: the first, unless those are a latent."""
         return 2 * len(self.rope.frequencies) if self.rope else 0
 
     @property

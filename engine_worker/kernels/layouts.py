@@ -1,7 +1,8 @@
 """How kernels find things in memory: weight blocks, quantized activations, KV pages and a step's runs.
 
 A cache is [page, KV head, keys or values, PAGE * head size]. Keys lie as [dimension, token], so a score is summed
-within one lane; values lie as [token, dimension]. `quantization/formats.py` has the layout of weights.
+within one lane; values lie as [token, dimension]. A cache of latents has only keys.
+`quantization/formats.py` has the layout of weights.
 """
 
 from collections.abc import Sequence

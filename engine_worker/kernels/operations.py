@@ -13,6 +13,7 @@ from engine_worker.kernels import ir
 from engine_worker.kernels.elementwise import ElementwiseOps
 from engine_worker.kernels.experts import ExpertOps
 from engine_worker.kernels.heads import Heads, Rope
+from engine_worker.kernels.latent import LatentOps
 from engine_worker.kernels.parameters import Activation, Matrix, Parameter, Vector
 from engine_worker.kernels.recurrent import RecurrentOps
 from engine_worker.kernels.rope import table_width
@@ -75,6 +76,10 @@ class Ops(ABC):
     @abstractmethod
     def recurrent(self) -> RecurrentOps: ...
 
+    @property
+    @abstractmethod
+    def latent(self) -> LatentOps: ...
+
     @abstractmethod
     def embed(self, tokens: nn.Tensor, matrix: Matrix, first_token: int, scale: float, over: ShardCoord) -> nn.Tensor:
         """`scale` times row `token - first_token` of the matrix for each token, or zeros if it has no such row."""
@@ -94,7 +99,7 @@ class Ops(ABC):
         residual: Operand = None,
         over: ShardCoord = ONE_RANK,
     ) -> nn.Tensor:
-        """`norm(x) @ matrix.T * scale + bias + residual`."""
+        """`norm(x) @ matrix.T * scale + bias + residual`. Columns of `x` past the norm's weights are not read."""
         return self._multiply(self.prepared(x, matrix, norm), matrix, scale, bias, residual, over)
 
     @abstractmethod

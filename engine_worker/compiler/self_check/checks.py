@@ -22,6 +22,8 @@ from engine_worker.models.shard_model import ShardModel
 from engine_worker.quantization.formats import WeightFormat, WeightType
 from engine_worker.runtime import tensor_of, to_numpy
 
+MOST_QUERY_HEADS = 16  # that read a key together. More only repeat the same work.
+
 
 class SelfCheck(ABC):
     name: ClassVar[str]
@@ -91,7 +93,7 @@ class AttentionCheck(SelfCheck):
     def results(self, vm: Module, device: Device, random: np.random.Generator) -> tuple[list[np.ndarray], np.ndarray]:
         heads = self.heads
         pages = random.permutation((self.START + self.ROWS) // PAGE + 1).astype(np.int32)
-        cache = random.standard_normal((len(pages), heads.kv, 2, PAGE * heads.size)).astype(np.float16)
+        cache = random.standard_normal((len(pages), *heads.page_shape)).astype(np.float16)
         # Large enough for a few keys to outweigh the rest, so that a misplaced key shows.
         queries = (3 * random.standard_normal((self.ROWS, heads.queries * heads.size))).astype(np.float16)
 
@@ -113,6 +115,7 @@ def self_checks(target: CompileTarget, model: ShardModel) -> list[SelfCheck]:
     if model.formats.cache_dtype == "float16":
         for heads in filter(None, (block.heads for block in model.all_blocks)):
             # One KV head is as good as many, and a short window as a long one.
-            shape = Heads(heads.size, (max(heads.queries_per_kv),), None, heads.size**-0.5, heads.window and 300)
+            queries, window = min(max(heads.queries_per_kv), MOST_QUERY_HEADS), heads.window and 300
+            shape = Heads(heads.size, (queries,), None, heads.size**-0.5, window, latent=heads.latent)
             checks.append(AttentionCheck(shape, model.formats.weights().type))
     return list(dict.fromkeys(checks))

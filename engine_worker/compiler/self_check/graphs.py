@@ -7,7 +7,7 @@ from tvm.ir import IRModule
 from tvm.relax.frontend import nn
 
 from engine_worker.compiler.graph import RelaxFunction, export
-from engine_worker.constants import GROUP, PAGE, RUN_FIELDS, TILE
+from engine_worker.constants import GROUP, RUN_FIELDS, TILE
 from engine_worker.kernels import ir
 from engine_worker.kernels.gpu import rows
 from engine_worker.kernels.gpu.floats import FLOAT32
@@ -55,7 +55,7 @@ def export_attention(gpu: Gpu, heads: Heads, weights: WeightType) -> IRModule:
 
         inputs = {
             "queries": nn.spec.Tensor(["rows", heads.queries * heads.size // 2], "int32"),
-            "cache": nn.spec.Tensor(["pages", heads.kv, 2, PAGE * heads.size], "float16"),
+            "cache": nn.spec.Tensor(["pages", *heads.page_shape], "float16"),
             "runs": nn.spec.Tensor(["runs", RUN_FIELDS], "int32"),
             "page_table": nn.spec.Tensor(["entries"], "int32"),
         }

@@ -26,6 +26,7 @@ from engine_worker.kernels.cpu.vectors import (
     reduce,
     splat,
     times_sigmoid,
+    transposed,
 )
 from engine_worker.kernels.heads import Heads, Rope
 from engine_worker.kernels.ir import LOG2_E, MASKED, Buffer, Expr, ceil_div, index, let, local, loop, store, when
@@ -68,8 +69,8 @@ def store_kv(heads: Heads, qkv: Buffer, *rest: Buffer) -> None:
         with loop(run.rows) as row:
             token = let(run.position % PAGE + row)
             for start, key in _rotated(qkv, rope_table, run, row, heads.queries + run.head, heads):
-                transposed = T.ramp(start * PAGE + token, index(PAGE), PAGE)
-                store(cache, [page, run.head, KEYS, transposed], convert(key, dtype))
+                column = T.ramp(start * PAGE + token, index(PAGE), PAGE)
+                store(cache, [page, run.head, KEYS, column], convert(key, dtype))
             value = qkv[run.first_row + row, lanes((heads.queries + heads.kv + run.head) * heads.size, heads.size)]
             store(cache, [page, run.head, VALUES, lanes(token * heads.size, heads.size)], convert(value, dtype))
 
@@ -86,7 +87,7 @@ def attend(processor: Processor, heads: Heads, qkv: Buffer, *rest: Buffer) -> No
     with parallel(heads.kv * runs.shape[0]) as task:
         member = partial(Run, runs, page_table, head=task // runs.shape[0])
         leader = member(number := let(task % runs.shape[0]))
-        state = _OnlineSoftmax(processor, heads, cache)
+        state = (_LatentSoftmax if heads.latent else _OnlineSoftmax)(processor, heads, cache)
         first_head, group_size = leader.query_heads(heads)
 
         @contextmanager
@@ -118,9 +119,10 @@ def attend(processor: Processor, heads: Heads, qkv: Buffer, *rest: Buffer) -> No
             queries = let(T.Select(is_shared, leader.cascade_size, run.rows) * group_size)
             with loop(end - begin) as block:
                 page = let((begin + block) * BLOCK_PAGES)
+                state.read_block(run, page)
                 cover(queries, tiles, lambda first, count: state.advance(run, page, let(m * group_size + first), count))
         with each_query() as (query, run, row, head):
-            store(out, [run.first_row + row, lanes(head * heads.size, heads.size)], state.result(query))
+            store(out, [run.first_row + row, lanes(head * heads.value_size, heads.value_size)], state.result(query))
             if heads.is_gated:
                 _gate(heads, qkv, out, run.first_row + row, head)
 
@@ -138,11 +140,12 @@ class _OnlineSoftmax:
     def __init__(self, processor: Processor, heads: Heads, cache: Buffer) -> None:
         self.heads = heads
         self.size = heads.size
+        self.value_size = heads.value_size
         self.cache = cache
         self.accumulators = processor.attention_accumulators
         max_queries = PAGE * max(heads.queries_per_kv)
         self.queries = local(max_queries, self.size)
-        self.outputs = local(max_queries, self.size)  # weighted sums of values, not yet divided by the totals
+        self.outputs = local(max_queries, self.value_size)  # weighted sums of values, not yet divided by the totals
         self.positions = local(max_queries, dtype="int32")
         self.peaks = local(max_queries)
         self.totals = local(max_queries, PAGE)
@@ -152,7 +155,8 @@ class _OnlineSoftmax:
     def begin(self, query: Expr, vectors: list[tuple[int, Expr]], position: Expr) -> None:
         for start, vector in vectors:
             store(self.queries, [query, lanes(start, PAGE)], vector * splat(LOG2_E * self.heads.score_scale, PAGE))
-            store(self.outputs, [query, lanes(start, PAGE)], splat(0.0, PAGE))
+            if start < self.value_size:
+                store(self.outputs, [query, lanes(start, PAGE)], splat(0.0, PAGE))
         store(self.positions, [query], T.Cast("int32", position))
         store(self.peaks, [query], T.float32(MASKED))
         store(self.totals, [query, lanes(0, PAGE)], splat(0.0, PAGE))
@@ -161,6 +165,9 @@ class _OnlineSoftmax:
         """To a query that has just begun."""
         store(self.peaks, [query], score * T.float32(LOG2_E))
         store(self.totals, [query, 0], T.float32(1))
+
+    def read_block(self, run: Run, first_page: Expr) -> None:
+        """Comes before any query advances through a key block."""
 
     def advance(self, run: Run, first_page: Expr, first: Expr, count: int) -> None:
         """Takes `count` queries through one key block."""
@@ -172,7 +179,13 @@ class _OnlineSoftmax:
 
     def result(self, query: Expr) -> Expr:
         total = reduce("fadd", self.totals[query, lanes(0, PAGE)])
-        return self.outputs[query, lanes(0, self.size)] / splat(total, self.size)
+        return self.outputs[query, lanes(0, self.value_size)] / splat(total, self.value_size)
+
+    def _keys(self, run: Run, cache_page: Expr, dimension: Expr) -> Expr:
+        return self.cache[cache_page, run.head, KEYS, lanes(dimension * PAGE, PAGE)]
+
+    def _value(self, run: Run, page: Expr, cache_page: Expr, token: Expr, start: Expr) -> Expr:
+        return self.cache[cache_page, run.head, VALUES, lanes(token * self.size + start, PAGE)]
 
     def _score(self, run: Run, first_page: Expr, pages: Expr, first: Expr, count: int) -> None:
         together = vectors_per_pass(self.accumulators, count, BLOCK_PAGES)
@@ -182,8 +195,7 @@ class _OnlineSoftmax:
             cache_pages = [run.page(T.min(first_page + number, run.last_page)) for number in numbers]
             sums = Sums([[splat(0.0, PAGE)] * together] * count)
             with loop(self.size) as dimension:
-                at = lanes(dimension * PAGE, PAGE)
-                keys = [self.cache[page, run.head, KEYS, at] for page in cache_pages]
+                keys = [self._keys(run, page, dimension) for page in cache_pages]
                 sums.add_products([self.queries[first + q, dimension] for q in range(count)], keys)
             for q in range(count):
                 for n, number in enumerate(numbers):
@@ -233,8 +245,8 @@ class _OnlineSoftmax:
         def decayed(q: int, start: Expr) -> Expr:
             return self.outputs[first + q, lanes(start, PAGE)] * self.decays[q, lanes(0, PAGE)]
 
-        together = vectors_per_pass(self.accumulators, count, self.size // PAGE)
-        with loop(self.size // PAGE // together) as turn:
+        together = vectors_per_pass(self.accumulators, count, self.value_size // PAGE)
+        with loop(self.value_size // PAGE // together) as turn:
             starts = [(turn * together + n) * PAGE for n in range(together)]
             sums = Sums([[decayed(q, start) for start in starts] for q in range(count)])
             with loop(pages) as page:
@@ -242,9 +254,30 @@ class _OnlineSoftmax:
                 # Slots past the run hold another request's leftovers, and even a weight of 0 would let a NaN in.
                 written = T.min(run.position + run.rows - (first_page + page) * PAGE, index(PAGE))
                 with loop(written) as token:
-                    at = [lanes(token * self.size + start, PAGE) for start in starts]
-                    values = [self.cache[cache_page, run.head, VALUES, part] for part in at]
+                    values = [self._value(run, page, cache_page, token, start) for start in starts]
                     sums.add_products([self.scores[q, page * PAGE + token] for q in range(count)], values)
             for q in range(count):
                 for n, start in enumerate(starts):
                     store(self.outputs, [first + q, lanes(start, PAGE)], sums[q, n])
+
+
+class _LatentSoftmax(_OnlineSoftmax):
+    """All tasks read the one KV head. Its values are its keys, which each task transposes a key block at a time."""
+
+    def __init__(self, processor: Processor, heads: Heads, cache: Buffer) -> None:
+        super().__init__(processor, heads, cache)
+        self.values = local(BLOCK_PAGES, PAGE, self.value_size, dtype=str(cache.ty.dtype))
+
+    def read_block(self, run: Run, first_page: Expr) -> None:
+        with loop(T.min(run.last_page + 1 - first_page, index(BLOCK_PAGES))) as page:
+            cache_page = run.page(first_page + page)
+            with loop(self.value_size // PAGE) as part:
+                square = [let(self._keys(run, cache_page, part * PAGE + n)) for n in range(PAGE)]
+                for token, value in enumerate(transposed(square)):
+                    store(self.values, [page, token, lanes(part * PAGE, PAGE)], value)
+
+    def _keys(self, run: Run, cache_page: Expr, dimension: Expr) -> Expr:
+        return self.cache[cache_page, 0, KEYS, lanes(dimension * PAGE, PAGE)]
+
+    def _value(self, run: Run, page: Expr, cache_page: Expr, token: Expr, start: Expr) -> Expr:
+        return self.values[page, token, lanes(start, PAGE)]

@@ -10,6 +10,7 @@ from engine_worker.kernels import ir
 from engine_worker.kernels.cpu import attention, full_attention, lanes, rows
 from engine_worker.kernels.cpu.experts.ops import CpuExpertOps
 from engine_worker.kernels.cpu.formats import Format, format_for
+from engine_worker.kernels.cpu.latent.ops import CpuLatentOps
 from engine_worker.kernels.cpu.matmul import Nonlinearity, matmul
 from engine_worker.kernels.cpu.processors import Processor
 from engine_worker.kernels.cpu.recurrent.ops import CpuRecurrentOps
@@ -31,6 +32,10 @@ class CpuOps(Ops):
     @property
     def recurrent(self) -> CpuRecurrentOps:
         return CpuRecurrentOps(self)
+
+    @property
+    def latent(self) -> CpuLatentOps:
+        return CpuLatentOps(self)
 
     def embed(self, tokens: nn.Tensor, matrix: Matrix, first_token: int, scale: float, over: ShardCoord) -> nn.Tensor:
         options = self.format(matrix), first_token, scale

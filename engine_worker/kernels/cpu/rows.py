@@ -48,7 +48,7 @@ def prepare_normed(format: Format, epsilon: float, x: Buffer, weight: Buffer, in
     """`prepare`, after an RMS norm."""
 
     def task(row: Expr) -> None:
-        scale = _inverse_rms(x, row, 0, int(x.shape[1]), epsilon)
+        scale = inverse_rms(x, row, 0, int(weight.shape[0]), epsilon)
         with loop(inputs.shape[1]) as group:
             at = lanes(group * GROUP, GROUP)
             format.store_input(x[row, at] * scale * weight[at], inputs, row, group)
@@ -64,11 +64,11 @@ def normalize(width: int, epsilon: float, weightless: int, x: Buffer, weight: Bu
 
     def task(row: Expr) -> None:
         with loop(weighted // width) as part:
-            scale = _inverse_rms(x, row, part * width, width, epsilon)
+            scale = inverse_rms(x, row, part * width, width, epsilon)
             with _each_group(width, part * width) as at:
                 store(out, [row, at], in_order([x[row, at] * scale * weight[at], *(each[row, at] for each in addends)]))
         with loop(weightless) as part:
-            scale = _inverse_rms(x, row, weighted + part * width, width, epsilon)
+            scale = inverse_rms(x, row, weighted + part * width, width, epsilon)
             with _each_group(width, weighted + part * width) as at:
                 store(out, [row, at], x[row, at] * scale)
         with _each_group(int(x.shape[1]) - normed, normed) as at:
@@ -86,12 +86,12 @@ def layer_norm(epsilon: float, x: Buffer, weight: Buffer, bias: Buffer, out: Buf
         mean = let(splat(reduce("fadd", total[0, 0]) / T.float32(count), GROUP))
         with _each_group(count) as at:
             store(out, [row, at], x[row, at] - mean)
-        scale = _inverse_rms(out, row, 0, count, epsilon)
+        scale = inverse_rms(out, row, 0, count, epsilon)
         with _each_group(count) as at:
             store(out, [row, at], fma(out[row, at] * scale, weight[at], bias[at]))
 
 
-def _inverse_rms(x: Buffer, row: Expr, start: Expr, count: int, epsilon: float) -> Expr:
+def inverse_rms(x: Buffer, row: Expr, start: Expr, count: int, epsilon: float) -> Expr:
     squares = Sums([[splat(0.0, GROUP)]])
     with _each_group(count, start) as at:
         values = let(x[row, at])

@@ -57,6 +57,15 @@ def largest(vector: Expr) -> Expr:
     return vector
 
 
+def transposed(vectors: list[Expr]) -> list[Expr]:
+    """Of a square whose side is a power of two. Each round interleaves the first half's vectors with the second's."""
+    count, half = len(vectors), len(vectors) // 2
+    orders = [[start + lane // 2 + lane % 2 * count for lane in range(count)] for start in (0, half)]
+    for _ in range(count.bit_length() - 1):
+        vectors = [let(T.Shuffle([vectors[n], vectors[half + n]], order)) for n in range(half) for order in orders]
+    return vectors
+
+
 def nearest_int(x: Expr) -> Expr:
     count = width(x)
     return view(x + splat(ROUNDER, count), "int32") - splat(ROUNDER_BITS, count)

@@ -21,6 +21,7 @@ from engine_worker.kernels.gpu.experts.ops import GpuExpertOps
 from engine_worker.kernels.gpu.floats import FLOAT32, Floats
 from engine_worker.kernels.gpu.formats import format_for
 from engine_worker.kernels.gpu.hardware import Gpu
+from engine_worker.kernels.gpu.latent.ops import GpuLatentOps
 from engine_worker.kernels.gpu.matmul.epilogues import Epilogue, Gate, Linear
 from engine_worker.kernels.gpu.matmul.pipelined import matmul
 from engine_worker.kernels.gpu.matmul.plain import plain_matmul
@@ -49,6 +50,10 @@ class GpuOps(Ops):
     @property
     def recurrent(self) -> GpuRecurrentOps:
         return GpuRecurrentOps(self)
+
+    @property
+    def latent(self) -> GpuLatentOps:
+        return GpuLatentOps(self)
 
     def embed(self, tokens: nn.Tensor, matrix: Matrix, first_token: int, scale: float, over: ShardCoord) -> nn.Tensor:
         options = format_for(matrix.format.type), first_token, scale
@@ -98,7 +103,7 @@ class GpuOps(Ops):
         # Layers that differ only in how they fill the cache share a plan and a kernel.
         split = Split(self.target, replace(heads, rope=None, norms_values=False, stores_kv=True))
         places = self.places(queries, paging)
-        out = rows_of(floats, queries, heads.queries * heads.size)
+        out = rows_of(floats, queries, heads.queries * heads.value_size)
         reads = [paging.page_table, cache, *extras]
         if not (self.target.has_tensor_cores and cache.dtype == "float16" and split.fits):
             return ir.call(plain_attention, (split.heads, floats), [queries, places, *reads], *out)

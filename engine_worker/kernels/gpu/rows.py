@@ -66,9 +66,9 @@ def convert(floats: Floats, x: Buffer, out: Buffer) -> None:
 def rms_norm(floats: Floats, epsilon: float, x: Buffer, weight: Buffer, *rest: Buffer) -> None:
     """`rest` is a residual, if there is one, and the output."""
     *addends, out = rest
-    width = int(x.shape[1])
+    width = int(weight.shape[0])
     with launch(threads_for(width), x.shape[0]) as (thread, row):
-        scale = inverse_rms(_row_sum(lambda value: value * value, x, row, thread), width, epsilon)
+        scale = inverse_rms(_row_sum(lambda value: value * value, x, row, width, thread), width, epsilon)
         with own_quads(width, thread) as column:
             quads = map(FLOAT32.read_quad, [x[row, column], weight[column], *(each[row, column] for each in addends)])
             values = [in_order([value * scale * own, *others]) for value, own, *others in zip(*quads, strict=True)]
@@ -78,8 +78,10 @@ def rms_norm(floats: Floats, epsilon: float, x: Buffer, weight: Buffer, *rest: B
 def layer_norm(epsilon: float, x: Buffer, weight: Buffer, bias: Buffer, out: Buffer) -> None:
     width = int(x.shape[1])
     with launch(threads_for(width), x.shape[0]) as (thread, row):
-        mean = let(_row_sum(lambda value: value, x, row, thread) / T.float32(width))
-        scale = inverse_rms(_row_sum(lambda value: (value - mean) * (value - mean), x, row, thread), width, epsilon)
+        mean = let(_row_sum(lambda value: value, x, row, width, thread) / T.float32(width))
+        scale = inverse_rms(
+            _row_sum(lambda value: (value - mean) * (value - mean), x, row, width, thread), width, epsilon
+        )
         with own_quads(width, thread) as column:
             quads = zip(*map(FLOAT32.read_quad, [x[row, column], weight[column], bias[column]]), strict=True)
             FLOAT32.write(out[row, column], [fma((value - mean) * scale, own, shift) for value, own, shift in quads])
@@ -89,12 +91,12 @@ def inverse_rms(squares: Expr, count: int, epsilon: float) -> Expr:
     return let(T.float32(1) / T.sqrt(squares / T.float32(count) + T.float32(epsilon)))
 
 
-def _row_sum(term: Callable[[Expr], Expr], x: Buffer, row: Expr, thread: Expr) -> Expr:
+def _row_sum(term: Callable[[Expr], Expr], x: Buffer, row: Expr, width: int, thread: Expr) -> Expr:
     own = local(1)
     store(own, [0], T.float32(0))
-    with own_quads(x.shape[1], thread) as column:
+    with own_quads(width, thread) as column:
         store(own, [0], in_order([own[0], *map(term, FLOAT32.read_quad(x[row, column]))]))
-    warps = threads_for(x.shape[1]) // WARP
+    warps = threads_for(width) // WARP
     by_warp = shared(warps)
     total = ptx.across_lanes(operator.add, own[0], WARP)
     with when(thread % WARP == 0):

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from engine_worker.constants import PAGE
 from engine_worker.kernels.heads import Heads
 from engine_worker.kernels.parameters import Vector, VectorSlice, WeightSlice
 from engine_worker.models.blocks.block import ForwardContext, KvPages, Rows, Scope
@@ -72,7 +71,7 @@ class Attention(Branch):
         self.max_ranks = shape.queries
         self.cost = ((2 + heads.is_gated) * q.outputs + 2 * heads.stores_kv * k.outputs) * hidden
         if heads.stores_kv:
-            self.cache = KvPages((heads.kv, 2, PAGE * size), at.formats.cache_dtype)
+            self.cache = KvPages(heads.page_shape, at.formats.cache_dtype)
 
     def adapted(self, heads: Heads) -> Heads:
         """A subclass says here how its heads differ."""

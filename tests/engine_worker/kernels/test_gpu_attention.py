@@ -22,6 +22,8 @@ SHAPES = {
     "wide heads in little shared memory": (89, Heads(256, (2,), None, 0.06, 40)),
     "sinks and gates": (90, Heads(32, (2, 1), None, 0.2, 300, has_sinks=True, is_gated=True)),
     "the widest heads": (89, Heads(512, (1,), None, 0.04, None)),
+    "a latent in two parts": (90, Heads(288, (3,), None, 0.05, None, latent=256)),
+    "DeepSeek's latent in little shared memory": (89, Heads(576, (2,), None, 0.04, None, latent=512)),
     "more heads than a warp takes": (90, Heads(32, (18,), None, 0.2, None)),
 }
 
@@ -35,7 +37,9 @@ class Sequence:
         self.device = cudasim.open_device(EngineConfig(model="unused"))
         self.vm = build_for(self.device, export_attention(self.device.targets[0], heads, "float16"))
         self.queries = (2 * random.standard_normal((LENGTH, heads.queries, heads.size))).astype(np.float16)
-        self.kv = random.standard_normal((pages_for(LENGTH) * PAGE, heads.kv, 2, heads.size)).astype(np.float16)
+        self.kv = random.standard_normal((pages_for(LENGTH) * PAGE, *heads.page_shape[:2], heads.size)).astype(
+            np.float16
+        )
         self.pages = random.permutation(pages_for(LENGTH)).astype(np.int32)
         self.sinks = random.uniform(3, 7, heads.queries).astype(np.float32)
         self.gates = random.standard_normal((LENGTH, heads.queries * heads.size), np.float32)
@@ -44,7 +48,7 @@ class Sequence:
         """The slots past the last chunk hold NaNs, as a page that another request has used may."""
         kv = self.kv.copy()
         kv[max(chunk.stop for chunk in chunks) :] = np.nan
-        cache = np.empty((len(self.pages), self.heads.kv, 2, PAGE * self.heads.size), np.float16)
+        cache = np.empty((len(self.pages), *self.heads.page_shape), np.float16)
         cache[self.pages] = kv.reshape(-1, PAGE, *kv.shape[1:]).transpose(0, 2, 3, 1, 4).reshape(cache.shape)
         positions = [position for chunk in chunks for position in chunk]
         runs = np.zeros((len(positions) + padding if padding else len(chunks), RUN_FIELDS), np.int32)
@@ -59,16 +63,14 @@ class Sequence:
 
     def expected(self):
         heads = self.heads
-        keys, values = (
-            np.repeat(self.kv[:LENGTH], heads.queries_per_kv, axis=1).astype(np.float64).transpose(2, 1, 0, 3)
-        )
+        kv = np.repeat(self.kv[:LENGTH], heads.queries_per_kv, axis=1).astype(np.float64).transpose(2, 1, 0, 3)
+        keys, values = kv[0], kv[-1, ..., : heads.value_size]
         scores = self.queries.astype(np.float64).swapaxes(0, 1) @ keys.swapaxes(1, 2) * heads.score_scale
         age = np.subtract.outer(range(LENGTH), range(LENGTH))
         weights = np.exp(scores) * ((age >= 0) & (age < (heads.window or LENGTH)))
         totals = weights.sum(-1, keepdims=True) + heads.has_sinks * np.exp(self.sinks)[:, None, None]
-        return (weights @ values / totals).swapaxes(0, 1).reshape(LENGTH, -1) / (
-            1 + heads.is_gated * np.exp(-self.gates)
-        )
+        results = (weights @ values / totals).swapaxes(0, 1).reshape(LENGTH, -1)
+        return results / (1 + np.exp(-self.gates)) if heads.is_gated else results
 
 
 EDGES = [range(n, n + 1) for n in (0, 15, 16, 63, 64, 255, 256, 257, 511, 512, 525, 526, 767, 768, 789)]

@@ -11,6 +11,7 @@ from engine_worker.compiler.cubins import compile_to_cubin
 from engine_worker.compiler.graph import export_model
 from engine_worker.compiler.passes import compile_module
 from engine_worker.compiler.targets import target_named
+from engine_worker.models.architectures.deepseek_v3 import DeepseekV3
 from engine_worker.models.architectures.gemma3 import Gemma3Text
 from engine_worker.models.architectures.llama import Llama
 from engine_worker.models.vision.config import VisionConfig
@@ -40,6 +41,19 @@ GEMMA_3_12B = Gemma3Text(
     head_dim=256,
     sliding_window_pattern=2,
 )
+DEEPSEEK_V3 = DeepseekV3(
+    model_type="deepseek_v3",
+    vocab_size=129280,
+    hidden_size=7168,
+    intermediate_size=18432,
+    moe_intermediate_size=2048,
+    num_hidden_layers=2,
+    first_k_dense_replace=1,
+    num_attention_heads=128,
+    q_lora_rank=1536,
+    n_routed_experts=256,
+    num_experts_per_tok=8,
+)
 LLAVA_WITH_SIGLIP_400M = VisionConfig(
     family="llava",
     vision_config={
@@ -58,7 +72,11 @@ LLAVA_WITH_SIGLIP_400M = VisionConfig(
     **tiny_vision.COLOURS,
 )
 
-MODELS = {"q0f16": LLAMA_3_8B.model_copy(update={"vision": LLAVA_WITH_SIGLIP_400M}), "q8": GEMMA_3_12B}
+MODELS = {
+    "q0f16": LLAMA_3_8B.model_copy(update={"vision": LLAVA_WITH_SIGLIP_400M}),
+    "q0bf16": DEEPSEEK_V3,
+    "q8": GEMMA_3_12B,
+}
 # Each generation and each format once, or else every pair.
 PAIRS = [(80, "q4"), (89, "q8"), (90, "q0bf16"), (100, "q0f16"), (120, "q0f32")]
 if os.environ.get("SHARDSERVE_LARGE_TESTS"):

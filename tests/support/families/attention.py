@@ -31,4 +31,4 @@ GEMMA3_SHAPES = {
     **{f"{name}_feedforward_layernorm.weight": (HIDDEN,) for name in ("pre", "post")},
 }
 
-FAMILIES = {"yarn-and-biases": family(GEMMA3, GEMMA3_SHAPES, layouts=("three ranks",))}
+FAMILIES = {"yarn-and-biases": family(GEMMA3, GEMMA3_SHAPES)}

@@ -24,7 +24,7 @@ class Output:
             total = total + ptx.exp2(self._inputs[0][head] * T.float32(LOG2_E) - peak)
         inverse = let(T.float32(1) / total)
         values = [each * inverse for each in sums]
-        column = head * heads.size + dimension
+        column = head * heads.value_size + dimension
         if heads.is_gated:
             projected = self._inputs[-1]
             first = projected.shape[1] - heads.queries * heads.size + column

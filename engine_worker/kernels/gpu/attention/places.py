@@ -1,6 +1,6 @@
 """Where each row of a step is: in its sequence, and in the cache.
 
-A cache is [page, KV head, keys or values, token * head size + dimension].
+A cache is [page, KV head, keys or values, token * head size + dimension]. A cache of latents has only keys.
 """
 
 from tvm.tirx.script import builder as T

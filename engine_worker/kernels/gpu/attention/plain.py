@@ -26,12 +26,12 @@ def plain_attention(
 ) -> None:
     """`rest` is the buffers of an `Output`."""
     output = Output(heads, floats, rest)
-    size = heads.size
+    size, value_size, values = heads.size, heads.value_size, KEYS if heads.latent else VALUES
     with launch(THREADS, queries.shape[0], heads.queries) as (thread, row, head):
         kv_head = look_up([kv for kv, count in enumerate(heads.queries_per_kv) for _ in range(count)], head)
         position = let(places[row, POSITION])
         query, weights, by_thread = shared(size), shared(THREADS), shared(1, THREADS)
-        turns = ceil_div(size // 2, THREADS)
+        turns = ceil_div(value_size // 2, THREADS)
         peak, total, score, outputs = local(1), local(1), local(1), local(turns, 2)
         fill(peak, MASKED)
         fill(total, 0)
@@ -65,13 +65,13 @@ def plain_attention(
                 store(weights, [thread], T.exp2(score[0] - highest))
                 store(total, [0], fma(total[0], decay, weights[thread]))
                 barrier()
-                with unrolled(turns) as turn, unrolled(2) as n, when((turn * THREADS + thread) * 2 < size):
+                with unrolled(turns) as turn, unrolled(2) as n, when((turn * THREADS + thread) * 2 < value_size):
                     store(outputs, [turn, n], outputs[turn, n] * decay)
                     with loop(end - first) as key:
-                        value = read(VALUES, first + key, (turn * THREADS + thread) * 2 + n)
+                        value = read(values, first + key, (turn * THREADS + thread) * 2 + n)
                         store(outputs, [turn, n], fma(weights[first + key - start], value, outputs[turn, n]))
 
             whole = across(operator.add, total[0])
-            with unrolled(turns) as turn, when((turn * THREADS + thread) * 2 < size):
+            with unrolled(turns) as turn, when((turn * THREADS + thread) * 2 < value_size):
                 sums = [outputs[turn, n] for n in range(2)]
                 output.write(row, head, (turn * THREADS + thread) * 2, sums, peak[0], whole)

@@ -18,7 +18,7 @@ from engine_worker.kernels.gpu import ptx
 from engine_worker.kernels.gpu.attention.work import Split
 from engine_worker.kernels.gpu.floats import FLOAT32
 from engine_worker.kernels.gpu.ptx import CHUNK
-from engine_worker.kernels.gpu.threads import fill, fma, unrolled
+from engine_worker.kernels.gpu.threads import WARP, barrier, fill, fma, own_items, unrolled
 from engine_worker.kernels.ir import LOG2_E, MASKED, Buffer, Expr, let, local, store
 
 HIDDEN = -3e38  # the score of a key that is not seen. Scaled, it is still far below an empty state's peak.
@@ -68,18 +68,45 @@ class Segment:
         fill(self.sums, 0)
 
     def score(self, queries: Expr, keys: Expr) -> None:
-        lane, words = self._lane, self._split.key_words
-        a, b = local(2, 4, dtype="int32"), local(2, 2, dtype="int32")
         fill(self._scores, 0)
         with unrolled(self._split.heads.size // 32) as part:
-            with unrolled(2) as n:
-                at = queries + lane % 16 * words + part * 16 + n * 8 + lane // 16 * CHUNK
-                ptx.load_matrices(a[n, 0], self._shared[at])
+            a = self._load_queries(queries, part)
             with unrolled(self._key_bands) as band:
-                at = keys + (band * 8 + lane % 8) * words + part * 16 + lane // 8 * CHUNK
-                ptx.load_matrices(b[0, 0], self._shared[at])
+                b = self._load_keys(keys, band, part)
                 with unrolled(2) as n:
                     ptx.mma("float16", self._scores[band, 0], a[n, 0], b[n, 0])
+
+    def score_together(self, queries: Expr, keys: Expr, warp: Expr, exchange: Expr) -> None:
+        """The warps that have the same queries each score some of the keys, and then read all the scores."""
+
+        def exchanged(band: Expr) -> Expr:
+            return self._shared[exchange + (band * WARP + self._lane) * CHUNK]
+
+        with own_items(self._key_bands, warp, self._split.parts) as band:
+            sums = local(2, 4)  # two chains, so that one runs while the other waits
+            fill(sums, 0)
+            with unrolled(self._split.heads.size // 32) as part:
+                a, b = self._load_queries(queries, part), self._load_keys(keys, band, part)
+                with unrolled(2) as n:
+                    ptx.mma("float16", sums[n, 0], a[n, 0], b[n, 0])
+            FLOAT32.write(exchanged(band), [sums[0, n] + sums[1, n] for n in range(4)])
+        barrier()
+        with unrolled(self._key_bands) as band:
+            ptx.move(self._scores[band, 0], exchanged(band), 4)
+
+    def _load_queries(self, queries: Expr, part: Expr) -> Buffer:
+        """A part is 32 dimensions."""
+        lane, a = self._lane, local(2, 4, dtype="int32")
+        with unrolled(2) as n:
+            at = queries + lane % 16 * self._split.key_words + part * 16 + n * 8 + lane // 16 * CHUNK
+            ptx.load_matrices(a[n, 0], self._shared[at])
+        return a
+
+    def _load_keys(self, keys: Expr, band: Expr, part: Expr) -> Buffer:
+        lane, b = self._lane, local(2, 2, dtype="int32")
+        at = keys + (band * 8 + lane % 8) * self._split.key_words + part * 16 + lane // 8 * CHUNK
+        ptx.load_matrices(b[0, 0], self._shared[at])
+        return b
 
     def mask(self, is_seen: Callable[[Expr, Expr], Expr]) -> None:
         """`is_seen` takes a half, and a key's place in the tile."""

@@ -53,8 +53,13 @@ class Split:
 
     @property
     def dimensions(self) -> int:
-        """Of the values that a thread block sums. The parts of a wider head each compute its scores."""
-        return next(n for n in range(MOST_DIMENSIONS, 0, -32) if self.heads.size % n == 0)
+        """Of the values that a warp sums. A wider head takes several columns."""
+        return next(n for n in range(MOST_DIMENSIONS, 0, -32) if self.heads.value_size % n == 0)
+
+    @property
+    def parts(self) -> int:
+        """Adjacent columns that one thread block takes, so that it reads a latent only once."""
+        return self.heads.value_size // self.dimensions if self.heads.latent else 1
 
     @property
     def columns(self) -> list[tuple[int, int, int, int]]:
@@ -64,7 +69,7 @@ class Split:
             (kv, first + offset, min(self.group, count - offset), dimension)
             for kv, (first, count) in enumerate(zip(accumulate(counts, initial=0), counts, strict=False))
             for offset in range(0, count, self.group)
-            for dimension in range(0, self.heads.size, self.dimensions)
+            for dimension in range(0, self.heads.value_size, self.dimensions)
         ]
 
     @property
@@ -75,6 +80,8 @@ class Split:
     @property
     def key_tile(self) -> int:
         """Keys that are in shared memory together."""
+        if self.heads.latent:
+            return 32 if self.gpu.shared_bytes > 2**17 else 16
         return 64 if self.heads.size <= 256 else 32
 
     @property
@@ -84,25 +91,30 @@ class Split:
 
     @property
     def value_words(self) -> int:
-        return self.dimensions // 2 + CHUNK
+        return self.key_words if self.heads.latent else self.dimensions // 2 + CHUNK
 
-    def shared_words(self, warps: int) -> int:
-        """Each query with its folded sums, and a tile each of keys and of values."""
-        queries = warps * WARP_QUERIES * (self.key_words + self.dimensions)
-        return queries + self.key_tile * (self.key_words + self.value_words)
+    def shared_words(self, bands: int) -> int:
+        """Each query with its folded sums, and two tiles. Warps that share a query also exchange its scores."""
+        per_query = self.key_words + self.parts * self.dimensions + (self.key_tile if self.heads.latent else 0)
+        return bands * WARP_QUERIES * per_query + self.key_tile * (self.key_words + self.value_words)
 
     @property
     def fits(self) -> bool:
-        return 4 * self.shared_words(2) <= self.gpu.shared_bytes
+        return self.bands(PREFILL) > 0
 
-    def warps(self, kind: int) -> int:
+    def bands(self, kind: int) -> int:
+        """Of 16 queries each, in a thread block. A band has a warp for each part."""
         if kind == DECODE:
             return 1
-        return next(n for n in (MOST_WARPS, 4, 2) if 4 * self.shared_words(n) <= self.gpu.shared_bytes)
+        counts = (n for n in (8, 4, 2, 1) if n * self.parts <= MOST_WARPS)
+        return next((n for n in counts if 4 * self.shared_words(n) <= self.gpu.shared_bytes), 0)
+
+    def warps(self, kind: int) -> int:
+        return self.bands(kind) * self.parts
 
     def rows(self, kind: int) -> int:
         """In an item."""
-        return self.warps(kind) * WARP_QUERIES // self.group
+        return self.bands(kind) * WARP_QUERIES // self.group
 
     @property
     def slots(self) -> int:

@@ -1,0 +1,66 @@
+"""With latent attention, a seeded request gets the same bits however it is scheduled."""
+
+import os
+
+import pytest
+
+from engine_worker.checkpoints.model_config import read_model_config
+from engine_worker.compiler.compiled_folder import write_compiled_folder
+from engine_worker.config import EngineConfig
+from tests import cudasim
+from tests.support import engines, gpu_checks, tiny
+from tests.support.families import latent
+
+# The answer crosses the edge of a GPU's segment of keys. With few tokens to choose from, some drafts are accepted.
+PROMPT = tiny.random_tokens(224) + list(b"abbaab" * 4)
+SETUPS = [("cpu", "q8", 1), ("cuda", "q8", 1)]
+if os.environ.get("SHARDSERVE_LARGE_TESTS"):
+    SETUPS += [("cpu", "q4", 2), ("cuda", "q0f16", 2)]
+
+
+def probe():
+    options = {"temperature": 1.0, "top_p": 0.95, "seed": 7, "logit_bias": dict.fromkeys(b"ab", 30)}
+    return engines.request(PROMPT, max_tokens=18, top_logprobs=3, **options)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Experts have their own test, and would take most of the time to compile."""
+    return latent.family(latent.DEEPSEEK | {"first_k_dense_replace": 2}).write(tmp_path_factory.mktemp("latent"))
+
+
+@pytest.mark.parametrize(
+    ("device", "quantization", "ranks"),
+    [pytest.param(*setup, marks=[pytest.mark.cudasim] * (setup[0] == "cuda")) for setup in SETUPS],
+)
+def test_however_it_is_scheduled(model, device, quantization, ranks):
+    open_device = cudasim.open_device if device == "cuda" else engines.cpu
+    with engines.group(model, 1, ranks, open_device, quantization=quantization, mode="local") as make_engine:
+        engine = make_engine(speculative_mode="ngram", spec_draft_length=5)
+        (speculated,) = engines.generate(engine, probe())
+        assert engine.metrics()["last_finished_request"]["accepted_tokens"] > 0
+
+        engine = make_engine()
+        (alone,) = engines.generate(engine, probe())
+        assert speculated == alone
+        relatives = [engines.request([*PROMPT[:140], n], max_tokens=12) for n in range(3)]
+        assert engines.generate(engine, *relatives, probe())[-1] == alone
+        assert engine.metrics()["prefill_tokens_sum"] == 248 + 3 * (141 - 128) + 8  # those were cache hits
+
+        # The youngest request is the one preempted.
+        engine = make_engine(prefill_chunk_size=37, max_total_sequence_length=304)
+        assert engines.generate(engine, engines.request([1] * 20, max_tokens=40), probe())[1] == alone
+        assert engine.metrics()["preemptions"] > 0
+    if device == "cuda":
+        gpu_checks.assert_agrees_with_the_cpu(PROMPT, alone[0], model, quantization)
+
+
+def test_from_a_compiled_folder(model, tmp_path):
+    write_compiled_folder(EngineConfig(model=str(model), quantization="q8"), [], tmp_path / "compiled")
+    original, compiled = (engines.create(each, quantization="q8") for each in (model, tmp_path / "compiled"))
+    assert engines.generate(compiled, probe()) == engines.generate(original, probe())
+
+
+def test_the_cache_has_one_latent_and_one_rotated_key_for_each_token(model):
+    (shard,) = engines.shards(read_model_config(model))
+    assert [cache.bytes_per_token for cache in shard.caches.values()] == [2 * (192 + 32)] * 2
