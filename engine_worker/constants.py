@@ -3,6 +3,8 @@
 PAGE = 16  # tokens in a page of the KV cache
 BLOCK_PAGES = 8  # pages in a key block, the unit in which CPU attention reads the cache
 RUN_FIELDS = 6  # integers that describe a run to a kernel. A run is consecutive rows of one sequence.
+SCAN_FIELDS = 4  # the same for a scan, which takes a recurrent state through one sequence's rows
+NO_STATE = -1  # in place of a recurrent state's slot: zeros if it is read, and nowhere if it is written
 
 # Compiled libraries plan their buffers for steps up to this size.
 MAX_STEP_TOKENS = 2048

@@ -8,7 +8,7 @@ from typing import Any
 from tvm.ir import IRModule
 from tvm.relax.frontend import nn
 
-from engine_worker.constants import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, RUN_FIELDS
+from engine_worker.constants import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, RUN_FIELDS, SCAN_FIELDS
 from engine_worker.kernels.operations import Ops
 from engine_worker.kernels.parameters import Parameter
 from engine_worker.kernels.target import CompileTarget
@@ -55,7 +55,7 @@ def sampler_functions(target: CompileTarget, vocab_size: int, ranks: int) -> dic
 
 
 def _step(model: ShardModel) -> RelaxFunction:
-    def step(ops: Ops, x: nn.Tensor, caches: list[nn.Tensor], **tables: nn.Tensor) -> nn.Tensor:
+    def step(ops: Ops, x: nn.Tensor, caches: list[nn.Tensor], **tables: Any) -> nn.Tensor:
         owned = dict(zip(model.caches, caches, strict=True))
         by_block = {block: owned[owner] for block, owner in model.cache_owners().items()}
         last_cached = [*by_block][-1] if model.coord.is_last_stage else None
@@ -64,15 +64,20 @@ def _step(model: ShardModel) -> RelaxFunction:
 
     hidden = model.config.hidden_size
     inputs = {
-        "x": nn.spec.Tensor(["rows"], "int32") if model.coord.is_first_stage else _floats("rows", hidden),
+        "x": nn.spec.Tensor(["rows"], "int32") if model.coord.is_first_stage else _floats("rows", model.boundary.width),
         "runs": nn.spec.Tensor(["runs", RUN_FIELDS], "int32"),
         "page_table": nn.spec.Tensor(["entries"], "int32"),
         "logits_indices": nn.spec.Tensor(["logit_rows"], "int32"),
-        "caches": [nn.spec.Tensor(["pages", *cache.page_shape], cache.dtype) for cache in model.caches.values()],
+        "caches": [nn.spec.Tensor(cache.shape(block.cache_kind), cache.dtype) for block, cache in model.caches.items()],
         "crops": _floats("crop_rows", hidden),
         "communicator": nn.spec.Object(nn.Object),
         "out": _floats("logit_rows" if model.coord.is_last_stage else "rows", model.output_width),
     }
+    if model.window:
+        inputs["window_table"] = nn.spec.Tensor(["entries"], "int32")
+    if model.cache_cost.state:
+        shapes: list[list[int | str]] = [["scans", SCAN_FIELDS], ["rows"], ["segments", 2]]
+        inputs["state_tables"] = [nn.spec.Tensor(shape, "int32") for shape in shapes]
     return RelaxFunction(step, inputs, parameters_of(model.blocks))
 
 

@@ -22,6 +22,7 @@ from engine_worker.kernels.cpu.processors import usable_processors
 from engine_worker.kernels.parameters import Parameter
 from engine_worker.runtime import CPU
 from engine_worker.sampling.sampler import SampleRequest, sample, without_padding
+from engine_worker.scheduling.cache_cost import CacheCost
 from engine_worker.scheduling.limits import CacheCapacity
 
 # Prefix caching eventually fills the whole KV cache, so leave memory for the host's other work.
@@ -71,9 +72,9 @@ class CpuDevice(Device):
             remedy = "use a smaller quantization or model, or spread shards over more nodes with cpus_per_shard"
             raise FixableError(f"the model is too large for memory: {sizes}", remedy)
 
-    def cache_capacity(self, own_bytes_per_token: int, host_bytes_per_token: int) -> CacheCapacity:
-        max_tokens = host.free_memory() // host_bytes_per_token
-        return CacheCapacity(max_tokens, int(max_tokens * self._cache_share))
+    def cache_capacity(self, own: CacheCost, on_host: CacheCost) -> CacheCapacity:
+        free = host.free_memory()
+        return CacheCapacity(free, int(free * self._cache_share), on_host)
 
     def load_library(self, spec: LibrarySpec, libraries: Libraries) -> Library:
         library = super().load_library(spec, libraries)

@@ -21,6 +21,7 @@ from engine_worker.kernels.parameters import Parameter
 from engine_worker.kernels.target import CompileTarget
 from engine_worker.runtime import empty
 from engine_worker.sampling.sampler import Sample, SampleRequest
+from engine_worker.scheduling.cache_cost import CacheCost
 from engine_worker.scheduling.limits import CacheCapacity
 
 
@@ -77,7 +78,8 @@ class Device(ABC):
         """`host_bytes` is for all the group's shards on this host."""
 
     @abstractmethod
-    def cache_capacity(self, own_bytes_per_token: int, host_bytes_per_token: int) -> CacheCapacity: ...
+    def cache_capacity(self, own: CacheCost, on_host: CacheCost) -> CacheCapacity:
+        """`on_host` is for all the group's shards on this host."""
 
     def load_library(self, spec: LibrarySpec, libraries: Libraries) -> Library:
         return libraries.load(spec, self.tvm_device)

@@ -17,6 +17,7 @@ from engine_worker.errors import FixableError
 from engine_worker.kernels.gpu.hardware import Gpu
 from engine_worker.kernels.parameters import Parameter
 from engine_worker.runtime import tensor_of
+from engine_worker.scheduling.cache_cost import CacheCost
 from engine_worker.scheduling.limits import CacheCapacity
 
 
@@ -41,10 +42,10 @@ class GpuDevice(Device):
             remedy = "use more shards or a smaller quantization"
             raise FixableError(f"the model is too large for memory: {sizes}", remedy)
 
-    def cache_capacity(self, own_bytes_per_token: int, host_bytes_per_token: int) -> CacheCapacity:
+    def cache_capacity(self, own: CacheCost, on_host: CacheCost) -> CacheCapacity:
         free, total = self.memory()
         allowed = max(0, int(free - total * (1 - self._config.gpu_memory_utilization)))
-        return CacheCapacity(allowed // own_bytes_per_token, allowed // own_bytes_per_token)
+        return CacheCapacity(allowed, allowed, own)
 
     def load_library(self, spec: LibrarySpec, libraries: Libraries) -> Library:
         for check in self_checks(spec.target, spec.model):

@@ -7,7 +7,7 @@ that pass. Its sampling is given only after that wait, so penalties and grammars
 import json
 import time
 from collections import abc, deque
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import tvm_ffi
@@ -72,7 +72,7 @@ class Engine:
         self._defaults = runner.checkpoint.default_generation
         self._tokenizer = Tokenizer(runner.checkpoint.folder)
         self._limits, self._speculator = start_up(config, executor, recorder)
-        self.config = config.model_copy(update=asdict(self._limits) | {"quantization": runner.quantization})
+        self.config = config.model_copy(update=self._limits.settings | {"quantization": runner.quantization})
         self.shard_fingerprint = runner.fingerprint
         self.grammars = GrammarCompiler(self._tokenizer, self._model.vocab_size)
         self._trace = RequestTrace(recorder)
@@ -148,14 +148,16 @@ class Engine:
         self.abort_all_requests()
         self._drain()
         self._metrics = EngineMetrics()
+        share_prefixes = self.config.prefix_cache_mode == "radix"
         self._scheduler = Scheduler(
             self._limits.pages,
             self._limits.max_num_sequence,
             self._limits.prefill_chunk_size,
             self._executor.runner.device.prefill_beside_decoding,
-            share_prefixes=self.config.prefix_cache_mode == "radix",
+            share_prefixes=share_prefixes,
             stages=self.config.pipeline_parallel_stages,
             encoder=encoder_shape(self._model),
+            side_caches=self._limits.side_caches(self._executor.runner.largest_window, share_prefixes),
         )
         if self._speculator:
             self._speculator.reset()
@@ -171,6 +173,8 @@ class Engine:
             "kv_pages_in_use": scheduler.pool.in_use,
             "kv_pages": scheduler.pool.size,
         }
+        for cache in scheduler.side_caches:
+            state |= {f"{cache.name}_in_use": cache.pool.in_use, cache.name: cache.pool.size}
         return self._metrics.report() | state
 
     def debug_call_func_on_all_workers(self, name: str, args: abc.Sequence[Any] | None = None) -> list[Any]:

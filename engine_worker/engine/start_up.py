@@ -9,7 +9,7 @@ from engine_worker.constants import PENDING_TOKEN
 from engine_worker.errors import loading
 from engine_worker.executor.executor import Executor
 from engine_worker.sampling.sampler import SampleRequest
-from engine_worker.scheduling.limits import Limits, choose_limits
+from engine_worker.scheduling.limits import Limits, choose_limits, wanted_sequences
 from engine_worker.scheduling.step import Chunk, Step
 from engine_worker.speculation.costs import StepCosts
 from engine_worker.speculation.draft_model import DraftModelProposer
@@ -26,19 +26,18 @@ def start_up(
     runner = executor.runner
     draft = None
     if config.speculative_mode == "small_draft":
-        draft = DraftModelProposer(draft_config(config, runner.checkpoint), runner, recorder)
+        draft = DraftModelProposer(draft_config(config, runner.checkpoint), runner, wanted_sequences(config), recorder)
 
     with loading("KV cache"):
-        capacity = executor.cache_capacity
+        capacities = executor.cache_capacities
         if draft:
-            capacity = min(capacity, runner.cache_capacity().shared_with(draft.runner.cache_capacity()))
-        limits = choose_limits(
-            config, runner.checkpoint.model.max_position_embeddings, capacity, runner.device.step_tokens
-        )
-        executor.allocate_cache(limits.pages, limits.max_single_sequence_length, _decode_rows(config, limits))
+            capacities = [*capacities, runner.cache_capacity().beside(draft.runner.model.cache_cost, draft.states)]
+        context = runner.checkpoint.model.max_position_embeddings
+        limits = choose_limits(config, context, capacities, runner.device.step_tokens, runner.largest_window)
+        executor.allocate_cache(limits, _decode_rows(config, limits))
         if draft:
             draft.allocate_cache(limits)
-    logger.info("Mode %s: %s", config.mode, ", ".join(f"{name}={n}" for name, n in asdict(limits).items()))
+    logger.info("Mode %s: %s", config.mode, ", ".join(f"{name}={n}" for name, n in asdict(limits).items() if n))
 
     with loading("inference"):
         _warm_up(executor)

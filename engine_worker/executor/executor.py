@@ -16,7 +16,7 @@ from tvm_ffi import Tensor
 from engine_worker.distributed.sockets import Address, connect_pusher, listen
 from engine_worker.executor.model_runner import ModelRunner
 from engine_worker.sampling.sampler import Sample, SampleRequest
-from engine_worker.scheduling.limits import CacheCapacity
+from engine_worker.scheduling.limits import CacheCapacity, Limits
 from engine_worker.scheduling.step import Step
 
 POLL_MS = 1  # how often a follower with no next step asks whether its device has finished
@@ -29,6 +29,8 @@ class AllocateCache(msgspec.Struct, array_like=True, tag=True):
     pages: int
     context: int
     graph_rows: int
+    window_pages: int
+    states: int
 
 
 class Stop(msgspec.Struct, array_like=True, tag=True):
@@ -63,7 +65,7 @@ class Follower:
             if isinstance(message, Step):
                 self._runner.follow(message, partial(self._socket.poll, POLL_MS))
             else:
-                self._runner.allocate_cache(message.pages, message.context, message.graph_rows)
+                self._runner.allocate_cache(*msgspec.structs.astuple(message))
 
 
 class Executor:
@@ -79,7 +81,7 @@ class Executor:
         call_followers: FollowerCall = lambda name, args: [],
         follower_capacities: Sequence[CacheCapacity] = (),
     ) -> None:
-        self.cache_capacity = min([runner.cache_capacity(), *follower_capacities])
+        self.cache_capacities = [runner.cache_capacity(), *follower_capacities]
         self.runner = runner
         self._call_followers = call_followers
         self._followers = [connect_pusher(*address) for address in follower_addresses]
@@ -87,9 +89,10 @@ class Executor:
         self._logits: list[Tensor] | None = None  # of the oldest of those, once the leader has begun it
         self._numbers = itertools.count()
 
-    def allocate_cache(self, pages: int, context: int, graph_rows: int) -> None:
-        self._broadcast(AllocateCache(pages, context, graph_rows))
-        self.runner.allocate_cache(pages, context, graph_rows)
+    def allocate_cache(self, limits: Limits, graph_rows: int) -> None:
+        sizes = limits.pages, limits.max_single_sequence_length, graph_rows, limits.window_pages, limits.states
+        self._broadcast(AllocateCache(*sizes))
+        self.runner.allocate_cache(*sizes)
 
     def submit(self, step: Step) -> None:
         step.number = next(self._numbers)

@@ -24,6 +24,7 @@ from engine_worker.distributed.communicator import Communicator
 from engine_worker.distributed.sockets import Host
 from engine_worker.errors import loading
 from engine_worker.executor.encoder_runner import EncoderRunner, encoder_shape
+from engine_worker.executor.state_tables import StateTables
 from engine_worker.executor.step_graphs import ForwardPass, StepGraphs
 from engine_worker.executor.step_tables import StepTables, Tables
 from engine_worker.executor.step_trace import StepTrace
@@ -34,6 +35,7 @@ from engine_worker.runtime import copy_into, tensor_view
 from engine_worker.sampling.gpu_table import describe
 from engine_worker.sampling.sampler import Sample, SampleRequest
 from engine_worker.sampling.state import SamplingState
+from engine_worker.scheduling.cache_cost import CacheCost
 from engine_worker.scheduling.limits import CacheCapacity
 from engine_worker.scheduling.step import Chunk, EncoderWork, Step
 from engine_worker.trace import EventTraceRecorder
@@ -74,6 +76,7 @@ class ModelRunner:
             # Prefer the fastest target that is precompiled, and otherwise compile for the fastest.
             specs = [LibrarySpec.of_model(target, self.model) for target in device.targets]
             self.library = next(filter(self._libraries.is_precompiled, specs), specs[0])
+        self.largest_window = max((shard.window for shard in self._shards if shard.window), default=None)
         self._on_this_host = [s for s in self._shards if self.hosts[s.coord.index] == self.hosts[coord.index]]
         with loading("weights"), device.in_use():
             device.check_weights_fit(self.model.weight_bytes, sum(shard.weight_bytes for shard in self._on_this_host))
@@ -113,20 +116,30 @@ class ModelRunner:
 
     def cache_capacity(self) -> CacheCapacity:
         """Call it only after every shard has loaded, since it depends on the memory that is left."""
-        on_this_host = sum(shard.cache_bytes_per_token for shard in self._on_this_host)
+        on_this_host = sum((shard.cache_cost for shard in self._on_this_host), CacheCost())
         with self.device.in_use():
-            return self.device.cache_capacity(self.model.cache_bytes_per_token, on_this_host)
+            return self.device.cache_capacity(self.model.cache_cost, on_this_host)
 
-    def allocate_cache(self, pages: int, context: int, graph_rows: int = 0) -> None:
-        """On a GPU, it also captures steps of up to `graph_rows` rows, which all ranks of a stage must do together."""
+    def allocate_cache(
+        self, pages: int, context: int, graph_rows: int = 0, window_pages: int = 0, states: int = 0
+    ) -> None:
+        """On a GPU, it also captures steps of up to `graph_rows` rows, which all ranks of a stage must do together.
+
+        Without `window_pages`, the layers with a window use the same page numbers as the others.
+        """
         model = self.model
         device = self.device
         steps_in_flight = self.coord.stages + device.is_asynchronous
         with loading("KV cache"), device.in_use():
             device.wait()  # the old buffers may be in use
-            caches = [device.allocate((pages, *cache.page_shape), cache.dtype) for cache in model.caches.values()]
+            counts = {"pages": pages, "window_pages": window_pages or pages, "states": max(1, states)}
+            caches = [
+                device.allocate(cache.shape(counts[block.cache_kind]), cache.dtype)
+                for block, cache in model.caches.items()
+            ]
             self._caches = tvm_ffi.Array(caches)
-            self._tables = StepTables(device, context, steps_in_flight)
+            self._tables = StepTables(device, context, steps_in_flight, bool(model.window and window_pages))
+            self._state_tables = StateTables(device, steps_in_flight) if model.cache_cost.state else None
             self.encoder.allocate(encoder_shape(model.config).slots, steps_in_flight)
         with loading("inference"), self._stepping():
             self._graphs = StepGraphs(device, graph_rows, partial(self._prepare_graph, min(context, PAGE)))
@@ -150,7 +163,7 @@ class ModelRunner:
                 self._send_tokens(tokens_to_send)
                 return []
             size = self._graphs.size_for(step)
-            tables = self._tables.upload(step, size)
+            tables, optional = self._upload(step, size)
             if not coord.is_first_stage:
                 self.trace.enter(RECEIVE)
                 self._receive(coord.index - coord.ranks, tables.tokens.shape[0])
@@ -158,7 +171,7 @@ class ModelRunner:
             if coord.is_first_stage and step.pending_tokens:
                 self._place_tokens(self._sampled_tokens(step.pending_tokens), tables.tokens)
 
-            forward = self._bind(tables) if size is None else self._graphs[size]
+            forward = self._bind(tables, optional) if size is None else self._graphs[size]
             self.trace.enter_forward()
             forward.run()
             return self._pass_on(forward.result)
@@ -238,14 +251,22 @@ class ModelRunner:
         if self.coord.is_leader:
             self._sampler = self.device.sampler(self._vm, self.model.config.vocab_size, self.coord.ranks)
 
-    def _bind(self, tables: Tables) -> ForwardPass:
+    def _upload(self, step: Step, size: int | None) -> tuple[Tables, list[object]]:
+        """Also returns the tables that only a library with windows or states takes."""
+        tables = self._tables.upload(step, size)
+        optional: list[object] = [tables.window_table] if self.model.window else []
+        if self._state_tables:
+            optional.append(self._state_tables.upload(step, size))
+        return tables, optional
+
+    def _bind(self, tables: Tables, optional: list[object]) -> ForwardPass:
         coord = self.coord
         rows, logit_rows = tables.tokens.shape[0], tables.logits_indices.shape[0]
         x = tables.tokens if coord.is_first_stage else self._result(coord.index - coord.ranks, rows)
         result = self._result(coord.index, logit_rows if coord.is_last_stage else rows)
         paging = tables.runs, tables.page_table, tables.logits_indices
         stores = self._caches, self.encoder.table
-        arguments = x, *paging, *stores, self._communicator, result, self._parameters, self._step_buffers
+        arguments = x, *paging, *stores, self._communicator, result, *optional, self._parameters, self._step_buffers
         return ForwardPass(partial(self._step, *arguments), result)
 
     def _prepare_graph(self, max_rows: int, size: int) -> tuple[ForwardPass, int]:
@@ -255,7 +276,7 @@ class ModelRunner:
         if not self.coord.is_first_stage:
             x = self._result(self.coord.index - self.coord.ranks, rows)
             copy_into(x, np.random.default_rng(size).standard_normal(x.shape, np.float32))
-        return self._bind(self._tables.upload(Step([chunk]), size)), rows
+        return self._bind(*self._upload(Step([chunk]), size)), rows
 
     def _pass_on(self, result: Tensor) -> list[Tensor]:
         coord = self.coord

@@ -1,7 +1,7 @@
 """Lays a step out as the tables that kernels read, in one buffer at a fixed address."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import repeat
@@ -32,17 +32,20 @@ class Tables:
     #  size of the cascade if this run is its first and otherwise 0, key blocks that the cascade shares)
     runs: Tensor
     page_table: Tensor
+    window_table: Tensor  # the same for layers with a sliding window. It may be the same tensor.
     logits_indices: Tensor  # the rows that need logits
 
 
 class StepTables:
-    def __init__(self, device: Device, context: int, steps_in_flight: int = 1) -> None:
+    def __init__(self, device: Device, context: int, steps_in_flight: int = 1, has_window_pages: bool = False) -> None:
         size = PAGE_TABLE + MAX_STEP_SEQUENCES * pages_for(context)
         self._device = device
         self._staging = StagingBuffers(device, steps_in_flight, (size,), "int32")
         self._buffer = device.allocate((size,), "int32")
-        self._views = lru_cache(maxsize=64)(partial(_views, self._buffer))  # consecutive steps mostly need the same
-        self._packed: dict[int, tuple[list[int], bytes]] = {}  # lists of pages, by their last
+        self._packer = _PagePacker()
+        self._window_table = _WindowTable(device, size - PAGE_TABLE, steps_in_flight) if has_window_pages else None
+        windows = self._window_table.buffer if self._window_table else None
+        self._views = lru_cache(maxsize=64)(partial(_views, self._buffer, windows))  # most steps need the last one's
 
     def upload(self, step: Step, size: int | None = None) -> Tables:
         """Given a `size`, it pads the rows, the runs and the logits indices to that many, so the shapes are fixed."""
@@ -56,7 +59,10 @@ class StepTables:
                 indices.append(len(tokens) - 1)
             else:
                 indices += range(len(tokens) - chunk.logit_rows, len(tokens))
-        runs, pages = self._runs(step.chunks, first_rows)
+        runs, in_order = self._runs(step.chunks, first_rows)
+        pages = self._packer.join([chunk.pages for chunk in in_order])
+        if self._window_table:
+            self._window_table.upload(in_order)
         if size is not None:
             for table, length in ((tokens, size), (runs, size * RUN_FIELDS), (indices, size)):
                 table += [0] * (length - len(table))
@@ -69,9 +75,10 @@ class StepTables:
         self._staging.upload(self._buffer, PAGE_TABLE + len(pages))
         return self._views(len(tokens), len(runs) // RUN_FIELDS, len(indices))
 
-    def _runs(self, chunks: list[Chunk], first_rows: list[int]) -> tuple[list[int], np.ndarray]:
+    def _runs(self, chunks: list[Chunk], first_rows: list[int]) -> tuple[list[int], list[Chunk]]:
+        """Also returns the chunks in the order of their pages in the page table."""
         runs: list[int] = []
-        pages: list[bytes] = []
+        in_order = []
         entries = 0
         for number, cascade_size, shared_blocks in self._in_cascades(chunks):
             chunk = chunks[number]
@@ -80,11 +87,9 @@ class StepTables:
                 runs += row, rows, position, entries, cascade_size, shared_blocks
                 row, left, position = row + rows, left - rows, position + rows
             runs += row, left, position, entries, cascade_size, shared_blocks
-            # A decoding sequence gains a page only every 16 steps. Comparing lists is faster than converting them.
-            known, packed = self._packed.get(chunk.pages[-1], (None, b""))
-            pages.append(packed if known is chunk.pages or known == chunk.pages else self._pack(chunk.pages))
+            in_order.append(chunk)
             entries += len(chunk.pages)
-        return runs, np.frombuffer(b"".join(pages), np.int32)
+        return runs, in_order
 
     def _in_cascades(self, chunks: list[Chunk]) -> Iterator[tuple[int, int, int]]:
         """Each chunk's number, with the last two fields of its runs. Only a CPU forms cascades."""
@@ -96,6 +101,32 @@ class StepTables:
             for number in cascade.members
         )
 
+
+class _WindowTable:
+    def __init__(self, device: Device, size: int, steps_in_flight: int) -> None:
+        self.buffer = device.allocate((size,), "int32")
+        self._staging = StagingBuffers(device, steps_in_flight, (size,), "int32")
+        self._packer = _PagePacker()
+
+    def upload(self, chunks: list[Chunk]) -> None:
+        pages = self._packer.join([chunk.window_pages or chunk.pages for chunk in chunks])
+        self._staging.next_array()[: len(pages)] = pages
+        self._staging.upload(self.buffer, len(pages))
+
+
+class _PagePacker:
+    """A decoding sequence gains a page only every 16 steps. Comparing lists is faster than converting them."""
+
+    def __init__(self) -> None:
+        self._packed: dict[int, tuple[list[int], bytes]] = {}  # lists of pages, by their last
+
+    def join(self, lists: Iterable[list[int]]) -> np.ndarray:
+        parts = []
+        for pages in lists:
+            known, packed = self._packed.get(pages[-1], (None, b""))
+            parts.append(packed if known is pages or known == pages else self._pack(pages))
+        return np.frombuffer(b"".join(parts), np.int32)
+
     def _pack(self, pages: list[int]) -> bytes:
         if len(self._packed) == 2 * MAX_STEP_SEQUENCES:
             del self._packed[next(iter(self._packed))]
@@ -103,10 +134,12 @@ class StepTables:
         return packed
 
 
-def _views(buffer: Tensor, rows: int, runs: int, logit_rows: int) -> Tables:
+def _views(buffer: Tensor, window_table: Tensor | None, rows: int, runs: int, logit_rows: int) -> Tables:
+    page_table = tensor_view(buffer, (buffer.shape[0] - PAGE_TABLE,), PAGE_TABLE, "int32")
     return Tables(
         tokens=tensor_view(buffer, (rows,), TOKENS, "int32"),
         runs=tensor_view(buffer, (runs, RUN_FIELDS), RUNS, "int32"),
-        page_table=tensor_view(buffer, (buffer.shape[0] - PAGE_TABLE,), PAGE_TABLE, "int32"),
+        page_table=page_table,
+        window_table=page_table if window_table is None else window_table,
         logits_indices=tensor_view(buffer, (logit_rows,), LOGITS_INDICES, "int32"),
     )

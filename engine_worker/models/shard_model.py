@@ -6,9 +6,10 @@ from itertools import accumulate, pairwise
 from engine_worker.coord import ShardCoord, shard_coords
 from engine_worker.kernels.parameters import size_in_bytes
 from engine_worker.models.architectures.base import Architecture
-from engine_worker.models.blocks.block import Block, DecoderBlock, ForwardContext, Rows, Scope, parameters_of
+from engine_worker.models.blocks.block import Block, DecoderBlock, ForwardContext, KvPages, Rows, Scope, parameters_of
 from engine_worker.models.vision.encoder import encoder_blocks
 from engine_worker.quantization.formats import Formats
+from engine_worker.scheduling.cache_cost import CacheCost
 
 
 class ShardModel:
@@ -24,7 +25,8 @@ class ShardModel:
         self.blocks: list[DecoderBlock] = [config.embedding(embedding)] if coord.is_first_stage else []
         self._by_layer = {number: config.layer(replace(body / f"layers.{number}", layer=number)) for number in layers}
         self.blocks += [block for layer in self._by_layer.values() for block in layer]
-        self.output_width = config.hidden_size
+        self.boundary = config.boundary()
+        self.output_width = self.boundary.width
         if coord.is_last_stage:
             self.blocks.append(last := config.head(embedding if config.tie_word_embeddings else head, body / "norm"))
             self.output_width = len(last.tokens)
@@ -34,7 +36,9 @@ class ShardModel:
         self.parameters = parameters_of([*self.blocks, *self.encoder])
         self.weight_bytes = sum(map(size_in_bytes, self.parameters))
         self.caches = {block: block.cache for block in self.all_blocks if block.cache}
-        self.cache_bytes_per_token = sum(cache.bytes_per_token for cache in self.caches.values())
+        self.window = max((block.window for block in self.caches if block.window), default=None)
+        self.cache_cost = sum(map(_cache_cost, self.caches), CacheCost())
+        self.cache_bytes_per_token = self.cache_cost.token + self.cache_cost.window_token
 
     def cache_owners(self) -> dict[Block, Block]:
         """For each block that reads a cache, in order, the block that fills it. Most fill their own."""
@@ -51,9 +55,10 @@ class ShardModel:
 
         If TVM allocated the result, it would keep a separate buffer for every row count.
         """
+        x = x if self.coord.is_first_stage else self.boundary.unpack(context, x)
         for block in self.blocks:
             x = block.forward(context, x)
-        return x if self.coord.is_last_stage else context.ops.copy(x, into=context.out)
+        return x if self.coord.is_last_stage else self.boundary.pack(context, x)
 
 
 def split_model(config: Architecture, stages: int, ranks: int, formats: Formats) -> list[ShardModel]:
@@ -81,6 +86,12 @@ def assign_layers(config: Architecture, stages: int, ranks: int) -> list[range]:
         counts[loads.index(min(loads))] += 1
     ends = accumulate(counts)
     return [range(units[end - own].start, units[end - 1].stop) for own, end in zip(counts, ends, strict=True)]
+
+
+def _cache_cost(block: Block) -> CacheCost:
+    if not isinstance(cache := block.cache, KvPages):
+        return CacheCost(state=cache.bytes if cache else 0)
+    return CacheCost(window_token=cache.bytes_per_token) if block.window else CacheCost(token=cache.bytes_per_token)
 
 
 def _inseparable_layers(singles: list[ShardModel]) -> list[range]:

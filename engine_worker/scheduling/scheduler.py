@@ -15,6 +15,7 @@ from engine_worker.constants import MAX_STEP_SEQUENCES, PAGE, PENDING_TOKEN
 from engine_worker.scheduling.encoder_cache import NO_ENCODER, Crop, EncoderCache, EncoderShape
 from engine_worker.scheduling.pages import EMPTY_PREFIX, PagePool
 from engine_worker.scheduling.sequence import Sequence, common_length
+from engine_worker.scheduling.side_cache import Admission, SideCache
 from engine_worker.scheduling.step import Chunk, Step, pages_for
 
 Row = tuple[int, Sequence, int]  # a row of a step's logits, its sequence, and its position there
@@ -87,6 +88,7 @@ class Scheduler:
     share_prefixes: bool
     stages: int
     encoder: EncoderShape = NO_ENCODER
+    side_caches: abc.Sequence[SideCache] = ()
 
     def __post_init__(self) -> None:
         self.pool = PagePool(self.pages)
@@ -120,6 +122,8 @@ class Scheduler:
                 self._keep_accepted_drafts(sequence)
         self._crops.begin_step()
         preempted = self._allocate_or_preempt(pending)
+        for cache in self.side_caches:
+            preempted += self._reserve_or_preempt(cache, pending)
         decoding = sum([sequence in pending or sequence.is_decoding for sequence in self.running])
         # Decodes wait for the whole step, so limit its prefill to a small amount, or to twice the decode rows.
         prefill = max(self.prefill_beside_decoding, 2 * decoding) if decoding else self.step_tokens
@@ -143,6 +147,9 @@ class Scheduler:
         chunk = batch.chunks[sequence]
         if not batch.budget.allowance(is_decoding=True):
             return False
+        for cache in self.side_caches:
+            if not cache.can_draft(sequence, chunk):
+                return False
         if chunk.end % PAGE == 0:
             if len(sequence.pages) == len(chunk.pages):
                 if self.pool.available < len(self.running):
@@ -153,13 +160,24 @@ class Scheduler:
         chunk.tokens.append(token)
         chunk.logit_rows += 1
         batch.budget.spend(1, 1, is_decoding=True)
+        for cache in self.side_caches:
+            cache.add_draft_token(sequence, chunk)
         return True
 
     def repeat_last_token(self, sequence: Sequence) -> None:
         """Schedules the last token again, because its logits cannot be trusted."""
         self._keep_accepted_drafts(sequence)
-        sequence.scheduled = min(sequence.scheduled, len(sequence.tokens) - 1)
         sequence.draft_tokens = []
+        if sequence.scheduled < len(sequence.tokens):
+            return
+        sequence.scheduled = len(sequence.tokens) - 1
+        if not all(cache.can_step_back for cache in self.side_caches):
+            # This is too rare to keep an earlier state for, so the sequence fills its pages again.
+            for cache in self.side_caches:
+                cache.release(sequence)
+            sequence.scheduled = 0
+            for cache in self.side_caches:
+                cache.admit(Admission(sequence, [], 0))
 
     def _keep_accepted_drafts(self, sequence: Sequence) -> None:
         """After verification, counts accepted draft tokens as computed. The KV of rejected ones is overwritten."""
@@ -167,6 +185,8 @@ class Scheduler:
             sequence.scheduled += common_length(sequence.draft_tokens, sequence.tokens[sequence.scheduled : -1])
             sequence.draft_tokens = []
             self._publish(sequence)
+            for cache in self.side_caches:
+                cache.end_draft(sequence)
 
     def _allocate_or_preempt(self, pending: dict[Sequence, int]) -> list[Sequence]:
         """Gives each running sequence pages for all its tokens, preempting the youngest ones if needed."""
@@ -179,11 +199,22 @@ class Scheduler:
                 if self.pool.available > 0:
                     sequence.pages = [*sequence.pages, self.pool.take()]
                 else:
-                    youngest = self.running.pop()
-                    self._release(youngest)
-                    self.waiting.appendleft(youngest)
-                    preempted.append(youngest)
+                    preempted.append(self._preempt_youngest())
         return preempted
+
+    def _reserve_or_preempt(self, cache: SideCache, pending: dict[Sequence, int]) -> list[Sequence]:
+        cache.begin_step()
+        preempted = []
+        for sequence in list(self.running):
+            while sequence.pages and not cache.reserve(sequence, len(sequence.tokens) + (sequence in pending)):
+                preempted.append(self._preempt_youngest())
+        return preempted
+
+    def _preempt_youngest(self) -> Sequence:
+        youngest = self.running.pop()
+        self._release(youngest)
+        self.waiting.appendleft(youngest)
+        return youngest
 
     def _admit(self) -> Sequence | None:
         if not self.waiting or len(self.running) >= self.max_sequences:
@@ -198,11 +229,17 @@ class Scheduler:
         # Without a spare page for each running sequence, the newcomer would be preempted almost at once.
         if fresh + revived + len(self.running) > self.pool.available:
             return None
+        # Shared pages after `start` are written again, with the same bits.
+        admission = Admission(sequence, prefixes, self._last_resumable(prefixes))
+        if not all(cache.can_admit(admission) for cache in self.side_caches):
+            return None
         for page in shared:
             self.pool.share(page)
         sequence.pages = shared + [self.pool.take() for _ in range(fresh)]
-        sequence.scheduled = len(shared) * PAGE
+        sequence.scheduled = admission.start
         sequence.prefixes = prefixes
+        for cache in self.side_caches:
+            cache.admit(admission)
         if sequence.reused is None:
             sequence.reused = sequence.scheduled
         self.waiting.remove(sequence)
@@ -217,6 +254,11 @@ class Scheduler:
             pages.append(found[0])
             prefixes.append(found[1])
         return pages, prefixes[1:]
+
+    def _last_resumable(self, prefixes: list[int]) -> int:
+        if not self.side_caches:
+            return len(prefixes) * PAGE
+        return max(set.intersection(*(cache.resumable(prefixes) for cache in self.side_caches)))
 
     def _add_chunk(self, batch: Batch, sequence: Sequence) -> None:
         """Adds nothing if the sequence is waiting for a crop to be encoded."""
@@ -239,6 +281,8 @@ class Scheduler:
         batch.step.chunks.append(chunk)
         budget.spend(len(tokens), chunk.logit_rows, is_decoding)
         self._publish(sequence)
+        for cache in self.side_caches:
+            cache.add_chunk(sequence, chunk)
 
     def _add_pending(self, batch: Batch, sequence: Sequence, token: int) -> None:
         start = sequence.scheduled
@@ -250,6 +294,8 @@ class Scheduler:
         batch.budget.logit_rows -= 1
         if start % PAGE == 0:
             self._publish(sequence)
+        for cache in self.side_caches:
+            cache.add_chunk(sequence, chunk)
 
     def _table_row(self, crop: Crop, row: int) -> int:
         return -1 - (self._crops.first_row(crop) + row)
@@ -264,6 +310,8 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self._publish(sequence)
+        for cache in self.side_caches if sequence.pages else ():
+            cache.release(sequence)
         self.pool.release(sequence.pages)
         sequence.pages = []
         sequence.prefixes = []

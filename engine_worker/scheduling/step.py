@@ -9,6 +9,13 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
 
+class StateAccess(msgspec.Struct, array_like=True, gc=False):
+    """The slots in which a chunk finds and leaves the state of its recurrent layers."""
+
+    source: int  # read before any is written. `NO_STATE` at the start of a sequence.
+    saves: list[tuple[int, int]]  # (position, slot for the state of the tokens before it), in order
+
+
 class Chunk(msgspec.Struct, array_like=True, gc=False):
     """Consecutive tokens of one sequence."""
 
@@ -18,6 +25,8 @@ class Chunk(msgspec.Struct, array_like=True, gc=False):
     pages: list[int]  # of the whole sequence, at least up to the last of these tokens
     logit_rows: int  # how many of the last tokens need logits
     is_decode: bool  # if so, any tokens after the first are draft tokens. It is computed like any other chunk.
+    window_pages: list[int] | None = None  # as long as `pages`, if the layers with a sliding window have their own
+    states: StateAccess | None = None  # without it, recurrent layers begin from zeros and keep nothing
 
     @property
     def end(self) -> int:
@@ -36,7 +45,7 @@ class EncoderWork(msgspec.Struct, array_like=True):
 
 
 class Step(msgspec.Struct, array_like=True, tag=True):
-    """One forward pass. Between steps, shards keep only KV pages and encoded crops, and the leader its last samples."""
+    """One forward pass. Between steps, shards keep only caches and encoded crops, and the leader its last samples."""
 
     chunks: list[Chunk]
     encoder_work: EncoderWork | None = None  # done before the pass

@@ -2,9 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 
 Rows: TypeAlias = Any  # activations: a tensor of the Relax function that is being built
+CacheKind: TypeAlias = Literal["pages", "window_pages", "states"]  # each has its own pool of numbers
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,24 @@ class KvPages:
     def bytes_per_token(self) -> int:
         return math.prod(self.page_shape) * np.dtype(self.dtype).itemsize // PAGE
 
+    def shape(self, pages: int | str) -> tuple[Any, ...]:
+        return pages, *self.page_shape
+
+
+@dataclass(frozen=True)
+class RecurrentState:
+    """What a block keeps for each sequence, whatever its length."""
+
+    size: int
+    dtype: str = "float32"
+
+    @property
+    def bytes(self) -> int:
+        return self.size * np.dtype(self.dtype).itemsize
+
+    def shape(self, slots: int | str) -> tuple[Any, ...]:
+        return slots, self.size
+
 
 class Block:
     """One rank's share of a part of a model. The constructor does the split, and names the tensors that it holds.
@@ -67,9 +86,18 @@ class Block:
 
     max_ranks: float = math.inf  # the most ranks that it can be split over
     cost = 0  # weights that a token is multiplied with, over all ranks. Stages are balanced by this.
-    cache: KvPages | None = None
+    cache: KvPages | RecurrentState | None = None
     shared_layer: int | None = None  # an earlier layer whose cache it reads, in place of one of its own
     heads: Heads | None = None  # a GPU checks its attention for these at start-up
+
+    @property
+    def window(self) -> int | None:
+        """How many tokens back it reads its cache, if not all."""
+        return self.heads.window if self.heads else None
+
+    @property
+    def cache_kind(self) -> CacheKind:
+        return "states" if isinstance(self.cache, RecurrentState) else "window_pages" if self.window else "pages"
 
     def members(self) -> Iterator[object]:
         """Its attributes, and the items of those that are lists."""
@@ -91,7 +119,7 @@ def parameters_of(blocks: Iterable[Block]) -> list[Parameter]:
 
 @dataclass(frozen=True)
 class ForwardContext:
-    """The inputs of one step. `executor/step_tables.py` describes its tables."""
+    """The inputs of one step. `step_tables.py` and `state_tables.py` in `executor/` describe its tables."""
 
     ops: "Ops"
     runs: Rows
@@ -101,6 +129,14 @@ class ForwardContext:
     out: Rows
     caches: Mapping[Block, Rows]
     last_cached: Block | None  # the model's last block that reads a cache, if this shard has it
+    saved: dict[str, Rows] = field(default_factory=dict)  # what an earlier block of this pass left for later ones
+    # Only for a shard that has such layers.
+    window_table: Rows = None
+    state_tables: Sequence[Rows] = ()
+
+    def for_block(self, block: Block) -> "ForwardContext":
+        """A block with a window finds its own pages in `page_table`."""
+        return replace(self, page_table=self.window_table) if block.window else self
 
     def needed_rows(self, block: Block, x: Rows) -> Rows:
         """After `last_cached` has read its cache, rows are independent, so only those that need logits go on."""

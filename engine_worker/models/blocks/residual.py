@@ -42,5 +42,6 @@ class Residual(DecoderBlock):
 
     def forward(self, context: ForwardContext, x: Rows) -> Rows:
         residual = context.needed_rows(self.branch, x)
-        y = self.branch.forward(context, x, self.norm, self.scale, None if self.output_norm else residual)
+        own = context.for_block(self.branch)
+        y = self.branch.forward(own, x, self.norm, self.scale, None if self.output_norm else residual)
         return context.ops.normalize(y, self.output_norm, residual=residual) if self.output_norm else y

@@ -11,6 +11,7 @@ from engine_worker.devices.cpu import CpuDevice
 from engine_worker.distributed.sockets import Host
 from engine_worker.errors import LoadError
 from engine_worker.executor.model_runner import ModelRunner
+from engine_worker.scheduling.cache_cost import CacheCost
 from tests.support import engines, reference
 
 
@@ -21,7 +22,7 @@ def test_memory_is_counted_by_host(tiny_model, monkeypatch):
 
     together, apart = first_rank("aa"), first_rank("ab")
     monkeypatch.setattr(host, "free_memory", lambda: apart.model.weight_bytes)
-    assert apart.cache_capacity().max_tokens // 2 == together.cache_capacity().max_tokens > 0
+    assert apart.cache_capacity().cost.token * 2 == together.cache_capacity().cost.token > 0
     first_rank("ab")
     with pytest.raises(LoadError, match="too large for memory"):
         first_rank("aa")
@@ -29,7 +30,8 @@ def test_memory_is_counted_by_host(tiny_model, monkeypatch):
 
 def test_groups_share_the_memory_that_caches_take_by_default(monkeypatch):
     monkeypatch.setattr(host, "free_memory", lambda: 8000)
-    assert [CpuDevice(1, groups).cache_capacity(10, 10).default_tokens for groups in (1, 4)] == [400, 100]
+    cost = CacheCost(10)
+    assert [CpuDevice(1, groups).cache_capacity(cost, cost).default_bytes for groups in (1, 4)] == [4000, 1000]
 
 
 def slowest_kernels_on_followers(config):

@@ -1,221 +1,93 @@
-from collections import deque
-from itertools import cycle
-
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from msgspec.structs import replace
 
 from engine_worker.constants import MAX_STEP_SEQUENCES, PAGE, PENDING_TOKEN
-from engine_worker.scheduling.encoder_cache import Crop, EncoderShape
-from engine_worker.scheduling.scheduler import Scheduler
-from engine_worker.scheduling.sequence import Sequence
-
-CROP_ROWS, CROP_PARTS, PLACEHOLDER = 5, 4, 2
+from engine_worker.scheduling.windows import most_pages
+from tests.support.scheduling import CROP_ROWS, Simulation
 
 
-def next_token(context):
-    """Depends on every token, so one wrong page changes the answer."""
-    return hash(tuple(context)) % 3
+def actions(prompt_pages):
+    # Few different pages, so that prompts often share a prefix.
+    prompts = st.builds(
+        lambda pages, tail: [token for token in pages for _ in range(PAGE)] + tail,
+        prompt_pages,
+        st.lists(st.integers(0, 2), min_size=1, max_size=20),
+    )
+    images = st.lists(st.integers(0, 3), max_size=5)
+    action = st.one_of(
+        st.tuples(st.just("add"), prompts, st.integers(1, 60), st.booleans()),
+        st.tuples(st.just("add"), prompts, st.integers(30, 60)),
+        st.tuples(st.just("add"), prompts, st.integers(1, 30), st.booleans(), images),
+        st.tuples(st.just("next turn"), st.integers(0, 100), st.integers(1, 30)),
+        st.tuples(st.just("abort"), st.integers(0, 100)),
+        st.tuples(st.just("step"), st.integers(1, 25)),
+    )
+    return st.lists(action, min_size=4, max_size=25)
 
 
-def as_read(sequence):
-    """Its tokens, as the model should see them."""
-    rows = {at: (crop.digest, row) for crop in sequence.crops for row, at in enumerate(crop.positions)}
-    return [rows.get(position, token) for position, token in enumerate(sequence.tokens)]
-
-
-class FakeShards:
-    """Keeps, in each slot of the cache, the whole context that its key was computed from."""
-
-    def __init__(self):
-        self.slots, self.table, self.encoding, self.encoded = {}, {}, None, []
-        self.samples = []  # of the last sampling, which is all that a device keeps
-
-    def encode(self, work, digest):
-        assert work.start == 0 or self.encoding == (digest, work.slot, work.start)
-        self.encoding, self.table[work.slot] = (digest, work.slot, work.stop), None
-        if work.stop == CROP_PARTS:
-            self.table[work.slot] = digest
-            self.encoded.append(digest)
-
-    def place_tokens(self, step):
-        """Returns the step as the first stage reads it. A failed sample becomes token 0."""
-
-        def placed(token):
-            return (
-                max(0, self.samples[: step.pending_tokens][token - PENDING_TOKEN]) if token >= PENDING_TOKEN else token
-            )
-
-        return replace(step, chunks=[replace(chunk, tokens=[*map(placed, chunk.tokens)]) for chunk in step.chunks])
-
-    def embed(self, token):
-        return token if token >= 0 else (self.table[(-1 - token) // CROP_ROWS], (-1 - token) % CROP_ROWS)
-
-    def run(self, step):
-        def slot(chunk, position):
-            return chunk.pages[position // PAGE], position % PAGE
-
-        for chunk in step.chunks:
-            context = self.slots[slot(chunk, chunk.start - 1)] if chunk.start else ()
-            for position, token in enumerate(chunk.tokens, chunk.start):
-                context = self.slots[slot(chunk, position)] = (*context, self.embed(token))
-        sampled = []
-        for chunk in step.chunks:
-            context = self.slots[slot(chunk, chunk.end - 1)]
-            assert all(self.slots[slot(chunk, position)] == context[: position + 1] for position in range(chunk.end))
-            sampled += [next_token(context[: end + 1]) for end in range(chunk.end - chunk.logit_rows, chunk.end)]
-        assert len(sampled) <= MAX_STEP_SEQUENCES
-        return sampled
-
-
-class Simulation:
-    def __init__(
-        self,
-        pages,
-        max_sequences=8,
-        step_tokens=64,
-        share_prefixes=True,
-        stages=1,
-        beside_decoding=64,
-        draft_tokens=(),
-        runs_ahead=(False,),
-        endings=(),
-    ):
-        """`draft_tokens` cycles through whether the next draft token is right or wrong, or None to end a draft.
-
-        `runs_ahead` cycles through whether a step is scheduled before the last one's tokens are known, and `endings`
-        through what a sample does to its sequence: "stop", "fail" or nothing.
-        """
-        encoder = EncoderShape(slots=2, parts=CROP_PARTS, tokens=32)
-        self.scheduler = Scheduler(pages, max_sequences, step_tokens, beside_decoding, share_prefixes, stages, encoder)
-        self.max_sequences, self.step_tokens, self.stages = max_sequences, step_tokens, stages
-        self.shards, self.in_flight, self.goals, self.batches = FakeShards(), deque(), {}, []
-        self.draft_tokens, self.digests = cycle([*draft_tokens, None]), {}
-        self.runs_ahead, self.endings = cycle(runs_ahead), cycle([*endings, None])
-
-    def add(self, prompt, new_tokens, is_scored=False, images=()):
-        """`images` are digests, whose crops follow the prompt's first token."""
-        context, name = self.scheduler.pool.size * PAGE, str(len(self.goals))
-        prompt = [*prompt[:1], *[PLACEHOLDER] * CROP_ROWS * len(images), *prompt[1:]][: context - 1]
-        crops = [Crop(digest, range(1 + n * CROP_ROWS, 1 + (n + 1) * CROP_ROWS)) for n, digest in enumerate(images)]
-        crops = [crop for crop in crops if crop.positions.stop <= len(prompt)]
-        sequence = Sequence(name, 0, prompt, len(prompt), len(prompt) - 1 if is_scored else 0, crops)
-        self.digests |= {(name, crop.positions.start): crop.digest for crop in crops}
-        self.goals[sequence] = sequence.max_length = min(context, len(prompt) + new_tokens)
-        self.scheduler.add(sequence)
-        return sequence
-
-    def add_draft_tokens(self, batch):
-        for sequence, chunk in batch.chunks.items():
-            context = as_read(sequence)
-            while chunk.is_decode and chunk.end < self.goals[sequence] - 1:
-                if (is_right := next(self.draft_tokens)) is None:
-                    break
-                context.append((next_token(context) + (not is_right)) % 3)
-                if not self.scheduler.add_draft_token(batch, sequence, context[-1]):
-                    break
-
-    def unfinished(self):
-        return [sequence for sequence in self.goals if not sequence.finished]
-
-    def submit(self, batch):
-        assert sum(len(chunk.tokens) for chunk in batch.step.chunks) <= self.step_tokens
-        assert len(batch.chunks) <= self.max_sequences
-        assert all(chunk.end < self.goals[sequence] for sequence, chunk in batch.chunks.items())
-        self.in_flight.append((batch, self.shards.place_tokens(batch.step)))
-        self.batches.append(batch)
-
-    def finish_oldest(self):
-        batch, step = self.in_flight.popleft()
-        if work := step.encoder_work:
-            self.shards.encode(work, self.digests[work.request_id, work.position])
-        logits, rows = self.shards.run(step), batch.awaited_rows()
-        endings = [next(self.endings) for _ in rows]
-        samples = [-1 if ending == "fail" else logits[row] for (row, _, _), ending in zip(rows, endings, strict=True)]
-        self.shards.samples = samples
-        has_drafts = any(chunk.is_decode and len(chunk.tokens) > 1 for chunk in step.chunks)
-        if next(self.runs_ahead) and not has_drafts and (ahead := self.scheduler.schedule(rows)).has_work:
-            self.submit(ahead)
-        for (_, sequence, position), token, ending in zip(rows, samples, endings, strict=True):
-            if sequence.finished:
-                continue
-            if not batch.is_row_valid(sequence, position):
-                assert len(batch.chunks[sequence].tokens) > 1 and batch.chunks[sequence].is_decode
-                continue
-            assert ending == "fail" or token == next_token(as_read(sequence)[: position + 1])
-            if sequence.unscored:
-                sequence.unscored -= 1
-            elif ending != "fail":
-                sequence.tokens.append(token)
-            if ending or len(sequence.tokens) == self.goals[sequence]:
-                self.scheduler.finish(sequence)
-
-    def step(self):
-        while len(self.in_flight) < self.stages and (batch := self.scheduler.schedule()).has_work:
-            self.add_draft_tokens(batch)
-            self.submit(batch)
-        assert self.in_flight or not self.unfinished(), "stalled"
-        if self.in_flight:
-            self.finish_oldest()
-        pool = self.scheduler.pool
-        assert pool.in_use == len({page for sequence in self.scheduler.running for page in sequence.pages})
-        assert pool.in_use + pool.available == pool.size
-
-    def run_to_the_end(self):
-        for _ in range(20_000):
-            if not self.unfinished():
-                return
-            self.step()
-        raise AssertionError("a request never ended")
-
-    def chunk_sizes(self):
-        return [[len(chunk.tokens) for chunk in batch.step.chunks] for batch in self.batches]
-
-
-# Few different pages, so that prompts often share a prefix.
-prompts = st.builds(
-    lambda pages, tail: [token for token in pages for _ in range(PAGE)] + tail,
-    st.lists(st.integers(0, 1), max_size=4),
-    st.lists(st.integers(0, 2), min_size=1, max_size=20),
-)
-actions = st.one_of(
-    st.tuples(st.just("add"), prompts, st.integers(1, 60), st.booleans()),
-    st.tuples(st.just("add"), prompts, st.integers(30, 60)),
-    st.tuples(st.just("add"), prompts, st.integers(1, 30), st.booleans(), st.lists(st.integers(0, 3), max_size=5)),
-    st.tuples(st.just("abort"), st.integers(0, 100)),
-    st.tuples(st.just("step"), st.integers(1, 25)),
-)
-
-
-@settings(max_examples=500)
-@given(
-    st.builds(
+def simulations(pages, step_tokens, **caches):
+    return st.builds(
         Simulation,
-        st.integers(1, 10),
+        pages,
         st.integers(1, 6),
-        st.integers(1, 70),
-        st.booleans(),
+        step_tokens,
+        st.sampled_from([True, True, False]),
         st.integers(1, 3),
         st.integers(1, 70),
         st.lists(st.sampled_from([True, True, True, False, None]), max_size=20),
         st.sampled_from([[False], [True], [True], [True, False], [True, True, False]]),
-        st.lists(st.sampled_from([*[None] * 20, "stop", "fail"]), max_size=60),
-    ),
-    st.lists(actions, min_size=4, max_size=25),
-)
-def test_every_request_ends_correctly_and_no_page_leaks(simulation, actions):
+        st.lists(st.sampled_from([*[None] * 20, "stop", "fail", "spoil"]), max_size=60),
+        **caches,
+    )
+
+
+def play(simulation, actions):
     for action, *arguments in actions:
         if action == "add":
             simulation.add(*arguments)
         elif action == "step":
             for _ in range(*arguments):
                 simulation.step()
+        elif action == "next turn":
+            if earlier := [sequence for sequence in simulation.goals if not sequence.crops]:
+                simulation.add([*earlier[arguments[0] % len(earlier)].tokens, 1], arguments[1])
         elif alive := simulation.unfinished():
             simulation.scheduler.finish(alive[arguments[0] % len(alive)])
     simulation.run_to_the_end()
     scheduler = simulation.scheduler
-    assert not scheduler.running and not scheduler.waiting
-    assert sorted(scheduler.pool.take() for _ in range(scheduler.pool.size)) == list(range(scheduler.pool.size))
+    assert not scheduler.running and not scheduler.waiting and not scheduler.schedule().has_work
+    for pool in (scheduler.pool, *(cache.pool for cache in scheduler.side_caches)):
+        assert sorted(pool.take() for _ in range(pool.size)) == list(range(pool.size))
+
+
+@settings(max_examples=500)
+@given(simulations(st.integers(1, 10), st.integers(1, 70)), actions(st.lists(st.integers(0, 1), max_size=4)))
+def test_every_request_ends_correctly_and_no_page_leaks(simulation, actions):
+    play(simulation, actions)
+
+
+@settings(max_examples=250)
+@given(
+    simulations(st.integers(1, 24), st.integers(1, 70), states=st.integers(2, 12)),
+    actions(st.lists(st.sampled_from([0, 0, 0, 1]), max_size=7)),
+)
+def test_every_chunk_finds_the_state_of_its_own_tokens_and_no_slot_leaks(simulation, actions):
+    play(simulation, actions)
+
+
+@settings(max_examples=100)
+@given(
+    simulations(
+        st.integers(20, 70),
+        st.integers(24, 48),
+        window=st.sampled_from([1, 20, 40]),
+        window_pages=st.integers(0, 12).map(lambda spare: most_pages(40, 48) + spare),
+        states=st.sampled_from([0, 0, 6]),
+    ),
+    actions(st.builds(lambda shared, own: [0] * shared + [1] * own, st.integers(0, 12), st.integers(0, 10))),
+)
+def test_every_window_holds_its_own_keys_and_no_page_leaks(simulation, actions):
+    play(simulation, actions)
 
 
 def test_decoding_goes_on_while_a_long_prompt_is_prefilled():
