@@ -13,6 +13,9 @@ MAX_STEP_SEQUENCES = 256
 # In a step, token PENDING_TOKEN + n stands for the nth token of the sampling that the device has been given last.
 PENDING_TOKEN = 2**30
 
+# What a shard's kernels add up over a step's layers: the rows that its experts take, and the experts that take any.
+LOAD_COUNTERS = ("expert_rows", "experts_read")
+
 # Weights and activations are quantized in groups of this many adjacent values, so ranks split between groups.
 GROUP = 32
 TILE = GROUP  # outputs of a matrix that are stored side by side, and that a matmul computes together

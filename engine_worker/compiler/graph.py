@@ -8,7 +8,7 @@ from typing import Any
 from tvm.ir import IRModule
 from tvm.relax.frontend import nn
 
-from engine_worker.constants import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, RUN_FIELDS, SCAN_FIELDS
+from engine_worker.constants import LOAD_COUNTERS, MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, RUN_FIELDS, SCAN_FIELDS
 from engine_worker.kernels.operations import Ops
 from engine_worker.kernels.parameters import Parameter
 from engine_worker.kernels.target import CompileTarget
@@ -78,6 +78,8 @@ def _step(model: ShardModel) -> RelaxFunction:
     if model.cache_cost.state:
         shapes: list[list[int | str]] = [["scans", SCAN_FIELDS], ["rows"], ["segments", 2]]
         inputs["state_tables"] = [nn.spec.Tensor(shape, "int32") for shape in shapes]
+    if model.counts_load:
+        inputs["counters"] = nn.spec.Tensor([len(LOAD_COUNTERS)], "int32")
     return RelaxFunction(step, inputs, parameters_of(model.blocks))
 
 

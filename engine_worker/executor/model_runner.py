@@ -24,6 +24,7 @@ from engine_worker.distributed.communicator import Communicator
 from engine_worker.distributed.sockets import Host
 from engine_worker.errors import loading
 from engine_worker.executor.encoder_runner import EncoderRunner, encoder_shape
+from engine_worker.executor.load_counters import LoadCounters
 from engine_worker.executor.state_tables import StateTables
 from engine_worker.executor.step_graphs import ForwardPass, StepGraphs
 from engine_worker.executor.step_tables import StepTables, Tables
@@ -140,6 +141,7 @@ class ModelRunner:
             self._caches = tvm_ffi.Array(caches)
             self._tables = StepTables(device, context, steps_in_flight, bool(model.window and window_pages))
             self._state_tables = StateTables(device, steps_in_flight) if model.cache_cost.state else None
+            self._counters = LoadCounters(device, steps_in_flight) if model.counts_load else None
             self.encoder.allocate(encoder_shape(model.config).slots, steps_in_flight)
         with loading("inference"), self._stepping():
             self._graphs = StepGraphs(device, graph_rows, partial(self._prepare_graph, min(context, PAGE)))
@@ -174,6 +176,8 @@ class ModelRunner:
             forward = self._bind(tables, optional) if size is None else self._graphs[size]
             self.trace.enter_forward()
             forward.run()
+            if self._counters:
+                self.trace.count_load(self._counters)
             return self._pass_on(forward.result)
 
     def start_sampling(self, logits: list[Tensor], requests: list[SampleRequest]) -> None:
@@ -252,11 +256,14 @@ class ModelRunner:
             self._sampler = self.device.sampler(self._vm, self.model.config.vocab_size, self.coord.ranks)
 
     def _upload(self, step: Step, size: int | None) -> tuple[Tables, list[object]]:
-        """Also returns the tables that only a library with windows or states takes."""
+        """Also returns the tables that only a library with windows, states or experts takes."""
         tables = self._tables.upload(step, size)
         optional: list[object] = [tables.window_table] if self.model.window else []
         if self._state_tables:
             optional.append(self._state_tables.upload(step, size))
+        if self._counters:
+            self._counters.clear()
+            optional.append(self._counters.tensor)
         return tables, optional
 
     def _bind(self, tables: Tables, optional: list[object]) -> ForwardPass:

@@ -9,7 +9,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from engine_worker.devices.device import Device, Event
+from engine_worker.executor.load_counters import LoadCounters
 from engine_worker.scheduling.step import Chunk, Step
 from engine_worker.trace import EventTraceRecorder
 from engine_worker.trace.records import FORWARD, ChunkRecord, Phase, StepRecord
@@ -22,6 +25,7 @@ class _Marked(NamedTuple):
     phases: list[Phase]
     events: list[Event]  # its beginning, each phase's, and its end
     collective_wait: int | None
+    load: np.ndarray | None  # filled once it has ended
 
 
 class StepTrace:
@@ -38,6 +42,7 @@ class StepTrace:
             self._step = step
             self._events = [self._device.record()]
             self._phases: list[Phase] = []
+            self._load: np.ndarray | None = None
 
     def enter(self, name: str, request_ids: list[str] | None = None) -> None:
         """Ends the previous phase and starts this one. The given requests also get it as a span in their own lanes."""
@@ -49,16 +54,22 @@ class StepTrace:
         """Starts the forward pass, which each request's lane shows as `prefill`, `decode` or `verify`."""
         self.enter(FORWARD)
 
+    def count_load(self, counters: LoadCounters) -> None:
+        if self._step is not None:
+            self._load = counters.download()
+
     def end(self, event: Event) -> None:
         if self._step is not None:
-            self._marked.append(_Marked(self._step, self._phases, [*self._events, event], self.take_collective_wait()))
+            events = [*self._events, event]
+            self._marked.append(_Marked(self._step, self._phases, events, self.take_collective_wait(), self._load))
             self._step = None
 
     def collect(self) -> None:
         """Records the steps that the device has finished. It never waits."""
         while self._recorder is not None and self._marked and self._marked[0].events[-1].is_done():
-            step, phases, events, wait = self._marked.popleft()
-            self._recorder.defer(partial(self._write, self._recorder, step, phases, self._device.times(events), wait))
+            step, phases, events, wait, load = self._marked.popleft()
+            measured = self._device.times(events), wait, None if load is None else load.tolist()
+            self._recorder.defer(partial(self._write, self._recorder, step, phases, *measured))
 
     def seconds(self) -> tuple[float, float]:
         """The time spent in steps so far: (computing, waiting for other shards). Thread-safe."""
@@ -67,13 +78,19 @@ class StepTrace:
         return self._busy / 1e9, self._waiting / 1e9
 
     def _write(
-        self, recorder: EventTraceRecorder, step: Step, phases: list[Phase], times: list[int], wait: int | None
+        self,
+        recorder: EventTraceRecorder,
+        step: Step,
+        phases: list[Phase],
+        times: list[int],
+        wait: int | None,
+        load: list[int] | None,
     ) -> None:
         began, *starts, ended = times
         for phase, start in zip(phases, starts, strict=True):
             phase.at = start
         chunks = [ChunkRecord(chunk.request_id, _kind(chunk), chunk.start, len(chunk.tokens)) for chunk in step.chunks]
-        record = StepRecord(ended, step.number, step.submitted_at, self._free_since, began, wait, chunks, phases)
+        record = StepRecord(ended, step.number, step.submitted_at, self._free_since, began, wait, chunks, phases, load)
         ids = [chunk.request_id for chunk in chunks]
         for phase in phases:
             if phase.request_ids and phase.request_ids == ids:

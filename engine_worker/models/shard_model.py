@@ -37,6 +37,7 @@ class ShardModel:
         self.weight_bytes = sum(map(size_in_bytes, self.parameters))
         self.caches = {block: block.cache for block in self.all_blocks if block.cache}
         self.window = max((block.window for block in self.caches if block.window), default=None)
+        self.counts_load = any(block.counts_load for block in self.all_blocks)
         self.cache_cost = sum(map(_cache_cost, self.caches), CacheCost())
         self.cache_bytes_per_token = self.cache_cost.token + self.cache_cost.window_token
 

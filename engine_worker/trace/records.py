@@ -52,6 +52,7 @@ class StepRecord(msgspec.Struct, array_like=True, gc=False):
     collective_wait: int | None  # None where the device cannot tell
     chunks: list[ChunkRecord]
     phases: list[Phase]
+    load: list[int] | None = None  # `LOAD_COUNTERS`, on a shard with experts
 
     def timed_phases(self) -> Iterator[tuple[Phase, int]]:
         """Each phase with its end time."""

@@ -11,6 +11,7 @@ import msgspec
 
 from deployments.cluster.directory import ShardName
 from deployments.observability.traces.recording import Process, Recording, Span, request_spans, transfers
+from engine_worker.constants import LOAD_COUNTERS
 from engine_worker.trace.records import FORWARD, StepRecord, TraceEvent
 
 Event = dict[str, Any]
@@ -156,7 +157,8 @@ def _tokens_by_kind(step: StepRecord) -> Counter[str]:
 def _step_details(step: StepRecord) -> dict[str, Any]:
     tokens = {f"{kind}_tokens": count for kind, count in _tokens_by_kind(step).items()}
     waited = {} if step.collective_wait is None else {"collective_wait_ms": step.collective_wait / 1e6}
-    return {"number": step.number, "batch_size": len(step.chunks), **tokens, **waited}
+    load = dict(zip(LOAD_COUNTERS, step.load, strict=True)) if step.load else {}
+    return {"number": step.number, "batch_size": len(step.chunks), **tokens, **waited, **load}
 
 
 def _label(name: str | ShardName) -> str:

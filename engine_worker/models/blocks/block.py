@@ -87,6 +87,7 @@ class Block:
     max_ranks: float = math.inf  # the most ranks that it can be split over
     cost = 0  # weights that a token is multiplied with, over all ranks. Stages are balanced by this.
     cache: KvPages | RecurrentState | None = None
+    counts_load = False  # whether it adds to `ForwardContext.counters`
     shared_layer: int | None = None  # an earlier layer whose cache it reads, in place of one of its own
     heads: Heads | None = None  # a GPU checks its attention for these at start-up
 
@@ -133,6 +134,7 @@ class ForwardContext:
     # Only for a shard that has such layers.
     window_table: Rows = None
     state_tables: Sequence[Rows] = ()
+    counters: Rows = None  # an int32 for each of `LOAD_COUNTERS`, which is 0 when the pass begins
 
     def for_block(self, block: Block) -> "ForwardContext":
         """A block with a window finds its own pages in `page_table`."""
