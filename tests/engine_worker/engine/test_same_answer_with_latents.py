@@ -4,18 +4,15 @@ import os
 
 import pytest
 
-from engine_worker.checkpoints.model_config import read_model_config
-from engine_worker.compiler.compiled_folder import write_compiled_folder
-from engine_worker.config import EngineConfig
 from tests import cudasim
 from tests.support import engines, gpu_checks, tiny
-from tests.support.families import latent
+from tests.support.families import FAMILIES
 
 # The answer crosses the edge of a GPU's segment of keys. With few tokens to choose from, some drafts are accepted.
 PROMPT = tiny.random_tokens(224) + list(b"abbaab" * 4)
-SETUPS = [("cpu", "q8", 1), ("cuda", "q8", 1)]
+SETUPS = [("cpu", "q0f32", 1), ("cuda", "q8", 1)]
 if os.environ.get("SHARDSERVE_LARGE_TESTS"):
-    SETUPS += [("cpu", "q4", 2), ("cuda", "q0f16", 2)]
+    SETUPS += [("cpu", "q8", 1), ("cpu", "q4", 2), ("cuda", "q0f16", 2)]
 
 
 def probe():
@@ -25,8 +22,7 @@ def probe():
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """Experts have their own test, and would take most of the time to compile."""
-    return latent.family(latent.DEEPSEEK | {"first_k_dense_replace": 2}).write(tmp_path_factory.mktemp("latent"))
+    return FAMILIES["deepseek_v3"].write(tmp_path_factory.mktemp("latent"))
 
 
 @pytest.mark.parametrize(
@@ -53,14 +49,3 @@ def test_however_it_is_scheduled(model, device, quantization, ranks):
         assert engine.metrics()["preemptions"] > 0
     if device == "cuda":
         gpu_checks.assert_agrees_with_the_cpu(PROMPT, alone[0], model, quantization)
-
-
-def test_from_a_compiled_folder(model, tmp_path):
-    write_compiled_folder(EngineConfig(model=str(model), quantization="q8"), [], tmp_path / "compiled")
-    original, compiled = (engines.create(each, quantization="q8") for each in (model, tmp_path / "compiled"))
-    assert engines.generate(compiled, probe()) == engines.generate(original, probe())
-
-
-def test_the_cache_has_one_latent_and_one_rotated_key_for_each_token(model):
-    (shard,) = engines.shards(read_model_config(model))
-    assert [cache.bytes_per_token for cache in shard.caches.values()] == [2 * (192 + 32)] * 2

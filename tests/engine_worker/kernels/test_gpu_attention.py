@@ -22,8 +22,8 @@ SHAPES = {
     "wide heads in little shared memory": (89, Heads(256, (2,), None, 0.06, 40)),
     "sinks and gates": (90, Heads(32, (2, 1), None, 0.2, 300, has_sinks=True, is_gated=True)),
     "the widest heads": (89, Heads(512, (1,), None, 0.04, None)),
-    "a latent in two parts": (90, Heads(288, (3,), None, 0.05, None, latent=256)),
-    "DeepSeek's latent in little shared memory": (89, Heads(576, (2,), None, 0.04, None, latent=512)),
+    "DeepSeek's latent": (90, Heads(576, (2,), None, 0.04, None, latent=512)),
+    "a latent of five parts in little shared memory": (89, Heads(192, (3,), None, 0.07, None, latent=160)),
     "more heads than a warp takes": (90, Heads(32, (18,), None, 0.2, None)),
 }
 
