@@ -2,9 +2,19 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, ClassVar, Literal, Self, TypeAlias, TypeVar
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 
 from engine_worker.kernels.parameters import Activation
 from engine_worker.models.blocks import Embedding, OutputHead, RmsNorm, RopeConfig, Scope
@@ -125,7 +135,13 @@ class Architecture(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _normalize(cls, given: Fields) -> Fields:
-        return cls.normalized(given)
+        """YaRN lengthens the context. Qwen's instructions turn it on and leave `max_position_embeddings` alone."""
+        fields = cls.normalized(given)
+        with suppress(ValidationError):  # the field itself reports that
+            rope = RopeConfig.model_validate(fields.get("rope_parameters"))
+            if rope.rope_type == "yarn" and rope.stretched_length > rope.max_position_embeddings:
+                return fields | {"max_position_embeddings": rope.stretched_length}
+        return fields
 
     @model_validator(mode="after")
     def _check(self) -> Self:

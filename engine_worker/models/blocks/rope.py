@@ -26,7 +26,7 @@ class RopeConfig(BaseModel):
     )
     rope_theta: PositiveFloat = 10000.0
     partial_rotary_factor: float = Field(default=1.0, gt=0, le=1)
-    factor: PositiveFloat | None = None
+    factor: PositiveFloat | None = Field(default=None, lt=2**31)
     original_max_position_embeddings: PositiveInt = 8192
     # For llama3.
     low_freq_factor: PositiveFloat = 1.0
@@ -56,6 +56,10 @@ class RopeConfig(BaseModel):
 
     def yarn_scale(self, mscale: float) -> float:
         return 1 + 0.1 * mscale * math.log(max(1, self._stretch))
+
+    @property
+    def stretched_length(self) -> int:
+        return round(self._stretch * self.original_max_position_embeddings)
 
     @property
     def _stretch(self) -> float:

@@ -25,6 +25,13 @@ def test_frequencies_and_amplitudes_are_those_of_transformers(case):
     assert rope.amplitude == pytest.approx(case["amplitude"])
 
 
+@pytest.mark.parametrize(("declared", "context"), [(32768, 131072), (40960, 131072), (200_000, 200_000)])
+def test_yarn_lengthens_the_context(declared, context):
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    config = Llama.model_validate(tiny.CONFIG | {"max_position_embeddings": declared, "rope_scaling": yarn})
+    assert config.max_position_embeddings == context
+
+
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.cudasim)])
 def test_the_table_is_accurate_past_a_million_positions(kind):
     rope = RopeConfig(rope_type="yarn", factor=128, llama_4_scaling_beta=0.1).for_heads(96)
