@@ -38,4 +38,6 @@ class Mixture:
     limit: float | None = None  # if set, an expert has gpt-oss's clamped gate
     gate_up_bias: Vector | None = None
     down_bias: Vector | None = None
-    selection_bias: Vector | None = None  # added to sigmoid scores to choose experts, but not to weigh them
+    # A value for each expert. With sigmoid scores it is a bias, which chooses experts but does not weigh them. With
+    # softmax scores it is a factor on the weight.
+    by_expert: Vector | None = None

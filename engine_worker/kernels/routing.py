@@ -29,9 +29,10 @@ class Workers(Protocol):
 
 
 def route_row(workers: Workers, routing: Routing, row: Expr, logits: Buffer, *rest: Buffer) -> None:
-    """`rest` is any selection bias, and then the outputs: the experts, best first, and their weights."""
-    *bias, experts, weights = rest
+    """`rest` is any `Mixture.by_expert`, and then the outputs: the experts, best first, and their weights."""
+    *by_expert, experts, weights = rest
     is_softmax = routing.scoring == "softmax"
+    factors, bias = (by_expert, []) if is_softmax else ([], by_expert)
 
     def sigmoid(x: Expr) -> Expr:
         decay = let(workers.exp(-T.abs(x)))
@@ -65,6 +66,8 @@ def route_row(workers: Workers, routing: Routing, row: Expr, logits: Buffer, *re
         weight = score(index(chosen[n]))
         if is_softmax or routing.is_normalized:
             weight = weight / (_total(scored, lambda other: scores[other], "float32") + T.float32(1e-20))
+        if factors:
+            weight = weight * factors[0][index(chosen[n])]
         store(experts, [row, n], chosen[n])
         store(weights, [row, n], weight * T.float32(routing.scale))
     with workers.each(1):

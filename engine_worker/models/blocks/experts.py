@@ -55,7 +55,7 @@ class Experts(Branch):
 
     def forward(self, context: ForwardContext, x: Rows, norm: RmsNorm, scale: float, residual: Rows | None) -> Rows:
         ops, mlp = context.ops, self.shared
-        logits = ops.linear(x, self.router, norm=norm, bias=self.router_bias)
+        logits = self.logits(context, x, norm)
         shared = mlp and ops.mlp(x, mlp.gate_up, mlp.down, mlp.activation, norm=norm)
         return ops.experts.mix(
             x,
@@ -68,6 +68,9 @@ class Experts(Branch):
             residual=residual,
             over=self.at.coord,
         )
+
+    def logits(self, context: ForwardContext, x: Rows, norm: RmsNorm) -> Rows:
+        return context.ops.linear(x, self.router, norm=norm, bias=self.router_bias)
 
 
 def _whole(projections: list[Scope], outputs: int, inputs: int) -> list[WeightSlice]:

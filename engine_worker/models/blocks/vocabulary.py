@@ -37,3 +37,12 @@ class OutputHead(_Vocabulary):
     def forward(self, context: ForwardContext, x: Rows) -> Rows:
         """Leaves this rank's logits in `context.out`."""
         return context.ops.logits(x, self.matrix, self.norm, self.scale, into=context.out)
+
+
+class SoftCappedHead(OutputHead):
+    def __init__(self, at: Scope, vocab_size: int, norm: RmsNorm, cap: float) -> None:
+        super().__init__(at, vocab_size, norm)
+        self.cap = cap
+
+    def forward(self, context: ForwardContext, x: Rows) -> Rows:
+        return context.ops.elementwise.soft_cap(super().forward(context, x), self.cap)

@@ -37,7 +37,7 @@ class CpuExpertOps(ExpertOps):
         over: ShardCoord,
     ) -> nn.Tensor:
         ops, routing = self.ops, mixture.routing
-        inputs = ops.tensors(logits, mixture.selection_bias)
+        inputs = ops.tensors(logits, mixture.by_expert)
         experts, weights = ir.call_for_several(route, (routing,), inputs, route_types(mixture, x.shape[0]))
         lists = ir.call_for_several(list_members, (mixture.own,), [experts], work_types(mixture, len(mixture.own)))
 

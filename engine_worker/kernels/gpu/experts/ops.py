@@ -41,7 +41,7 @@ class GpuExpertOps(ExpertOps):
     ) -> nn.Tensor:
         ops, routing, (rows, width) = self.ops, mixture.routing, x.shape
         bands = Bands(ops.target, routing, len(mixture.own))
-        inputs = ops.tensors(logits, mixture.selection_bias)
+        inputs = ops.tensors(logits, mixture.by_expert)
         experts, weights = ir.call_for_several(route, (routing,), inputs, route_types(mixture, rows))
         inputs = [ops.places(x, paging), experts]
         lists = ir.call_for_several(list_members, (mixture.own, bands), inputs, work_types(mixture, bands.most_items))
