@@ -31,6 +31,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 WorkloadName = StrEnum("WorkloadName", list(WORKLOADS))  # type: ignore[misc]
 _SHARD_COUNTS = ("tensor_parallel_shards", "pipeline_parallel_stages")
+_CACHE_SETTINGS = ("max_single_sequence_length", "max_num_sequence", "gpu_memory_utilization")
 
 
 @app.command()
@@ -105,6 +106,25 @@ def validate(**settings: Any) -> None:
 
 
 @app.command()
+@takes_settings("model", "revision", "quantization", *_SHARD_COUNTS, *_CACHE_SETTINGS)
+def plan(
+    *,
+    memory: Annotated[float, typer.Option(min=0, max=1e6, metavar="GIB", help="The memory that each shard has.")] = 80,
+    cpu: Annotated[bool, typer.Option("--cpu", help="Plan for CPUs, and not for GPUs.")] = False,
+    **settings: Any,
+) -> None:
+    """Print each shard's weights and the KV cache that fits. Without shard counts, find the smallest layout."""
+    from deployments.cli.plan import plan
+
+    with _plain_errors():
+        print(
+            plan(
+                EngineConfig(**{name: value for name, value in settings.items() if value is not None}), memory, not cpu
+            )
+        )
+
+
+@app.command()
 def bench(
     url: Annotated[str, typer.Argument(help="An OpenAI-compatible server, such as http://127.0.0.1:8000.")],
     workload: Annotated[list[WorkloadName] | None, typer.Option(help="Run only these. May be repeated.")] = None,
@@ -161,7 +181,7 @@ def _plain_errors() -> Iterator[None]:
         yield
     except ValidationError as error:
         _fail(describe(error))
-    except (StartupError, LoadError, TraceError, ValueError, OSError) as error:
+    except (StartupError, LoadError, TraceError, ValueError, OSError, MemoryError) as error:
         _fail(str(error))
 
 

@@ -2,7 +2,7 @@
 
 from typing import ClassVar, Literal
 
-from pydantic import PositiveFloat
+from pydantic import AliasChoices, Field, PositiveFloat
 
 from engine_worker.models.architectures.base import Fields, MixedWindows, register
 from engine_worker.models.architectures.mixtures import MixtureOfExperts
@@ -24,6 +24,7 @@ class GptOss(MixedWindows, MixtureOfExperts):
         "rope_parameters": _YARN,
     }
 
+    dtype: str = Field(default="bfloat16", validation_alias=AliasChoices("dtype", "torch_dtype"))  # its config has none
     attention_bias: bool = True  # type: ignore[assignment]
     swiglu_limit: PositiveFloat = 7.0
     swiglu_alpha: Literal[1.702] = 1.702  # type: ignore[valid-type]  # which makes the activation `quick_gelu`

@@ -1,0 +1,71 @@
+import re
+
+import pytest
+from typer.testing import CliRunner
+
+from deployments.cli import commands as cli
+from engine_worker.checkpoints.model_config import read_model_config
+from tests.support import engines, tiny
+from tests.support.real_shapes import DEEPSEEK_V3, GPT_OSS_120B, QWEN_3_5_35B
+
+LLAMA_3_8B = tiny.CONFIG | {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "dtype": "bfloat16"}
+LLAMA_3_8B |= {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+LLAMA_3_8B |= {"max_position_embeddings": 8192}
+
+
+@pytest.fixture
+def plan(tmp_path):
+    def run(config, *options):
+        tiny.write_json(tmp_path / "config.json", config)  # and no other file
+        return CliRunner().invoke(cli.app, ["plan", str(tmp_path), *map(str, options)], catch_exceptions=False)
+
+    return run
+
+
+def shards(result):
+    """The weights and the cache of each, in GiB."""
+    return [(float(a), float(b)) for a, b in re.findall(r"^stage .* (\S+) +(\S+)$", result.stdout, re.MULTILINE)]
+
+
+def tokens(result):
+    return int(re.search(r"cache has ([\d,]+) tokens", result.stdout)[1].replace(",", ""))
+
+
+def test_the_cache_takes_what_the_weights_leave(plan):
+    result = plan(LLAMA_3_8B, "--memory", 24)
+    weights = 2 * 8_030_261_248  # its published parameter count
+    assert shards(result) == [pytest.approx((weights / 2**30, 0.85 * 24 - weights / 2**30), abs=0.01)]
+    assert tokens(result) == pytest.approx((0.85 * 24 * 2**30 - weights) / (32 * 8 * 128 * 2 * 2), abs=32)
+
+
+@pytest.mark.parametrize(("config", "billions"), [(GPT_OSS_120B, 116.8), (QWEN_3_5_35B, 34.7), (DEEPSEEK_V3, 671)])
+def test_the_smallest_layout_holds_a_whole_context(plan, config, billions):
+    result = plan(config)
+    assert sum(weights for weights, _ in shards(result)) * 2**30 / 2e9 == pytest.approx(billions, rel=0.03)
+    assert all(weights + cache < 68.02 for weights, cache in shards(result))
+    assert tokens(result) >= config["max_position_embeddings"]
+
+
+def test_one_shard_fewer_does_not_fit(plan):
+    assert "--pipeline-parallel-stages 1 --tensor-parallel-shards 4" in plan(GPT_OSS_120B).stdout
+    result = plan(GPT_OSS_120B, "--tensor-parallel-shards", 3)
+    assert result.exit_code == 1 and re.search("has 73.2 GiB of weights, and may use 68.0", result.stderr)
+
+
+def test_a_given_layout_has_the_weights_that_its_shards_load(plan, tmp_path):
+    result = plan(LLAMA_3_8B, "--cpu", "--pipeline-parallel-stages", 2, "--tensor-parallel-shards", 3)
+    loaded = engines.shards(read_model_config(tmp_path), 2, 3, "q8")
+    assert [weights for weights, _ in shards(result)] == [round(each.weight_bytes / 2**30, 2) for each in loaded]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--memory", 0.01], "no layout of up to 128 shards"),
+        (["--tensor-parallel-shards", 33], "can be split 1 to 32 ways"),
+        (["--max-single-sequence-length", 9000], "the model's context is 8192"),
+    ],
+)
+def test_what_cannot_be_planned_is_explained(plan, options, cause):
+    result = plan(LLAMA_3_8B, *options)
+    assert result.exit_code == 1 and cause in result.stderr
