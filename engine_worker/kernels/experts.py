@@ -28,6 +28,7 @@ class ExpertOps(ABC):
         logits: nn.Tensor,
         mixture: Mixture,
         paging: "Paging",
+        counters: nn.Tensor,
         *,
         norm: "Norm",
         shared: nn.Tensor | None,
@@ -35,7 +36,7 @@ class ExpertOps(ABC):
         residual: nn.Tensor | None,
         over: ShardCoord,
     ) -> nn.Tensor:
-        """`(the chosen experts of norm(x), weighted, + shared * its gate) * scale + residual`."""
+        """`(the weighted experts of norm(x) + shared * its gate) * scale + residual`. It adds to `LOAD_COUNTERS`."""
 
 
 class Item(NamedTuple):

@@ -1,5 +1,7 @@
 """A mixture of experts, in place of a layer's MLP."""
 
+from functools import partial
+
 from engine_worker.constants import TILE
 from engine_worker.kernels.mixture import Mixture, Routing
 from engine_worker.kernels.parameters import Activation, Matrix, Vector, VectorSlice, WeightSlice
@@ -14,6 +16,8 @@ class Experts(Branch):
 
     It names each expert's tensors as Qwen does. `checkpoints/expert_tensors.py` finds them in the other layouts.
     """
+
+    counts_load = True
 
     def __init__(
         self,
@@ -57,17 +61,8 @@ class Experts(Branch):
         ops, mlp = context.ops, self.shared
         logits = self.logits(context, x, norm)
         shared = mlp and ops.mlp(x, mlp.gate_up, mlp.down, mlp.activation, norm=norm)
-        return ops.experts.mix(
-            x,
-            logits,
-            self.mixture,
-            context,
-            norm=norm,
-            shared=shared,
-            scale=scale,
-            residual=residual,
-            over=self.at.coord,
-        )
+        mix = partial(ops.experts.mix, x, logits, self.mixture, context, context.counters)
+        return mix(norm=norm, shared=shared, scale=scale, residual=residual, over=self.at.coord)
 
     def logits(self, context: ForwardContext, x: Rows, norm: RmsNorm) -> Rows:
         return context.ops.linear(x, self.router, norm=norm, bias=self.router_bias)

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -10,6 +11,9 @@ from engine_worker.checkpoints.model_config import read_model_config
 from engine_worker.checkpoints.safetensors_files import SafetensorsReader
 from engine_worker.compiler.compiled_folder import write_compiled_folder
 from engine_worker.config import EngineConfig
+from engine_worker.trace import EventTraceRecorder
+from engine_worker.trace.records import StepRecord
+from engine_worker.trace.snapshot import TraceQuery
 from tests import cudasim
 from tests.support import engines, reference, tiny
 from tests.support.families import FAMILIES
@@ -58,6 +62,17 @@ def test_the_same_answer_whatever_the_batch(open_device, quantization, tmp_path)
         floats, PROMPT, max_tokens=1, top_logprobs=2, logit_bias=dict.fromkeys(b"ab", 30)
     ).logprobs
     assert dict(alone[0].logprobs[0]["top_logprobs"][:2]) == pytest.approx(dict(expected["top_logprobs"]), abs=0.1)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cudasim)])
+def test_the_trace_has_the_load_of_each_step(device, tmp_path):
+    recorder = EventTraceRecorder()
+    engine = engines.create(FAMILIES["granitemoe"].write(tmp_path), recorder, device, quantization="q4", mode="local")
+    engines.generate(engine, *(engines.request(tiny.random_tokens(50, seed), max_tokens=3) for seed in range(3)))
+    loads = [msgspec.msgpack.decode(step, type=StepRecord).load for step in recorder.snapshot(TraceQuery()).steps][-3:]
+    # Each row has 3 of 7 experts, in 2 layers. The last takes only rows that need logits, and no graph's padding.
+    assert [rows for rows, _ in loads] == [3 * (150 + 3), 3 * (3 + 3), 3 * (3 + 3)]
+    assert loads[0][1] >= 7 + 3 and all(2 * 3 <= read <= 2 * 7 for _, read in loads)
 
 
 @pytest.mark.large

@@ -29,6 +29,7 @@ class CpuExpertOps(ExpertOps):
         logits: nn.Tensor,
         mixture: Mixture,
         paging: Paging,
+        counters: nn.Tensor,
         *,
         norm: Norm,
         shared: nn.Tensor | None,
@@ -39,7 +40,8 @@ class CpuExpertOps(ExpertOps):
         ops, routing = self.ops, mixture.routing
         inputs = ops.tensors(logits, mixture.by_expert)
         experts, weights = ir.call_for_several(route, (routing,), inputs, route_types(mixture, x.shape[0]))
-        lists = ir.call_for_several(list_members, (mixture.own,), [experts], work_types(mixture, len(mixture.own)))
+        types = work_types(mixture, len(mixture.own))
+        _, *lists = ir.call_for_several(list_members, (mixture.own,), [experts, counters], types, updates=True)
 
         up, down = ops.format(mixture.gate_up), ops.format(mixture.down)
         options = ops.target, up, Nonlinearity(mixture.activation, True, down), mixture.limit, routing.top_k

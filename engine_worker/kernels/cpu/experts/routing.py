@@ -30,7 +30,7 @@ def route(routing: Routing, logits: Buffer, *rest: Buffer) -> None:
     light_parallel(rows, rows, lambda row: route_row(_OneThread(), routing, row, logits, *rest))
 
 
-def list_members(own: range, experts: Buffer, members: Buffer, work: Buffer) -> None:
+def list_members(own: range, experts: Buffer, counters: Buffer, members: Buffer, work: Buffer) -> None:
     """An item has all of an expert's members, and items are in the order of their experts."""
     rows, top_k = experts.shape
     counts, items = local(len(own), dtype="int32"), local(1, dtype="int32")
@@ -46,4 +46,6 @@ def list_members(own: range, experts: Buffer, members: Buffer, work: Buffer) -> 
         for field, value in enumerate(Item(T.Cast("int32", expert), T.int32(0), counts[expert])):
             store(work, [index(items[0]), field], value)
         store(items, [0], items[0] + 1)
+        for counter, amount in enumerate((counts[expert], 1)):
+            store(counters, [counter], counters[counter] + amount)
     store(work, [len(own), 0], items[0])

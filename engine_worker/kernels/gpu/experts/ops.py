@@ -32,6 +32,7 @@ class GpuExpertOps(ExpertOps):
         logits: nn.Tensor,
         mixture: Mixture,
         paging: Paging,
+        counters: nn.Tensor,
         *,
         norm: Norm,
         shared: nn.Tensor | None,
@@ -43,8 +44,8 @@ class GpuExpertOps(ExpertOps):
         bands = Bands(ops.target, routing, len(mixture.own))
         inputs = ops.tensors(logits, mixture.by_expert)
         experts, weights = ir.call_for_several(route, (routing,), inputs, route_types(mixture, rows))
-        inputs = [ops.places(x, paging), experts]
-        lists = ir.call_for_several(list_members, (mixture.own, bands), inputs, work_types(mixture, bands.most_items))
+        inputs, types = [ops.places(x, paging), experts, counters], work_types(mixture, bands.most_items)
+        _, *lists = ir.call_for_several(list_members, (mixture.own, bands), inputs, types, updates=True)
 
         up, down = format_for(mixture.gate_up.format.type), format_for(mixture.down.format.type)
         floats, choices = down.floats, MAX_STEP_TOKENS * routing.top_k

@@ -46,7 +46,9 @@ def route(routing: Routing, logits: Buffer, *rest: Buffer) -> None:
         route_row(_ThreadBlock(thread, threads), routing, row, logits, *rest)
 
 
-def list_members(own: range, bands: Bands, places: Buffer, experts: Buffer, members: Buffer, work: Buffer) -> None:
+def list_members(
+    own: range, bands: Bands, places: Buffer, experts: Buffer, counters: Buffer, members: Buffer, work: Buffer
+) -> None:
     """A graph's padding rows are left out, since they would read more experts' weights."""
     rows, top_k = experts.shape
     with launch(MOST_THREADS, 1) as (thread, _):
@@ -62,6 +64,8 @@ def list_members(own: range, bands: Bands, places: Buffer, experts: Buffer, memb
         with block.each(len(own)) as expert, when(counts[expert] > 0):
             count = let((counts[expert] + height - 1) // height)
             first_item = intrinsics.atomic_add64(counts[len(own)], count)
+            for counter, amount in enumerate((counts[expert], 1)):
+                intrinsics.atomic_add32(counters[counter], amount)
             with loop(count) as band:
                 for field, value in enumerate(
                     Item(expert, band * height, T.min(counts[expert] - band * height, height))
