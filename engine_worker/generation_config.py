@@ -17,10 +17,24 @@ LogitBias = Annotated[dict[TokenId, Annotated[float, Field(ge=-100, le=100)]], F
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 ChoiceCount = Annotated[int, Field(ge=1, le=32)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Marker = Annotated[str, Field(min_length=1)]
 
 
 def random_seed() -> int:
     return secrets.randbits(63)
+
+
+class Preamble(BaseModel):
+    """What a model may write before its answer: thoughts, and then a header. Stop strings do not apply to it."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    thought_openings: tuple[Marker, ...] = Field(default=("<think>",), min_length=1)
+    thought_closing: Marker = "</think>"
+    answer_openings: tuple[Marker, ...] = ()
+    is_in_thought: bool = False  # the prompt has opened one
+    # By their texts, the special tokens that these markers and the answer's own markup are written with.
+    special_tokens: dict[Marker, TokenId] = Field(default={}, max_length=1024)
 
 
 class GenerationConfig(BaseModel):
@@ -44,3 +58,4 @@ class GenerationConfig(BaseModel):
     stop_strs: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] | None = None  # None means the model's own
     ignore_eos: bool = False
+    preamble: Preamble | None = None

@@ -26,8 +26,9 @@ class RequestState:
         if config.prompt_logprobs and not (request.produced and request.produced[0]):
             self.sequences[0].unscored = length - 1 - request.scored
         self.metrics = RequestMetrics(length, choices=config.n)
+        before = prompt.tokens if request.continues_prompt else []
         self._detokenizers = {
-            choice: Detokenizer(tokenizer, prompt.tokens if request.continues_prompt else [], config.stop_strs)
+            choice: Detokenizer(tokenizer, before, config.stop_strs, config.preamble)
             for choice in range(config.n)
             if config.stop_strs
         }

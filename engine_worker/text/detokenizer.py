@@ -1,7 +1,11 @@
 """Turns one choice's tokens into text, incrementally."""
 
 from collections.abc import Sequence
+from itertools import islice
 
+from engine_worker.generation_config import Preamble
+from engine_worker.text.marks import Marks
+from engine_worker.text.preamble import PreambleReader
 from engine_worker.text.tokenizer import Tokenizer
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
@@ -12,14 +16,17 @@ MOST_UNDECODED = 16
 class Detokenizer:
     """Holds back half a character, and anything that may turn out to begin a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, before: Sequence[int], stops: Sequence[str]) -> None:
-        """`before` is what the text continues. Some tokenizers drop the space before a text's first word."""
-        context = before[-CONTEXT_TOKENS:]
+    def __init__(
+        self, tokenizer: Tokenizer, before: Sequence[int], stops: Sequence[str], preamble: Preamble | None = None
+    ) -> None:
+        """`before` is what the text continues. With a preamble the text is the answer alone, and may hold marks."""
+        self.preamble = PreambleReader(preamble) if preamble else None
+        self._marks = Marks(preamble.special_tokens if preamble else {}).by_token
         self._decode = tokenizer.decode
         self._stops = [stop for stop in stops if stop]
         self._silent = tokenizer.silent_tokens
         # A token's text can depend on its neighbour, so new tokens are decoded after the latest that gave text.
-        self._context = [] if self._decode(context).endswith(INCOMPLETE) else list(context)
+        self._context = _context_from(tokenizer, before)
         self._undecoded: list[int] = []
         self._unfinished = 0  # characters at the end of the context that have not been released
         self._held = ""
@@ -28,6 +35,10 @@ class Detokenizer:
 
     def add(self, token: int) -> str:
         """Returns the new text that can no longer change. Once `stopped` is set, the text is complete."""
+        if self.stopped:
+            return ""
+        if token in self._marks:
+            return self._release(self._new_text() + self._marks[token])
         if token in self._silent:
             return ""
         self._undecoded.append(token)
@@ -42,16 +53,16 @@ class Detokenizer:
 
     def finish(self) -> str:
         """Returns the text that was held back. An unfinished character becomes U+FFFD."""
-        return "" if self.stopped else self._release(self._new_text()) + self._held
+        return "" if self.stopped else self._release(self._new_text(), is_last=True) + self._held
 
     def _new_text(self) -> str:
         return self._decode(self._context + self._undecoded)[len(self._decode(self._context)) - self._unfinished :]
 
-    def _release(self, decoded: str, unfinished: int = 0) -> str:
-        self._context, self._undecoded = self._undecoded, []
+    def _release(self, decoded: str, unfinished: int = 0, is_last: bool = False) -> str:
+        self._context, self._undecoded = self._undecoded or self._context, []
         self._unfinished = unfinished
         self.characters += len(decoded)
-        text = self._held + decoded
+        text = self._held + (self.preamble.add(decoded, is_last) if self.preamble else decoded)
         if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
             self.stopped = True
             self._held = ""
@@ -62,3 +73,11 @@ class Detokenizer:
 
     def _may_begin_stop(self, tail: str) -> bool:
         return any(stop.startswith(tail) for stop in self._stops)
+
+
+def _context_from(tokenizer: Tokenizer, before: Sequence[int]) -> list[int]:
+    """Some tokenizers drop the space before a text's first word, so a continuation needs some text to follow."""
+    shown = (token for token in reversed(before) if token not in tokenizer.silent_tokens)
+    context = [*islice(shown, CONTEXT_TOKENS)][::-1]
+    # Part of a character can spoil the bytes after it. Any whole word does as well.
+    return tokenizer.encode("a", add_special_tokens=False) if INCOMPLETE in tokenizer.decode(context) else context

@@ -8,8 +8,8 @@ import tokenizers
 
 from engine_worker.errors import loading
 
-# Special tokens that mark reasoning and tool calls. Unlike the others, they stay in the decoded text to be parsed.
-MARKUP = {"<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"}
+# Most tokenizers have these as plain text, and clients look for them in completions, so they are never silent.
+MARKUP = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # Byte-level vocabularies write a printable byte as itself, and the others as the code points from 256 up.
@@ -33,6 +33,7 @@ class Tokenizer:
         self._inner.no_padding()
         self._is_byte_level = "ByteLevel" in repr(self._inner.decoder)
         self._added = self._inner.get_added_tokens_decoder()
+        self.added_tokens = frozenset(token.content for token in self._added.values())
         special = {token.content: number for number, token in self._added.items() if token.special}
         self.silent_tokens_by_text = {text: number for text, number in special.items() if text not in MARKUP}
         self.silent_tokens = frozenset(self.silent_tokens_by_text.values())

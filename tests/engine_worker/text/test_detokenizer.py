@@ -2,6 +2,7 @@ import pytest
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import decoders, normalizers
 
 from engine_worker.text.detokenizer import MOST_UNDECODED, Detokenizer
 from engine_worker.text.tokenizer import Tokenizer
@@ -63,3 +64,24 @@ def test_added_runs_of_spaces_as_gemma_has_them(tmp_path):
 
 def test_token_bytes(tokenizer):
     assert b"".join(map(tokenizer.token_bytes, range(258))) == bytes(range(256)) + b"<s></s>"
+
+
+@pytest.fixture(scope="module")
+def sentence_piece(tmp_path_factory):
+    pieces = ["</s>", "▁", "a", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocabulary = {piece: number for number, piece in enumerate(pieces)}
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("▁", "a")], byte_fallback=True))
+    inner.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
+    inner.decoder = decoders.Sequence(steps)
+    inner.add_special_tokens(["</s>"])
+    folder = tmp_path_factory.mktemp("pieces")
+    inner.save(str(folder / "tokenizer.json"))
+    return Tokenizer(folder)
+
+
+@pytest.mark.parametrize("prompt", ["Hi 🙂\n", "🙂é", "a\ufffd", "a" + "</s>" * 5, "a"])
+def test_a_continuation_keeps_its_first_space_however_the_prompt_ends(sentence_piece, prompt):
+    context, tokens = (sentence_piece.encode(text, add_special_tokens=False) for text in (prompt, "there é"))
+    assert "".join(deltas(sentence_piece, tokens, context=context)) == " there é"
+    assert "".join(deltas(sentence_piece, tokens[1:], context=context)) == "there é"
