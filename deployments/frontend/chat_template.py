@@ -48,10 +48,12 @@ class ChatTemplate:
         source = settings.pop("chat_template", None)
         if replacement is not None:
             source = replacement
-        elif image_placeholder and (folder / "chat_template.json").exists():  # the multimodal processor's
-            source = read_settings(folder / "chat_template.json", _TokenizerSettings).chat_template
-        elif (folder / "chat_template.jinja").exists():
-            source = (folder / "chat_template.jinja").read_text(encoding="utf-8-sig")
+        else:
+            if (folder / "chat_template.jinja").exists():
+                source = (folder / "chat_template.jinja").read_text(encoding="utf-8-sig")
+            # This one is a multimodal processor's, but a text model may have kept no other.
+            if (image_placeholder or not source) and (folder / "chat_template.json").exists():
+                source = read_settings(folder / "chat_template.json", _TokenizerSettings).chat_template
         named = {each.name: each.template for each in source} if isinstance(source, list) else {"default": source}
         used = {name: text for name in ("default", "tool_use") if (text := named.get(name))}
         self._tokens = {name: getattr(token, "content", token) for name, token in settings.items()}
@@ -61,7 +63,7 @@ class ChatTemplate:
             used = {name: text.replace(image_placeholder, IMAGE_MARK) for name, text in used.items()}
             self._tokens["image_token"] = IMAGE_MARK
         self._templates = {name: compile_template(text) for name, text in used.items()}
-        self.knows_thinking = any("</think>" in text for text in used.values())
+        self.source = "\n".join(used.values())
 
     def render(self, messages: list[Json], tools: list[Json], variables: Json) -> str:
         template = (self._templates.get("tool_use") if tools else None) or self._templates.get("default")

@@ -45,9 +45,9 @@ class Frontend:
             if urls := self.inputs.image_urls(request.prompt, engine.context):
                 fetch_span.enter_context(span(recorder, request_id, "fetching images"))
             processors = await self._with_images(prepare, urls)
-        if processors and (grammar := processors[0].request.generation_config.grammar):
+        if processors and processors[0].request.generation_config.grammar:
             with span(recorder, request_id, "grammar check"):
-                await asyncio.wrap_future(self._grammar_workers.submit(check_grammar, grammar, processors[0].format))
+                await asyncio.wrap_future(self._grammar_workers.submit(check_grammar, processors[0].format))
         return DeltaStream(processors, engine, self.dispatcher)
 
     async def tokenize(self, prompt: Chat | str, add_special_tokens: bool) -> list[int]:

@@ -2,10 +2,14 @@
 
 import json
 import re
+from dataclasses import replace
 from typing import Any
 
-from deployments.frontend.chat_format import OutputFormat
-from deployments.frontend.request import ChatTool, Json
+from deployments.frontend.conventions.lark import ANY_SPACE, ANY_TEXT, Lark, any_of
+from deployments.frontend.conventions.patterns import SPACE, Pattern, either, with_name
+from deployments.frontend.conventions.schemas import ToolSchema
+from deployments.frontend.output_format import OutputFormat
+from deployments.frontend.request import Json
 from engine_worker.errors import RequestError
 from engine_worker.sampling.grammar import grammar_error
 
@@ -13,116 +17,95 @@ from engine_worker.sampling.grammar import grammar_error
 MAX_SCHEMA_OBJECTS = 2000
 MAX_SCHEMA_CHARACTERS = 200_000
 
-SPACE = r"[ \n\t]{1,40}"  # bounded, so that a model cannot generate whitespace for ever
-THINK, THOUGHT = r"/\s*<think>/", r"/(?s:.*)<\/think>/"
-UNSUPPORTED_REGEX = re.compile(r"\(\?<?[=!]|\\[bB]")  # look-arounds and word boundaries
-# In both conventions, `calls` follows `opening` or `prose_and_opening`.
-TAGGED_RULES = r"""
-opening: "<tool_call>"
-prose_and_opening[lazy]: TEXT "<tool_call>"
-PROSE: TEXT
-call: "{" WS? "\"name\"" WS? ":" named_call
-"""
-TAGGED_CALLS = {
-    False: 'calls: WS? (call | "[" WS? call WS? "]") WS? "</tool_call>"',
-    True: """calls: block (WS? opening block)*
-block: WS? (call | "[" WS? call (WS? "," WS? call)* WS? "]") WS? "</tool_call>" """,
-}
-BARE_RULES = r"""
-opening: "<|python_tag|>"? "{" WS? ("\"type\"" WS? ":" WS? "\"function\"" WS? "," WS?)? "\"name\"" WS? ":"
-prose_and_opening: OPENING
-OPENING: /\s*(<\|python_tag\|>)?\{\s*("type":\s*"function",\s*)?"name":/
-PROSE: TEXT & ~(OPENING /(?s:.*)/)
-"""
-BARE_CALLS = {False: "calls: named_call", True: 'calls: named_call (WS? ";"? WS? opening named_call)*'}
-
 
 def write_grammar(format: OutputFormat) -> str | None:
     """None if the output is unconstrained."""
     if format.schema is None and not format.tools:
         return None
-    arguments = [_arguments_schema(tool, format.must_call) for tool in format.tools]
-    _check_size([format.schema, *arguments], format)
-
-    # Reasoning must not match TEXT, or a mention of <tool_call> inside it would start a call.
-    text = f"/(?s:.*)/ & ~({THINK} /(?s:.*)/)" if format.thinking == "may begin" else "/(?s:.*)/"
-    alternatives = []
-    rules = [f"WS: /{SPACE}/", f"TEXT: {text}"]
-    if format.tools:
-        is_tagged = format.convention == "tagged"
-        alternatives = ["PROSE", "prose_and_opening calls"] if format.allows_prose else ["opening calls"]
-        rules += [TAGGED_RULES if is_tagged else BARE_RULES]
-        rules += [(TAGGED_CALLS if is_tagged else BARE_CALLS)[format.several_calls]]
-        rules += _call_rules(format.tools, arguments, "arguments" if is_tagged else "parameters")
-    if format.schema is not None and not format.must_call:
-        alternatives.append("value")
-        rules.append(f"value: {_json_rule(format.schema, lenient=False)}")
-
-    start = f"({' | '.join(alternatives)})"
-    thought = "thought" if format.allows_prose else "thought WS?"
-    if format.thinking == "has begun":
-        start = f"{thought} {start}"
-        rules.append(f"thought[lazy]: {THOUGHT}")
-    elif format.thinking == "may begin":
-        start = f"({thought})? {start}" if format.allows_prose else f"WS? ({thought})? {start}"
-        rules.append(f"thought[lazy]: {THINK if format.allows_prose else '/<think>/'} {THOUGHT}")
-    return "\n".join([f"start: {start}", *rules])
+    schemas = [ToolSchema.enforced(tool, format.must_call) for tool in format.tools]
+    _check_size([format.schema, *(schema.root for schema in schemas)], format)
+    lark = Lark(format.marks)
+    calls = _calls(lark, format, schemas) if format.tools else None
+    thinking = format.thinking
+    rest_of_thought = lark.until(thinking.closing)
+    if calls and format.allows_prose and not thinking.has_channels:
+        # Prose could hold a thought, so one is read as such even when it is unwanted.
+        thoughts = f"({any_of([_first(lark, opening) for opening in thinking.openings])} {rest_of_thought})*"
+        start = f"{thoughts} {_prose_and_calls(lark, format, calls)}"
+    else:
+        space = "" if thinking.has_channels else lark.pattern(SPACE)
+        thought = f"({lark.pattern(either(*thinking.openings))} {rest_of_thought} {space})"
+        thoughts = {"unwanted": "", "may begin": f"{space} {thought}?", "has begun": space}[format.thought]
+        if thinking.has_channels and format.thought != "unwanted":
+            thoughts = f"{thought}*"
+        start = f"{thoughts} {_answer(lark, format, calls)}"
+    return lark.text(f"{rest_of_thought} {start}" if format.thought == "has begun" else start)
 
 
-def check_grammar(lark: str, format: OutputFormat) -> None:
+def check_grammar(format: OutputFormat) -> None:
     """Compiles the grammar, which can take a second but releases the GIL."""
-    if fault := grammar_error(lark):
+    # A schema that allows nothing must be found now, or it would leave the model nothing to do but think.
+    lark = write_grammar(replace(format, thought="unwanted", special_tokens={}))
+    if lark and (fault := grammar_error(lark)):
         cause = re.sub(r"^at \d+\(\d+\): |\n +\d+ \| (?s:.*)", "", fault)  # without the lines of our own grammar
         raise RequestError(f"This schema cannot be enforced: {cause[:500]}", _param(format))
 
 
-def _arguments_schema(tool: ChatTool, must_call: bool) -> Json:
-    """Enforcing a schema fixes the order of its properties, so only strict tools and forced calls get theirs."""
-    if not (tool.strict or must_call):
-        return {"type": "object"}
-    schema = (tool.parameters or {"properties": {}}) | {"type": "object"}
-    schema = schema if tool.strict else _without_unsupported_regexes(schema)
-    # With additional properties allowed, the model would invent arguments that the function does not take.
-    return {"additionalProperties": False} | schema if _lists_every_argument(schema) else schema
+def _calls(lark: Lark, format: OutputFormat, schemas: list[ToolSchema]) -> str:
+    """What follows the opening of calls."""
+    convention = format.calls
+    options = [
+        lark.rule(f"{lark.pattern(with_name(convention.head, tool.name))} {convention.arguments.grammar(lark, schema)}")
+        for tool, schema in zip(format.tools, schemas, strict=True)
+    ]
+    call = lark.rule(f"{any_of(options)} {lark.pattern(convention.tail)}")
+    closing = lark.pattern(convention.closing)
+    if format.several_calls and convention.separator is not None:
+        # Without the last space, a newline after a call would oblige the model to make another.
+        closing = f"({lark.pattern(convention.separator)} {call})* {closing} {lark.pattern(SPACE)}"
+    return lark.rule(f"{lark.pattern(convention.start)} {call} {closing}")
 
 
-def _lists_every_argument(schema: Json) -> bool:
-    listed, required = schema.get("properties"), schema.get("required", [])
-    is_composed = {"$ref", "allOf", "anyOf", "oneOf"} & set(schema)
-    if is_composed or not (isinstance(listed, dict) and isinstance(required, list)):
-        return False
-    return all(str(name) in listed for name in required)
+def _answer(lark: Lark, format: OutputFormat, calls: str | None) -> str:
+    """For an answer that cannot be mistaken for a thought."""
+    options = [f"{lark.pattern(either(*format.calls.openings))} {calls}"] if calls else []
+    if not format.must_call:
+        header = lark.pattern(either(*format.thinking.answer_openings)) if format.thinking.has_channels else ""
+        if format.schema is not None:
+            content = lark.json(format.schema, lenient=False)
+        else:
+            content = _prose_and_calls(lark, format, calls) if calls and format.calls.follows_text else ANY_TEXT
+        options.append(f"{header} {content}")
+    return any_of(options)
 
 
-def _without_unsupported_regexes(schema: Any) -> Any:
-    """In lenient mode llguidance skips unsupported keywords, but it still fails on unsupported regexes."""
-    if isinstance(schema, list):
-        return [*map(_without_unsupported_regexes, schema)]
-    if not isinstance(schema, dict):
-        return schema
-    unsupported = isinstance(pattern := schema.get("pattern"), str) and UNSUPPORTED_REGEX.search(pattern)
-    return {k: _without_unsupported_regexes(v) for k, v in schema.items() if not (k == "pattern" and unsupported)}
+def _prose_and_calls(lark: Lark, format: OutputFormat, calls: str) -> str:
+    convention = format.calls
+    # A thought must not match as prose, or a tag that it mentions would start a call.
+    reserved = [*format.thinking.openings, *(() if convention.follows_text else convention.openings)]
+    lexemes = [*filter(None, map(lark.lexeme, reserved))]
+    prose = lark.terminal(f"{ANY_TEXT} & ~({ANY_SPACE} {any_of(lexemes)} {ANY_TEXT})") if lexemes else ANY_TEXT
+    openings = [
+        lark.until(each, prose) if convention.follows_text else _first(lark, each) for each in convention.openings
+    ]
+    return f"({prose} | {any_of(openings)} {calls})"
 
 
-def _call_rules(tools: tuple[ChatTool, ...], arguments: list[Json], key: str) -> list[str]:
-    rules = [f'named_call: WS? ({" | ".join(f"call_{number}" for number in range(len(tools)))}) WS? "}}"']
-    for number, (tool, schema) in enumerate(zip(tools, arguments, strict=True)):
-        rules.append(rf'call_{number}: "\"{tool.name}\"" WS? "," WS? "\"{key}\"" WS? ":" WS? arguments_{number}')
-        rules.append(f"arguments_{number}: {_json_rule(schema, lenient=not tool.strict)}")
-    return rules
-
-
-def _json_rule(schema: Json, lenient: bool) -> str:
-    """Overwrites the schema's own `x-guidance` options, which could turn enforcement off."""
-    options = {"whitespace_pattern": SPACE, "lenient": lenient, "json_allow_general_unicode_escapes": True}
-    return "%json " + json.dumps(schema | {"x-guidance": options})
+def _first(lark: Lark, marker: Pattern) -> str:
+    """A marker where prose could begin instead."""
+    lexeme = lark.lexeme(marker)
+    return lark.terminal(f"{ANY_SPACE} {lexeme}") if lexeme else f"{ANY_SPACE} {lark.pattern(marker)}"
 
 
 def _check_size(schemas: list[Json | None], format: OutputFormat) -> None:
     def objects(value: Any) -> int:
         if isinstance(value, dict):
-            required = value.get("required")  # each name costs as much as an object, even without a schema of its own
-            return max(1 + sum(map(objects, value.values())), len(required) if isinstance(required, list) else 0)
+            # Each name costs as much as an object, even without a schema of its own.
+            lists = [each for key in ("properties", "required") if isinstance(each := value.get(key), dict | list)]
+            names = {str(name) for each in lists for name in each}
+            described = value["properties"] if isinstance(value.get("properties"), dict) else {}
+            bare = sum(not isinstance(described.get(name), dict) for name in names)
+            return 1 + bare + sum(map(objects, value.values()))
         return sum(map(objects, value)) if isinstance(value, list) else 0
 
     if len(json.dumps(schemas)) > MAX_SCHEMA_CHARACTERS or objects(schemas) > MAX_SCHEMA_OBJECTS:

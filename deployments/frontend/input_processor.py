@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from deployments.frontend.chat_format import ChatFormat, OutputFormat
+from deployments.frontend.chat_format import ChatFormat
 from deployments.frontend.grammars import write_grammar
 from deployments.frontend.image_loader import ImageLoader
 from deployments.frontend.image_prompt import ImagePrompts, PromptImage
+from deployments.frontend.output_format import OutputFormat
 from deployments.frontend.output_processor import Echo, OutputProcessor
 from deployments.frontend.request import Chat, GenerationRequest, Json, Prompt
 from engine_worker.checkpoints.source import Checkpoint
@@ -31,11 +32,13 @@ class InputProcessor:
     ) -> None:
         image_settings = image_settings or ImageSettings()
         self._vocab_size = checkpoint.model.vocab_size
+        self._model_type = checkpoint.model.model_type
         self._defaults = checkpoint.default_generation
         self.tokenizer = Tokenizer(checkpoint.folder)
         with loading("tokenizer"):
             self._images = ImagePrompts(checkpoint, self.tokenizer) if checkpoint.model.vision else None
-        self._format = ChatFormat(checkpoint.folder, chat_template, self._images.placeholder if self._images else None)
+        placeholder = self._images.placeholder if self._images else None
+        self._format = ChatFormat(checkpoint.folder, chat_template, placeholder, self.tokenizer)
         self.image_loader = ImageLoader(image_settings)
         self.max_image_bytes = image_settings.max_image_bytes if self._images else 0
 
@@ -43,7 +46,8 @@ class InputProcessor:
         """The images to load for `prepare` or `tokenize`. Refuses more images than the context could hold."""
         urls = [image.url for image in prompt.images] if isinstance(prompt, Chat) else []
         if urls and not self._images:
-            raise RequestError("This model takes no images.", "messages")
+            cause = f"{self._model_type} is served as a text model, without a vision encoder"
+            raise RequestError(f"This model takes no images: {cause}.", "messages")
         if self._images and context and (least := len(urls) * self._images.embed_size) >= context:
             raise context_exceeded(context, f"more than {least}", "messages")
         return urls
@@ -147,6 +151,7 @@ class InputProcessor:
             "prompt_logprobs": has_logprobs and request.echo,
             "top_logprobs": request.top_logprobs or 0,
             "grammar": write_grammar(format),
+            "preamble": format.preamble if isinstance(request.prompt, Chat) else None,
         }
         return GenerationConfig(**self._defaults.model_dump() | request.sampling | self._stops(request) | overrides)
 

@@ -1,135 +1,118 @@
-"""Splits streamed text into reasoning, content and tool calls. Its syntax must match that of `grammars.py`."""
+"""Splits a streamed answer into content and tool calls. It relies on the grammar to keep calls well formed."""
 
 import re
-import uuid
-from collections.abc import Callable
+from functools import cached_property
 
-from deployments.frontend.chat_format import OutputFormat
+from deployments.frontend.conventions.arguments import CallInProgress
+from deployments.frontend.conventions.ids import new_id
+from deployments.frontend.conventions.patterns import Chars, Pattern, either, example, regex, spellings, with_name
+from deployments.frontend.conventions.schemas import ToolSchema
 from deployments.frontend.delta import Delta, ToolCallDelta
+from deployments.frontend.output_format import OutputFormat
+from engine_worker.text.marks import ANY_MARK, without_marks
+from engine_worker.text.text_buffer import WHITESPACE, Reading, TextBuffer
 
-THINK, THINK_END, CALL = "<think>", "</think>", "<tool_call>"
-_CALL_HEAD = re.compile(r'"name"\s*:\s*"([^"]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
-
-State = Callable[[Delta], "State | None"]
+# Shows that a head is complete: some end with the tool's name, and some with optional space.
+_BEFORE_ARGUMENTS = rf"(?=[{WHITESPACE}]*(?:[{{<]|{ANY_MARK}))"
 
 
 class MessageParser:
-    """A state machine. Each state consumes buffered text, and returns the next state, or None to wait for more text."""
-
     def __init__(self, format: OutputFormat) -> None:
         self._format = format
-        self._buffer = ""
-        self._state: State = self._thinking if format.thinking == "has begun" else self._opening
-        self._drops_space = format.thinking == "has begun"
-        self._calls = self._depth = 0
-        self._in_string = self._is_escaped = False
-
-    @property
-    def is_thinking(self) -> bool:
-        return self._state == self._thinking
+        self._buffer = TextBuffer()
+        self._delta = Delta(0)
+        self._calls = 0
+        self._is_calling = self._is_between_calls = False
+        self._reading = self._read()
 
     def add(self, text: str, delta: Delta) -> None:
-        self._buffer += text
-        while self._buffer:
-            if self._drops_space:
-                self._buffer = self._buffer.lstrip()
-                self._drops_space = not self._buffer
-            if (next_state := self._state(delta)) is None:
-                return
-            self._state = next_state
+        self._buffer.text += text
+        self._delta = delta
+        next(self._reading)
 
     def finish(self, delta: Delta, met_stop_string: bool) -> None:
         """Flushes the buffer, and changes a finish reason of `stop` to `tool_calls` or `length` where that applies."""
-        in_calls = self._state in (self._call_head, self._arguments)
-        if self.is_thinking:
-            delta.reasoning += self._buffer.rstrip()
-        elif not (in_calls or self._format.must_call):
-            delta.text += self._buffer
+        if not (self._is_calling or self._format.must_call):
+            delta.text += without_marks(self._buffer.take())
         if delta.finish_reason != "stop":
             return
-        if in_calls:
-            is_whole = self._calls and self._state == self._call_head and "{" not in self._buffer
+        if self._is_calling:
+            is_whole = self._is_between_calls and not (met_stop_string and self._has_next_call_begun())
             delta.finish_reason = "tool_calls" if is_whole else "length"
         elif met_stop_string and not self._format.allows_prose:
             delta.finish_reason = "length"
 
-    def _opening(self, delta: Delta) -> State | None:
-        start = self._buffer.lstrip()
-        if start.startswith(THINK):
-            self._buffer = start.removeprefix(THINK)
-            self._drops_space = True
-            return self._thinking
-        return None if THINK.startswith(start) else self._answer
-
-    def _thinking(self, delta: Delta) -> State | None:
-        text, found = self._take_until(THINK_END)
-        delta.reasoning += text
-        self._drops_space |= found
-        return self._answer if found else None
-
-    def _answer(self, delta: Delta) -> State | None:
-        """Decides whether the answer begins with a call."""
+    def _read(self) -> Reading[None]:
         format = self._format
-        if not format.tools:
-            return self._content
-        if format.must_call:
-            return self._call_head
-        if format.convention == "tagged" and format.allows_prose:
-            return self._content_until_call
-        start = "".join(self._buffer.split())
-        openings = [CALL]
-        if format.convention == "bare":
-            heads = [f'"name":"{tool.name}","parameters":' for tool in format.tools]
-            kinds = [tag + kind for tag in ("", "<|python_tag|>") for kind in ("{", '{"type":"function",')]
-            openings = [kind + head for kind in kinds for head in heads]
-        if start.startswith(tuple(openings)):
-            return self._call_head
-        return None if any(opening.startswith(start) for opening in openings) else self._content
+        may_follow_text = bool(format.tools) and format.calls.follows_text and format.allows_prose
+        if format.tools and not may_follow_text and (yield from self._begins_with_call()):
+            yield from self._buffer.skip_space()
+            yield from self._read_calls(either(*format.calls.openings))
+        openings = [format.marks.apply(example(each)) for each in format.calls.openings if may_follow_text]
+        closings = [format.marks.apply(each) for each in format.thinking.answer_closings if format.allows_prose]
+        markers = openings + closings
+        while (yield from self._buffer.read_until(markers, self._add_text, WHITESPACE if openings else "")) in closings:
+            pass
+        yield from self._read_calls("")
 
-    def _content(self, delta: Delta) -> State | None:
-        delta.text += self._buffer
-        self._buffer = ""
-        return None
+    def _begins_with_call(self) -> Reading[bool]:
+        while True:
+            start = self._buffer.text.lstrip(WHITESPACE)
+            if self._format.must_call or any(self._compile(each).match(start) for each in self._beginnings):
+                return True
+            start = "".join(start.split())
+            if not any(spelling.startswith(start) for spelling in self._spellings):
+                return False
+            yield
 
-    def _content_until_call(self, delta: Delta) -> State | None:
-        text, found = self._take_until(CALL)
-        delta.text += text
-        return self._call_head if found else None
+    @cached_property
+    def _spellings(self) -> set[str]:
+        return {self._format.marks.apply(text) for each in self._beginnings for text in spellings(each)}
 
-    def _call_head(self, delta: Delta) -> State | None:
-        """Once the calls have begun, everything but their names and arguments is markup, and is dropped."""
-        if (head := _CALL_HEAD.search(self._buffer)) is None:
-            return None
-        delta.add_call(ToolCallDelta(self._calls, id=f"call_{uuid.uuid4().hex[:24]}", name=head[1]))
-        self._buffer = self._buffer[head.end() :]
-        self._calls += 1
-        return self._arguments
+    @cached_property
+    def _beginnings(self) -> list[Pattern]:
+        """What shows that an answer is calls. An opening that JSON could have needs a tool's head after it."""
+        convention = self._format.calls
+        if self._format.schema is None or not example(convention.openings[0]).startswith("{"):
+            return [*convention.openings]
+        heads = either(*(with_name(convention.head, tool.name) for tool in self._format.tools))
+        return [(either(*convention.openings), convention.start, heads)]
 
-    def _arguments(self, delta: Delta) -> State | None:
-        end = next((at + 1 for at, character in enumerate(self._buffer) if self._closes_object(character)), None)
-        arguments = self._buffer[:end]
-        delta.add_call(ToolCallDelta(self._calls - 1, arguments))
-        self._buffer = self._buffer[len(arguments) :]
-        return self._call_head if end else None
+    def _read_calls(self, opening: Pattern) -> Reading[None]:
+        """Never returns. Everything but names and arguments is markup, and is dropped."""
+        format, convention = self._format, self._format.calls
+        tools = {tool.name: tool for tool in format.tools}
+        any_name = Chars(f"(?P<name>{'|'.join(map(re.escape, tools))})", "")
+        self._is_calling = True
+        before: Pattern = opening, convention.start
+        while True:
+            pattern = self._compile((before, with_name(convention.head, any_name)), _BEFORE_ARGUMENTS)
+            head = yield from self._buffer.read_match(pattern)
+            tool = tools[head["name"]]
+            self._is_between_calls = False
+            self._delta.add_call(ToolCallDelta(self._calls, id=new_id(convention), name=tool.name))
+            self._calls += 1
+            schemas = ToolSchema(tool.parameters or {}), ToolSchema.enforced(tool, format.must_call)
+            yield from convention.arguments.read(
+                CallInProgress(self._buffer, self._add_arguments, format.marks, *schemas)
+            )
+            self._is_between_calls = True
+            before = convention.tail, convention.separator or ""
 
-    def _closes_object(self, character: str) -> bool:
-        if self._is_escaped:
-            self._is_escaped = False
-        elif self._in_string:
-            self._is_escaped = character == "\\"
-            self._in_string = character != '"'
-        else:
-            self._in_string = character == '"'
-            self._depth += (character == "{") - (character == "}")
-        return self._depth == 0
+    def _has_next_call_begun(self) -> bool:
+        convention = self._format.calls
+        if convention.separator is None:
+            return False
+        rest = self._buffer.text
+        closing = "".join(self._format.marks.apply(example(convention.closing)).split())
+        between = self._compile((convention.tail, convention.separator)).match(rest)
+        return between is not None and not closing.startswith("".join(rest[between.end() :].split()))
 
-    def _take_until(self, marker: str) -> tuple[str, bool]:
-        """The text before the marker, and whether it was found. A partial marker and the space before it wait."""
-        before, found, after = self._buffer.partition(marker)
-        if found:
-            self._buffer = after
-            return before.rstrip(), True
-        begun = next(n for n in reversed(range(len(marker))) if before.endswith(marker[:n]))
-        certain = before[: len(before) - begun].rstrip()
-        self._buffer = before[len(certain) :]
-        return certain, False
+    def _compile(self, pattern: Pattern, after: str = "") -> re.Pattern[str]:
+        return re.compile(regex(pattern, self._format.marks) + after)
+
+    def _add_text(self, text: str) -> None:
+        self._delta.text += without_marks(text)
+
+    def _add_arguments(self, text: str) -> None:
+        self._delta.add_call(ToolCallDelta(self._calls - 1, without_marks(text)))

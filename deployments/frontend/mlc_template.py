@@ -41,7 +41,8 @@ class MlcTemplate:
     def __init__(self, folder: Path) -> None:
         self._form = read_settings(folder / MLC_CONFIG, _File).conv_template
         self.prefix_tokens = self._form.system_prefix_token_ids
-        self.knows_thinking = self._form.strip_reasoning_in_history or "<think>" in self._form.role_empty_sep
+        self.source = self._form.model_dump_json()
+        self._knows_thinking = self._form.strip_reasoning_in_history or "<think>" in self._form.role_empty_sep
 
     def render(self, messages: list[Json], tools: list[Json], variables: Json) -> str:
         form = self._form
@@ -71,6 +72,6 @@ class MlcTemplate:
             texts.append("".join(earlier) + functions + last if earlier else last)
             functions = "" if earlier else functions  # only the last {function_string} gets the tools
         ending = form.roles.assistant + form.role_empty_sep if variables["add_generation_prompt"] else ""
-        if ending and self.knows_thinking and variables.get("enable_thinking") is False and "<think>" not in ending:
+        if ending and self._knows_thinking and variables.get("enable_thinking") is False and "<think>" not in ending:
             ending += "<think>\n\n</think>\n\n"
         return "".join(reversed(texts)) + ending

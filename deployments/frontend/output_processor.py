@@ -4,9 +4,9 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from deployments.client.engine_client import GenerationError
-from deployments.frontend.chat_format import OutputFormat
 from deployments.frontend.delta import Delta, ScoredToken
 from deployments.frontend.message_parser import MessageParser
+from deployments.frontend.output_format import OutputFormat
 from deployments.frontend.request import Json
 from engine_worker.data import Request
 from engine_worker.data.output import ChoiceOutput, RequestOutput
@@ -36,7 +36,9 @@ class OutputProcessor:
         is_chat = not self.request.continues_prompt
         before = [] if is_chat else self.prompt
         # A detokenizer for each choice that has not finished.
-        self._detokenizers = {n: Detokenizer(self.tokenizer, before, config.stop_strs) for n in range(config.n)}
+        self._detokenizers = {
+            choice: Detokenizer(self.tokenizer, before, config.stop_strs, config.preamble) for choice in range(config.n)
+        }
         self._parsers = {choice: MessageParser(self.format) for choice in self._detokenizers} if is_chat else {}
         first_token = ScoredToken(self.tokenizer.token_bytes(self.prompt[0]), None, [], 0)
         self._prompt_scores = [first_token] * config.prompt_logprobs
@@ -71,19 +73,21 @@ class OutputProcessor:
                 offset = detokenizer.characters + (len(self.echo.text) if self.echo else 0)
                 delta.tokens.append(self._scored(output.logprobs[number - 1], offset))
             if not is_stop_token:
-                self.usage["reasoning_tokens"] += choice in self._parsers and self._parsers[choice].is_thinking
+                self.usage["reasoning_tokens"] += bool(detokenizer.preamble and detokenizer.preamble.is_thinking)
                 self._add(choice, detokenizer.add(token), delta)
         return self._finish(choice, delta, output.finish_reason) if output.finish_reason else delta
 
     def _add(self, choice: int, text: str, delta: Delta) -> None:
+        if preamble := self._detokenizers[choice].preamble:
+            delta.reasoning += preamble.take_reasoning()
         if parser := self._parsers.get(choice):
             parser.add(text, delta)
         else:
             delta.text += text
 
     def _finish(self, choice: int, delta: Delta, reason: str) -> Delta:
+        self._add(choice, self._detokenizers[choice].finish(), delta)
         detokenizer = self._detokenizers.pop(choice)
-        self._add(choice, detokenizer.finish(), delta)
         delta.finish_reason = "stop" if detokenizer.stopped else reason
         if parser := self._parsers.get(choice):
             parser.finish(delta, detokenizer.stopped)

@@ -14,12 +14,15 @@ from engine_worker.text.tokenizer import Tokenizer
 # Forcing would tokenize a grammar's literals by themselves, and some tokenizers then put a space in front.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 _LIMITS = LLParserLimits(verbose_errors=False)
+_BYTES = LLTokenizer("byte")
 
 
 def grammar_error(lark: str) -> str | None:
-    """Why this grammar is invalid, or None. It finds only the errors that need no vocabulary."""
-    failed, messages = LLMatcher.validate_grammar_with_warnings(_OPTIONS + lark, limits=_LIMITS)
-    return messages[0] if failed else None
+    """Why this grammar is invalid or cannot begin, or None. It must name no token, as it is tried on plain bytes."""
+    matcher = LLMatcher(_BYTES, _OPTIONS + lark, log_level=0, limits=_LIMITS)
+    if not matcher.is_error():
+        matcher.compute_bitmask()
+    return matcher.get_error() or None
 
 
 class Grammar:

@@ -79,8 +79,9 @@ def listening(runtime, api_settings, frontends):
 
 
 def saying(text):
-    """The model tries to write this and then to stop. Where a grammar forbids that, it writes something else."""
-    tokens, real_request = [*text.encode(), tiny.CONFIG["eos_token_id"]], SamplingState.sample_request
+    """The model tries to write this text, or these tokens, and to stop. A grammar may make it write something else."""
+    tokens = [*(text.encode() if isinstance(text, str) else text), tiny.CONFIG["eos_token_id"]]
+    real_request = SamplingState.sample_request
 
     def sample_request(state, sequence, row, position):
         real = real_request(state, sequence, row, position)

@@ -12,7 +12,7 @@ from deployments.settings.api import ApiSettings
 from engine_worker.checkpoints.generation_defaults import default_generation
 from engine_worker.checkpoints.source import find_checkpoint
 from engine_worker.config import EngineConfig
-from engine_worker.errors import LoadError, RequestError
+from engine_worker.errors import LoadError
 from tests.support import tiny
 from tests.support.local_api import HI
 
@@ -96,8 +96,7 @@ def test_an_mlc_template_with_system_messages_and_tools(load):
     tools = [{"type": "function", "function": {"name": "f"}}]
     assert prompt(model, messages=[system, *HI]) == "^[Mine.]U: Hi|A:"
     assert prompt(model, messages=HI * 2, tools=tools).endswith(f"]U: Hi|U: Hi{json.dumps(tools)}|A:")
-    with pytest.raises(RequestError, match="must come first"):
-        prompt(model, messages=[*HI, system])
+    assert prompt(model, messages=[*HI, system]).endswith("]U: Hi\n\nMine.|A:")
 
 
 def test_an_mlc_folders_stops_and_sampling_values(load):

@@ -85,7 +85,7 @@ def test_refusals(viewer, api):
     assert refusal(viewer, *[FILE] * 30, stream=True).startswith("context_length_exceeded")
     assert "Image 1 cannot be used: its data URL is not valid base64" in refusal(viewer, "data:image/png;base64,?")
     assert "Image 2 cannot be used: it cannot be decoded" in refusal(viewer, FILE, FILE[:1000], stream=True)
-    with pytest.raises(openai.BadRequestError, match="takes no images"):
+    with pytest.raises(openai.BadRequestError, match="takes no images: llama is served as a text"):
         ask(api, FILE)
 
 

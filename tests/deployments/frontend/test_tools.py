@@ -1,19 +1,16 @@
 """Tool calls and reasoning, in each convention. The model writes one byte at a time, so every marker is split."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import openai
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from deployments.frontend.chat_format import ChatFormat, OutputFormat
-from deployments.frontend.delta import Delta
-from deployments.frontend.message_parser import MessageParser
-from deployments.frontend.request import ChatTool
-from deployments.protocols.openai.requests import Conversation
-from tests.support import local_api, tiny
+from deployments.frontend.chat_format import ChatFormat
+from deployments.protocols.openai.requests import ChatRequest, Conversation
+from tests.support import engines, local_api, scripted, tiny
+from tests.support.conventions import CALLS, FAMILIES
 from tests.support.local_api import HI, call_text, saying
 
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Bern"]}}, "required": ["city"]}
@@ -285,18 +282,41 @@ def test_refusals(api, options, message):
         api.chat(**options)
 
 
-FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", OSLO, BARE_OSLO, "<", " ", "\n", "a", "{", '"']
+def test_a_model_may_think_though_its_template_never_says_so(api):
+    thought = "I will write <tool_call> next."
+    assert answer(api, f"<think>{thought}</think>Yes") == (thought, "Yes", [], "stop")
+    assert answer(api, f"<think>{thought}</think>Yes", reasoning_effort="none") == (thought, "Yes", [], "stop")
+    options = {"tools": [], "response_format": {"type": "json_object"}}
+    assert answer(api, f"<think>{thought}</think>{{}}", **options) == (thought, "{}", [], "stop")
 
 
-@given(st.lists(st.sampled_from(FRAGMENTS)), st.sampled_from(["tagged", "bare"]), st.sampled_from(["no", "has begun"]))
-def test_how_the_text_is_cut_makes_no_difference(fragments, convention, thinking):
-    def parse(parts):
-        functions = (ChatTool(name="get_weather"),)
-        delta = Delta(0, finish_reason="stop")
-        parser = MessageParser(OutputFormat(tools=functions, convention=convention, thinking=thinking))
-        for part in parts:
-            parser.add(part, delta)
-        parser.finish(delta, met_stop_string=False)
-        return delta.reasoning, delta.text, [(call.name, call.arguments) for call in delta.calls], delta.finish_reason
+def test_stop_strings_apply_to_the_answer_alone(tagged):
+    options = {"tools": [], "stop": ["Step", "\n"], "reasoning_effort": "low"}
+    assert answer(tagged, "Check Step one</think> Yes", **options) == ("Check Step one", "Yes", [], "stop")
+    with saying(said := "Step</think>\n\nYes Step two"):
+        reply = tagged.chat(**options)
+    assert (reply.choices[0].message.content, reply.usage.completion_tokens) == ("Yes ", len(said) - len(" two"))
 
-    assert parse(fragments) == parse("".join(fragments)) == parse(["".join(fragments)])
+
+def test_llamas_python_tag_is_not_content(bare):
+    for tools in ([], TOOLS):
+        assert answer(bare, "<|python_tag|>print(1)", tools=tools) == ("", "print(1)", [], "stop")
+
+
+def test_special_tokens_through_the_engine_and_after_resuming(tmp_path):
+    family = FAMILIES["harmony"]
+    scripted.write_tokenizer(tiny.write_checkpoint(tmp_path), family.template, family.markers.split())
+    thought = family.thought.format("A final Step")
+    with local_api.serving(tmp_path, mode="local") as api:
+        inputs = api.registry.first.frontend.inputs
+        call = inputs.tokenizer.encode(thought + family.calls, add_special_tokens=False)
+        assert answer(api, call) == ("A final Step", "", CALLS[:1], "tool_calls")
+        text = inputs.tokenizer.encode(f"{thought}{family.header}Yes Step", add_special_tokens=False)
+        assert answer(api, text, stop=["final", "Step"]) == ("A final Step", "Yes ", [], "stop")
+    chat = ChatRequest(messages=HI, tools=TOOLS, stop=["final", "Step"]).to_request()
+    request = inputs.prepare("id", chat, 2048)[0].request
+    engine = engines.create(tmp_path, mode="local")
+    with saying([*text, *b" more"]):
+        for cut in (3, 20, len(text) - 2):
+            ((choice,),) = engines.generate(engine, replace(request, produced=[text[:cut]]))
+            assert (choice.tokens, choice.finish_reason) == (text[cut:], "stop")

@@ -65,8 +65,10 @@ def test_the_parse_helper(api):
 
 
 def test_a_failure_ends_the_stream_with_its_cause(api):
-    text = {"format": {"type": "json_schema", "name": "endless", "schema": {"$ref": "#"}}}
-    *_, last = respond(api, text=text, stream=True)
+    schema = {"type": "array", "items": {"anyOf": [{"properties": {f"p{n}": {}}} for n in range(600)]}}
+    text = {"format": {"type": "json_schema", "name": "complex", "schema": schema}}
+    with saying('[{"p1": 1}]'):
+        *_, last = respond(api, text=text, stream=True)
     assert last.type == "response.failed" and "cannot be enforced" in last.response.error.message
 
 

@@ -1,0 +1,34 @@
+"""Each model's way to think before it answers."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ThinkingConvention:
+    openings: tuple[str, ...]
+    closing: str
+    answer_openings: tuple[str, ...] = ()  # markup around the answer, which is dropped
+    answer_closings: tuple[str, ...] = ()
+    has_channels: bool = False  # every part of the output needs its opening
+    history_key: str | None = "reasoning_content"  # where a template looks for an earlier thought; None for the content
+    signature: str = ""  # text that its templates have
+
+
+THINK = ThinkingConvention(("<think>",), "</think>", answer_openings=("<|python_tag|>",))
+GRANITE = ThinkingConvention(
+    ("<think>",), "</think>", ("<response>",), ("</response>",), signature="<response></response>"
+)
+MISTRAL = ThinkingConvention(("[THINK]",), "[/THINK]", history_key=None, signature="[THINK]")
+GEMMA = ThinkingConvention(("<|channel>thought",), "<channel|>", signature="<|channel>")
+HARMONY = ThinkingConvention(
+    # The template shows a remark before a call as analysis, so commentary counts as thought too.
+    ("<|channel|>analysis<|message|>", "<|channel|>commentary<|message|>"),
+    "<|end|><|start|>assistant",
+    tuple(f"<|channel|>final{kind}<|message|>" for kind in ("", " json", " <|constrain|>json", "<|constrain|>json")),
+    has_channels=True,
+    history_key="thinking",
+    signature="<|channel|>final",
+)
+
+# The first that fits a template is taken. Many models use <think> though their templates never mention it.
+CONVENTIONS = (HARMONY, GEMMA, MISTRAL, GRANITE, THINK)

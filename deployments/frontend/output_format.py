@@ -1,0 +1,41 @@
+"""What the model may generate for one request. Both the grammar and the message parser follow it."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+from deployments.frontend.conventions.calls import GENERIC, CallConvention
+from deployments.frontend.conventions.thinking import THINK, ThinkingConvention
+from deployments.frontend.request import ChatTool, Json
+from engine_worker.generation_config import Preamble
+from engine_worker.text.marks import Marks
+
+
+@dataclass(frozen=True)
+class OutputFormat:
+    schema: Json | None = None  # a JSON schema for the content
+    tools: tuple[ChatTool, ...] = ()
+    must_call: bool = False
+    several_calls: bool = True
+    calls: CallConvention = GENERIC
+    thinking: ThinkingConvention = THINK
+    thought: Literal["unwanted", "may begin", "has begun"] = "unwanted"
+    special_tokens: dict[str, int] = field(default_factory=dict)  # those that the two conventions use
+
+    @property
+    def allows_prose(self) -> bool:
+        return self.schema is None and not self.must_call
+
+    @cached_property
+    def marks(self) -> Marks:
+        return Marks(self.special_tokens)
+
+    @property
+    def preamble(self) -> Preamble:
+        return Preamble(
+            thought_openings=self.thinking.openings,
+            thought_closing=self.thinking.closing,
+            answer_openings=self.thinking.answer_openings,
+            is_in_thought=self.thought == "has begun",
+            special_tokens=self.special_tokens,
+        )

@@ -1,0 +1,89 @@
+"""Finds a template's conventions, and what it leaves out of a prompt, by having it render sample chats."""
+
+import re
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass
+
+from deployments.frontend.conventions.calls import CONVENTIONS, GENERIC, CallConvention
+from deployments.frontend.conventions.ids import id_in_prompt
+from deployments.frontend.conventions.patterns import either, example, regex, with_name
+from deployments.frontend.request import Json
+from engine_worker.errors import RequestError
+from engine_worker.text.marks import Marks
+
+Render = Callable[[list[Json], list[Json]], str]  # takes messages and tools
+
+_ARGUMENTS = {"key": "value"}
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
+_QUESTION = {"role": "user", "content": "?"}
+
+
+@dataclass(frozen=True)
+class ToolTraits:
+    """The server writes whatever the template does not into the messages' text."""
+
+    convention: CallConvention = GENERIC
+    shows_tools: bool = False
+    takes_tools_in_system_message: bool = False  # as JSON text under the key `tools`
+    needs_whole_tools: bool = False  # it fails on a tool without a description or parameters
+    writes_calls: bool = False
+    writes_several_calls: bool = False  # in one message
+    shows_results: bool = False
+
+
+def find_tool_traits(render: Render, source: str, added_tokens: Collection[str]) -> ToolTraits:
+    def text_of(messages: list[Json], **function: object) -> str:
+        with suppress(RequestError):
+            return render(messages, [{"type": "function", "function": {"name": "probe_tool"} | function}])
+        return ""
+
+    def sample(messages: list[Json]) -> str:
+        return text_of(messages, description="A probe.", parameters=_PARAMETERS)
+
+    prompt = sample([_QUESTION]) + sample([{"role": "system", "content": "", "tools": "probe_list"}, _QUESTION])
+    writing = next((each for each in CONVENTIONS if _has_call(sample(_history(each, 1)), each)), None)
+    convention = writing or next((each for each in CONVENTIONS if _is_named(each, prompt, source, added_tokens)), None)
+    if convention is None:
+        return ToolTraits()
+    result = {"role": convention.result_role, "content": "probe_result"}
+    history = _history(convention, 1) if writing else [_QUESTION, {"role": "assistant", "content": "!"}, result]
+    return ToolTraits(
+        convention,
+        shows_tools="probe_tool" in prompt,
+        takes_tools_in_system_message="probe_list" in prompt,
+        needs_whole_tools=not text_of([_QUESTION]),
+        writes_calls=writing is not None,
+        writes_several_calls="probe_1" in sample(_history(convention, 2)[:2]),
+        shows_results="probe_result" in sample(history),
+    )
+
+
+def _history(convention: CallConvention, count: int) -> list[Json]:
+    calls: list[Json] = []
+    for number in range(count):
+        function = {"name": (name := f"probe_{number}"), "arguments": _ARGUMENTS}
+        id_ = id_in_prompt(convention, f"call0000{number}", name, number)
+        calls.append({"id": id_, "type": "function", "function": function})
+    result = {"role": "tool", "content": "probe_result", "tool_call_id": calls[0]["id"]}
+    return [_QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}, result]
+
+
+def _has_call(text: str, convention: CallConvention) -> bool:
+    """Templates differ in whitespace, even within one convention."""
+    characters = "".join(convention.arguments.write(_ARGUMENTS).split())
+    before = either(*convention.openings), convention.start, with_name(convention.head, "probe_0")
+    parts = (
+        regex(before, Marks({})),
+        *map(re.escape, characters),
+        regex(convention.tail, Marks({})),
+    )
+    return re.search(r"\s*".join(parts), text) is not None
+
+
+def _is_named(convention: CallConvention, prompt: str, source: str, added_tokens: Collection[str]) -> bool:
+    """Distilled models have DeepSeek's template without its tokens, and never learned its calls."""
+    if convention.signature is None:
+        return False
+    has_token = example(convention.openings[0]) in added_tokens
+    return re.search(convention.signature, prompt + source if has_token else prompt) is not None
