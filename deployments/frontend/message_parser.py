@@ -46,7 +46,6 @@ class MessageParser:
         format = self._format
         may_follow_text = bool(format.tools) and format.calls.follows_text and format.allows_prose
         if format.tools and not may_follow_text and (yield from self._begins_with_call()):
-            yield from self._buffer.skip_space()
             yield from self._read_calls(either(*format.calls.openings))
         openings = [format.marks.apply(example(each)) for each in format.calls.openings if may_follow_text]
         closings = [format.marks.apply(each) for each in format.thinking.answer_closings if format.allows_prose]
@@ -87,6 +86,7 @@ class MessageParser:
         before: Pattern = opening, convention.start
         while True:
             pattern = self._compile((before, with_name(convention.head, any_name)), _BEFORE_ARGUMENTS)
+            yield from self._buffer.skip_space()
             head = yield from self._buffer.read_match(pattern)
             tool = tools[head["name"]]
             self._is_between_calls = False

@@ -48,6 +48,10 @@ def find_tool_traits(render: Render, source: str, added_tokens: Collection[str])
         return ToolTraits()
     result = {"role": convention.result_role, "content": "probe_result"}
     history = _history(convention, 1) if writing else [_QUESTION, {"role": "assistant", "content": "!"}, result]
+    # SmolLM3's template shows a result as the user's own words, though the model knows a tag for it.
+    is_untagged = "<tool_response>" in added_tokens and sample(history) == sample(
+        [*history[:2], result | {"role": "user"}]
+    )
     return ToolTraits(
         convention,
         shows_tools="probe_tool" in prompt,
@@ -55,7 +59,7 @@ def find_tool_traits(render: Render, source: str, added_tokens: Collection[str])
         needs_whole_tools=not text_of([_QUESTION]),
         writes_calls=writing is not None,
         writes_several_calls="probe_1" in sample(_history(convention, 2)[:2]),
-        shows_results="probe_result" in sample(history),
+        shows_results="probe_result" in sample(history) and not is_untagged,
     )
 
 

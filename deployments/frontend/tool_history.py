@@ -48,7 +48,7 @@ def with_calls_shown(messages: list[Json], traits: ToolTraits) -> list[Json]:
     elif not traits.writes_several_calls:
         messages = [each for message in messages for each in _one_call_each(message)]
     if not traits.shows_results:
-        return _results_as_text(messages)
+        return _results_as_text(messages, padding="" if convention is GENERIC else "\n")
     return [each | {"role": convention.result_role} if each["role"] == "tool" else each for each in messages]
 
 
@@ -128,11 +128,11 @@ def _each_call_before_its_result(messages: list[Json]) -> list[Json]:
     return ordered + waiting
 
 
-def _results_as_text(messages: list[Json]) -> list[Json]:
+def _results_as_text(messages: list[Json], padding: str) -> list[Json]:
     rewritten: list[Json] = []
     for is_results, run in groupby(messages, lambda message: message["role"] == "tool"):
         if is_results:
-            results = (f"<tool_response>{message['content']}</tool_response>" for message in run)
+            results = (f"<tool_response>{padding}{message['content']}{padding}</tool_response>" for message in run)
             rewritten.append({"role": "user", "content": "\n".join(results)})
         else:
             rewritten += run

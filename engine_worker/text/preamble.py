@@ -28,15 +28,18 @@ class PreambleReader:
 
     def _read(self, preamble: Preamble) -> Reading[None]:
         buffer, mark = self._buffer, Marks(preamble.special_tokens).apply
+        closing = [mark(preamble.thought_closing)]
         headers = [*map(mark, preamble.answer_openings)]
         openings = [*map(mark, preamble.thought_openings), *headers]
         opening = openings[0] if self.is_thinking else (yield from buffer.read_any(openings))
         while opening and opening not in headers:
             self.is_thinking = True
             yield from buffer.skip_space()
-            yield from buffer.read_until([mark(preamble.thought_closing)], self._thoughts.append, trim=WHITESPACE)
+            yield from buffer.read_until(closing, self._thoughts.append, trim=WHITESPACE)
             self.is_thinking = False
             yield from buffer.skip_space()
+            if (yield from buffer.read_any(closing)):  # small models sometimes close a thought twice
+                yield from buffer.skip_space()
             opening = yield from buffer.read_any(openings)
             if opening and opening not in headers:
                 self._thoughts.append("\n")

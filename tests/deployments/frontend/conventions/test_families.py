@@ -167,6 +167,17 @@ def test_a_special_token_out_of_place_is_dropped(models, name):
     assert models[name, True].say(f"a{markers}b") == ("", "ab", [], "stop")
 
 
+def test_a_result_that_would_look_like_the_users_words_is_tagged_if_the_model_has_the_tag(tmp_path):
+    template = FAMILIES["smollm3"].template.replace("m.role", "m.role.replace('tool', 'user')")
+    prompt = ScriptedModel(tmp_path, template, ["<tool_response>"], special=False).prompt(messages=HISTORY, tools=TOOLS)
+    assert "|user:<tool_response>\nnoon\n</tool_response>\n<tool_response>\ncold\n</tool_response>|" in prompt
+
+
+def test_a_thought_that_is_closed_twice(models):
+    answer = models["smollm3", False].say("<think>Hm</think>\n</think>\nYes </think>", tools=TOOLS)
+    assert answer == ("Hm", "Yes </think>", [], "stop")
+
+
 def test_granites_response_tags_are_dropped(tmp_path):
     model = ScriptedModel(tmp_path, "Answer between <response></response>.")
     assert model.say("<think>Hm</think><response>Yes</response>") == ("Hm", "Yes", [], "stop")
