@@ -44,7 +44,7 @@ def find_tool_traits(render: Render, source: str, added_tokens: Collection[str])
     prompt = sample([_QUESTION]) + sample([{"role": "system", "content": "", "tools": "probe_list"}, _QUESTION])
     writing = next((each for each in CONVENTIONS if _has_call(sample(_history(each, 1)), each)), None)
     convention = writing or next((each for each in CONVENTIONS if _is_named(each, prompt, source, added_tokens)), None)
-    if convention is None:
+    if convention is None or not prompt:  # a template may fail whenever it is given tools
         return ToolTraits()
     result = {"role": convention.result_role, "content": "probe_result"}
     history = _history(convention, 1) if writing else [_QUESTION, {"role": "assistant", "content": "!"}, result]

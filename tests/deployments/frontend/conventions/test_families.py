@@ -178,6 +178,13 @@ def test_a_thought_that_is_closed_twice(models):
     assert answer == ("Hm", "Yes </think>", [], "stop")
 
 
+def test_a_template_that_fails_on_tools_gets_the_generic_form(tmp_path):
+    template = "{{ raise_exception('no') if tools }}" + FAMILIES["deepseek-v3"].template
+    assert "<tool_call>[" in ScriptedModel(tmp_path, template, FAMILIES["deepseek-v3"].markers.split()).prompt(
+        tools=TOOLS
+    )
+
+
 def test_granites_response_tags_are_dropped(tmp_path):
     model = ScriptedModel(tmp_path, "Answer between <response></response>.")
     assert model.say("<think>Hm</think><response>Yes</response>") == ("Hm", "Yes", [], "stop")
