@@ -81,6 +81,8 @@ class Executor:
         call_followers: FollowerCall = lambda name, args: [],
         follower_capacities: Sequence[CacheCapacity] = (),
     ) -> None:
+        if len(follower_capacities) != len(follower_addresses):
+            raise ValueError("each follower must give its capacity, since it may have a cache that the leader lacks")
         self.cache_capacities = [runner.cache_capacity(), *follower_capacities]
         self.runner = runner
         self._call_followers = call_followers

@@ -94,7 +94,7 @@ def _follow(config, coord, open_device, hosts, leader):
     runner.join(leader.recv())
     runner.load()
     follower = Follower(runner)
-    leader.send(follower.address)
+    leader.send((follower.address, runner.cache_capacity()))
     follower.run_forever()
 
 
@@ -123,7 +123,9 @@ def group(model, stages=1, ranks=1, open_device=cpu, hosts=(), **settings):
                 pipe.send(peer_infos)
             runner.join(peer_infos)
         runner.load()
-        executor = Executor(runner, [pipe.recv() for pipe in pipes])
+        loaded = [pipe.recv() for pipe in pipes]
+        addresses, capacities = ([each[n] for each in loaded] for n in range(2))
+        executor = Executor(runner, addresses, follower_capacities=capacities)
 
         def make_engine(**limits):
             config_json = config.model_copy(update=limits).model_dump_json()
