@@ -14,11 +14,13 @@ FAMILY = FAMILIES["qwen3_5_moe"]
 # With few tokens to choose from, some drafts are accepted.
 PROMPT = tiny.random_tokens(86) + list(b"abbaab" * 4)
 OPTIONS = {"temperature": 1.0, "seed": 7, "logit_bias": dict.fromkeys(b"ab", 30), "max_tokens": 40, "top_logprobs": 3}
+# The first two use the libraries of test_families.py.
 SETUPS = {
-    "two stages": ("qwen3_5_moe", "q8", 2, 1, engines.cpu),
+    "one shard": ("qwen3_5_moe", "q0f32", 1, 1, engines.cpu),
     "cudasim": ("qwen3_5_text", "q0f32", 1, 1, cudasim.open_device),
 }
 if os.environ.get("SHARDSERVE_LARGE_TESTS"):
+    SETUPS["two stages"] = "qwen3_5_moe", "q8", 2, 1, engines.cpu
     SETUPS["three ranks"] = "qwen3_5", "q4", 1, 3, engines.cpu
     SETUPS["cudasim 2x2"] = "qwen3_5_moe", "q0bf16", 2, 2, cudasim.open_device
 

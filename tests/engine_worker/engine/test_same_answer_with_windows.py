@@ -1,5 +1,7 @@
 """Freeing the pages behind a sliding window changes no bits."""
 
+import os
+
 import pytest
 
 from tests import cudasim
@@ -8,13 +10,12 @@ from tests.support import engines, tiny
 PROMPT = tiny.random_tokens(500) + list(b"abbaab" * 4)
 OPTIONS = {"temperature": 1.0, "seed": 7, "logit_bias": dict.fromkeys(b"ab", 30), "max_tokens": 40, "top_logprobs": 3}
 FREEING = {"max_num_sequence": 2, "prefill_chunk_size": 61}
+LAYOUTS = [pytest.param((2, 2, engines.cpu), id="2x2")]  # with the libraries of test_architectures.py
+if os.environ.get("SHARDSERVE_LARGE_TESTS"):
+    LAYOUTS.append(pytest.param((1, 1, cudasim.open_device), id="cudasim", marks=pytest.mark.cudasim))
 
 
-@pytest.fixture(
-    scope="module",
-    params=[(2, 2, engines.cpu), pytest.param((1, 1, cudasim.open_device), marks=pytest.mark.cudasim)],
-    ids=["2x2", "cudasim"],
-)
+@pytest.fixture(scope="module", params=LAYOUTS)
 def make_engine(request, tmp_path_factory):
     model = tiny.write_checkpoint(tmp_path_factory.mktemp("windows"), **tiny.ARCHITECTURES["gemma3"])
     with engines.group(model, *request.param, quantization="q0f32") as make:
