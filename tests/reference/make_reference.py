@@ -18,6 +18,7 @@ from tests.support import drawings, tiny, tiny_vision
 
 MODEL, REVISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 SMOLLM3, SMOLLM3_REVISION = "HuggingFaceTB/SmolLM3-3B", "fcdab600285a1a9288ed2b08a38e2499bb9cca79"
+GRANITE, GRANITE_REVISION = "ibm-granite/granite-3.1-1b-a400m-instruct", "0da7a48b0276d500ce5922fd2b33944091fc6c09"
 CHATS = [
     [{"role": "user", "content": "Why is the sky blue? Answer for a café full of 10-year-olds ☕"}],
     [
@@ -141,6 +142,10 @@ if __name__ == "__main__":
         "smollm3.jsonl": (
             {"model": SMOLLM3, "revision": SMOLLM3_REVISION},
             real_cases(SMOLLM3, SMOLLM3_REVISION, (300,), 6),
+        ),
+        "granite-moe.jsonl": (
+            {"model": GRANITE, "revision": GRANITE_REVISION},
+            real_cases(GRANITE, GRANITE_REVISION, (300,), 12),
         ),
         "smolvlm.jsonl": ({"model": VISION_MODEL, "revision": VISION_REVISION}, picture_cases()),
         "tiny.jsonl": ({}, tiny_cases()),

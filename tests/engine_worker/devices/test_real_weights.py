@@ -1,0 +1,15 @@
+"""SmolLM2-135M-Instruct through the GPU path, on the CUDA simulator."""
+
+import pytest
+
+from tests.support import engines, reference
+
+pytestmark = [pytest.mark.cudasim, pytest.mark.real_model, pytest.mark.large, pytest.mark.timeout(3600)]
+
+
+def test_it_gives_the_reference_text():
+    cases = reference.CASES[:4]  # the last has 2,000 tokens, which would take too long
+    settings = {"revision": reference.REVISION, "quantization": "q0f16", "mode": "local"}
+    requests = [engines.request(case["prompt"], max_tokens=len(case["tokens"])) for case in cases]
+    answers = engines.generate(engines.create(reference.MODEL, None, "cuda", **settings), *requests)
+    assert [choice.tokens for (choice,) in answers] == [case["tokens"] for case in cases]
