@@ -5,12 +5,12 @@ from dataclasses import asdict
 
 from engine_worker.checkpoints.draft_config import draft_config
 from engine_worker.config import MAX_DRAFT_LENGTH, EngineConfig
-from engine_worker.constants import PENDING_TOKEN
+from engine_worker.constants import GATHERED_ROWS, PENDING_TOKEN
 from engine_worker.errors import loading
 from engine_worker.executor.executor import Executor
 from engine_worker.sampling.sampler import SampleRequest
 from engine_worker.scheduling.limits import Limits, choose_limits, wanted_sequences
-from engine_worker.scheduling.step import Chunk, Step
+from engine_worker.scheduling.step import Chunk, Step, pages_for
 from engine_worker.speculation.costs import StepCosts
 from engine_worker.speculation.draft_model import DraftModelProposer
 from engine_worker.speculation.ngram import NgramProposer
@@ -68,5 +68,8 @@ def _warm_up(executor: Executor) -> None:
     if runs_ahead:
         executor.start_sampling([])
         executor.collect()
+    if runs_ahead and executor.runner.coord.ranks > 1:
+        rows = GATHERED_ROWS + 1  # from here on, ranks send to each other in pairs
+        executor.run(Step([Chunk("warm-up", 0, [0] * rows, [0] * pages_for(rows), 0, is_decode=False)]), [])
     if samples == [None]:
         raise ValueError("the model's logits are not finite; its weights may be damaged")

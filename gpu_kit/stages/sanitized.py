@@ -1,4 +1,4 @@
-"""A few checks that reach every kind of kernel, and are small enough to run under compute-sanitizer."""
+"""A few checks that reach a Llama's kernels, and are small enough to run under compute-sanitizer."""
 
 from gpu_kit.contents import Contents, checked_model
 from gpu_kit.results import check

@@ -20,7 +20,7 @@ class Qwen3Moe(MixtureOfExperts):
     decoder_sparse_step: PositiveInt = 1
     mlp_only_layers: tuple[int, ...] = ()
     use_sliding_window: bool = False
-    sliding_window: PositiveInt | None = None
+    sliding_window: PositiveInt = 4096
 
     def layer(self, at: Scope) -> list[Residual]:
         rope, window = self.rope_parameters, self.sliding_window if self.use_sliding_window else None

@@ -14,7 +14,7 @@ from engine_worker.kernels.gpu.formats import Format
 from engine_worker.kernels.gpu.hardware import Gpu
 from engine_worker.kernels.gpu.matmul import pipelined, plain
 from engine_worker.kernels.gpu.matmul.epilogues import Block, Epilogue
-from engine_worker.kernels.gpu.matmul.tiles import FEW_ROWS, LARGE, MEDIUM, Tile
+from engine_worker.kernels.gpu.matmul.tiles import FEW_ROWS, MEDIUM, Tile, tiles_for
 from engine_worker.kernels.gpu.threads import WARP, launch, shared_words
 from engine_worker.kernels.ir import Buffer, Expr, ceil_div, index, let, when
 from engine_worker.kernels.mixture import Routing
@@ -25,13 +25,14 @@ class Bands:
     """How many of an expert's rows an item has, by the step's row count."""
 
     gpu: Gpu
+    format: Format
     routing: Routing
     experts: int  # on this rank
 
     @cached_property
     def tiles(self) -> dict[Tile, range]:
         """A tile serves until the average expert has nearly filled it. The plain matmul has the rows of the first."""
-        tiles = [FEW_ROWS, MEDIUM, LARGE] if self.gpu.has_tensor_cores else [FEW_ROWS]
+        tiles = [FEW_ROWS, MEDIUM, tiles_for(self.gpu, self.format)[-1]] if self.gpu.has_tensor_cores else [FEW_ROWS]
         ends = [1 + 3 * tile.rows * self.routing.experts // (4 * self.routing.top_k) for tile in tiles[:-1]]
         bounds = [min(each, MAX_STEP_TOKENS + 1) for each in (1, *ends, MAX_STEP_TOKENS + 1)]
         return {tile: rows for tile, rows in zip(tiles, map(range, bounds, bounds[1:]), strict=True) if rows}

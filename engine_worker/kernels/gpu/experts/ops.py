@@ -41,13 +41,13 @@ class GpuExpertOps(ExpertOps):
         over: ShardCoord,
     ) -> nn.Tensor:
         ops, routing, (rows, width) = self.ops, mixture.routing, x.shape
-        bands = Bands(ops.target, routing, len(mixture.own))
+        up, down = format_for(mixture.gate_up.format.type), format_for(mixture.down.format.type)
+        bands = Bands(ops.target, up, routing, len(mixture.own))
         inputs = ops.tensors(logits, mixture.by_expert)
         experts, weights = ir.call_for_several(route, (routing,), inputs, route_types(mixture, rows))
         inputs, types = [ops.places(x, paging), experts, counters], work_types(mixture, bands.most_items)
         _, *lists = ir.call_for_several(list_members, (mixture.own, bands), inputs, types, updates=True)
 
-        up, down = format_for(mixture.gate_up.format.type), format_for(mixture.down.format.type)
         floats, choices = down.floats, MAX_STEP_TOKENS * routing.top_k
         normed = ops.prepared(x, mixture.gate_up, norm)
         hidden = ir.call(

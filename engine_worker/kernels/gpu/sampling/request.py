@@ -90,7 +90,8 @@ class Request:
 
     def score(self, scores: Buffer, pair: Expr, token: Expr, logit: Expr) -> None:
         peak = T.Cast("float64", keys.logit_of(fetch(self.work(Work.RAW_PEAK))))
-        total = T.Cast("float64", fetch(self.work(Work.RAW_MASS))) * T.float64(2**-keys.MASS_BITS)
+        # TVM writes only 15 decimals of a float64, which would round the inverse.
+        total = T.Cast("float64", fetch(self.work(Work.RAW_MASS))) / T.float64(2**keys.MASS_BITS)
         number = self.field(Field.NUMBER)
         store(scores, [number, pair, 0], T.Cast("float64", token))
         store(scores, [number, pair, 1], T.Cast("float64", logit) - peak - T.log(total))
