@@ -1,6 +1,7 @@
 """The GPU path under the real engine, on the CUDA simulator."""
 
 from functools import partial
+from itertools import product
 
 import pytest
 
@@ -9,6 +10,7 @@ from engine_worker.quantization.formats import WEIGHT_TYPES
 from tests import cudasim
 from tests.cudasim import ptx
 from tests.support import engines, gpu_checks, tiny
+from tests.support.sizes import cases
 
 pytestmark = pytest.mark.cudasim
 
@@ -23,8 +25,10 @@ ARCHITECTURE_FOR = {
 }
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("quantization", WEIGHT_TYPES)
+# engine/test_same_answer_on_a_gpu.py compares every format with the CPU too.
+@pytest.mark.parametrize(
+    ("quantization", "ranks"), cases([*product(WEIGHT_TYPES, [1, 2])], ("q0f32", 2), ("q0f16", 1), ("q8", 2))
+)
 def test_agrees_with_the_cpu_and_with_itself(quantization, ranks, tmp_path):
     fields = tiny.ARCHITECTURES.get(ARCHITECTURE_FOR.get((quantization, ranks)), {}) | {"tie_word_embeddings": False}
     if fields.get("model_type") == "gemma3_text":

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support import engines, reference, tiny
+from tests.support.sizes import cases
 
 SHARDED = {"tp2": (1, 2), "tp3": (1, 3), "pp2": (2, 1), "pp4": (4, 1), "2x2": (2, 2)}
 LAYOUTS = {"one-shard": (1, 1), **SHARDED}
@@ -14,7 +15,7 @@ def real_group(layout, quantization):
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", cases(LAYOUTS, "one-shard", "tp3", "2x2"))
 def test_float32_gives_the_reference_text_and_logprobs(layout):
     with real_group(layout, "q0f32") as make_engine:
         engine = make_engine()
@@ -52,7 +53,7 @@ def test_q8_is_close_to_the_reference(one_shard_q8_error):
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize("quantization", ["q0f16", "q0bf16"])
+@pytest.mark.parametrize("quantization", cases(["q0f16", "q0bf16"], "q0bf16"))
 def test_sixteen_bits_are_close_to_the_reference(quantization):
     # The checkpoint is in bfloat16, so the error is that of the float16 KV cache.
     assert logprob_error("one-shard", quantization) < 0.01
@@ -66,7 +67,7 @@ def test_q4_mostly_samples_the_reference_token():
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize("layout", SHARDED)
+@pytest.mark.parametrize("layout", cases(SHARDED, "tp2"))
 def test_sharding_takes_q8_no_further_from_the_reference(layout, one_shard_q8_error):
     # Another summing order rounds activations differently, so each layout gets its own sample of the same noise.
     assert logprob_error(layout) < 1.25 * one_shard_q8_error

@@ -1,18 +1,20 @@
 """With latent attention, a seeded request gets the same bits however it is scheduled."""
 
-import os
-
 import pytest
 
 from tests import cudasim
 from tests.support import engines, gpu_checks, tiny
 from tests.support.families import FAMILIES
+from tests.support.sizes import cases
 
 # The answer crosses the edge of a GPU's segment of keys. With few tokens to choose from, some drafts are accepted.
 PROMPT = tiny.random_tokens(224) + list(b"abbaab" * 4)
-SETUPS = [("cpu", "q0f32", 1), ("cuda", "q8", 1)]
-if os.environ.get("SHARDSERVE_LARGE_TESTS"):
-    SETUPS += [("cpu", "q8", 1), ("cpu", "q4", 2), ("cuda", "q0f16", 2)]
+SETUPS = [
+    ("cpu", "q0f32", 1),
+    pytest.param("cuda", "q8", 1, marks=pytest.mark.cudasim),
+    *cases([("cpu", "q8", 1), ("cpu", "q4", 2)]),
+    pytest.param("cuda", "q0f16", 2, marks=[pytest.mark.cudasim, pytest.mark.large]),
+]
 
 
 def probe():
@@ -25,10 +27,7 @@ def model(tmp_path_factory):
     return FAMILIES["deepseek_v3"].write(tmp_path_factory.mktemp("latent"))
 
 
-@pytest.mark.parametrize(
-    ("device", "quantization", "ranks"),
-    [pytest.param(*setup, marks=[pytest.mark.cudasim] * (setup[0] == "cuda")) for setup in SETUPS],
-)
+@pytest.mark.parametrize(("device", "quantization", "ranks"), SETUPS)
 def test_however_it_is_scheduled(model, device, quantization, ranks):
     open_device = cudasim.open_device if device == "cuda" else engines.cpu
     with engines.group(model, 1, ranks, open_device, quantization=quantization, mode="local") as make_engine:

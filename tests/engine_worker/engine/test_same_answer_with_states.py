@@ -1,6 +1,5 @@
 """A model with recurrent layers gives the same bits however it is scheduled."""
 
-import os
 from dataclasses import replace
 
 import pytest
@@ -18,11 +17,16 @@ OPTIONS = {"temperature": 1.0, "seed": 7, "logit_bias": dict.fromkeys(b"ab", 30)
 SETUPS = {
     "one shard": ("qwen3_5_moe", "q0f32", 1, 1, engines.cpu),
     "cudasim": ("qwen3_5_text", "q0f32", 1, 1, cudasim.open_device),
+    "two stages": ("qwen3_5_moe", "q8", 2, 1, engines.cpu),
+    "three ranks": ("qwen3_5", "q4", 1, 3, engines.cpu),
+    "cudasim 2x2": ("qwen3_5_moe", "q0bf16", 2, 2, cudasim.open_device),
 }
-if os.environ.get("SHARDSERVE_LARGE_TESTS"):
-    SETUPS["two stages"] = "qwen3_5_moe", "q8", 2, 1, engines.cpu
-    SETUPS["three ranks"] = "qwen3_5", "q4", 1, 3, engines.cpu
-    SETUPS["cudasim 2x2"] = "qwen3_5_moe", "q0bf16", 2, 2, cudasim.open_device
+MARKS = {
+    "cudasim": [pytest.mark.cudasim],
+    "two stages": [pytest.mark.large],
+    "three ranks": [pytest.mark.large],
+    "cudasim 2x2": [pytest.mark.cudasim, pytest.mark.large],
+}
 
 
 def probe(**options):
@@ -38,9 +42,7 @@ def model(tmp_path_factory):
     return FAMILY.write(tmp_path_factory.mktemp("recurrent"))
 
 
-@pytest.fixture(
-    scope="module", params=[pytest.param(name, marks=[pytest.mark.cudasim] * ("cudasim" in name)) for name in SETUPS]
-)
+@pytest.fixture(scope="module", params=[pytest.param(name, marks=MARKS.get(name, [])) for name in SETUPS])
 def make_engine(request, tmp_path_factory):
     name, quantization, *layout = SETUPS[request.param]
     model = FAMILIES[name].write(tmp_path_factory.mktemp(name))

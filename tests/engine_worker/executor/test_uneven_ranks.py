@@ -1,13 +1,10 @@
 """SmolLM2-360M's 15 query and 5 KV heads, which neither two ranks nor three can share evenly."""
 
-import os
-
 import pytest
 
 from tests.support import engines, tiny
 
 ITS_HEADS = {"num_attention_heads": 15, "num_key_value_heads": 5, "head_dim": 64, "num_hidden_layers": 1}
-on_request = pytest.mark.skipif("SHARDSERVE_LARGE_TESTS" not in os.environ, reason="downloads 700 MB, and is slow")
 
 
 def top_logprobs(model, ranks):
@@ -16,7 +13,8 @@ def top_logprobs(model, ranks):
     return {(at, token): value for at, entry in enumerate(choice.logprobs) for token, value in entry["top_logprobs"]}
 
 
-@pytest.mark.parametrize("model", [None, pytest.param("HuggingFaceTB/SmolLM2-360M-Instruct", marks=on_request)])
+@pytest.mark.large
+@pytest.mark.parametrize("model", [None, "HuggingFaceTB/SmolLM2-360M-Instruct"])
 def test_two_and_three_ranks_give_one_shards_logprobs(model, tmp_path):
     model = model or tiny.write_checkpoint(tmp_path, **ITS_HEADS)
     expected = top_logprobs(model, 1)

@@ -1,6 +1,5 @@
 """Compiles the kernels of full-sized models for each generation of GPU, as a server would."""
 
-import os
 import re
 from itertools import product
 
@@ -13,11 +12,13 @@ from engine_worker.compiler.passes import compile_module
 from engine_worker.compiler.targets import target_named
 from engine_worker.models.architectures.deepseek_v3 import DeepseekV3
 from engine_worker.models.architectures.gemma3 import Gemma3Text
+from engine_worker.models.architectures.gpt_oss import GptOss
 from engine_worker.models.architectures.llama import Llama
 from engine_worker.models.vision.config import VisionConfig
 from engine_worker.quantization.formats import WEIGHT_TYPES
 from tests.cudasim.native import CHIPS
-from tests.support import engines, tiny_vision
+from tests.support import engines, real_shapes, tiny_vision
+from tests.support.sizes import cases
 
 pytestmark = pytest.mark.nvcc
 
@@ -41,19 +42,6 @@ GEMMA_3_12B = Gemma3Text(
     head_dim=256,
     sliding_window_pattern=2,
 )
-DEEPSEEK_V3 = DeepseekV3(
-    model_type="deepseek_v3",
-    vocab_size=129280,
-    hidden_size=7168,
-    intermediate_size=18432,
-    moe_intermediate_size=2048,
-    num_hidden_layers=2,
-    first_k_dense_replace=1,
-    num_attention_heads=128,
-    q_lora_rank=1536,
-    n_routed_experts=256,
-    num_experts_per_tok=8,
-)
 LLAVA_WITH_SIGLIP_400M = VisionConfig(
     family="llava",
     vision_config={
@@ -73,24 +61,38 @@ LLAVA_WITH_SIGLIP_400M = VisionConfig(
 )
 
 MODELS = {
-    "q0f16": LLAMA_3_8B.model_copy(update={"vision": LLAVA_WITH_SIGLIP_400M}),
-    "q0bf16": DEEPSEEK_V3,
-    "q8": GEMMA_3_12B,
+    "llama": LLAMA_3_8B,
+    "llava": LLAMA_3_8B.model_copy(update={"vision": LLAVA_WITH_SIGLIP_400M}),
+    "gemma3": GEMMA_3_12B,
+    "deepseek": DeepseekV3(**real_shapes.DEEPSEEK_V3 | {"num_hidden_layers": 2, "first_k_dense_replace": 1}),
+    "gpt-oss": GptOss(**real_shapes.GPT_OSS_120B | {"num_hidden_layers": 2}),
 }
-# Each generation and each format once, or else every pair.
-PAIRS = [(80, "q4"), (89, "q8"), (90, "q0bf16"), (100, "q0f16"), (120, "q0f32")]
-if os.environ.get("SHARDSERVE_LARGE_TESTS"):
-    PAIRS = list(product([capability for capability, _ in PAIRS], WEIGHT_TYPES))
+# Each generation and each format once.
+IN_CI = [
+    (80, "q4", "llama"),
+    (89, "q8", "gemma3"),
+    (90, "q0bf16", "llama"),
+    (100, "q0f16", "llava"),
+    (120, "q0f32", "llama"),
+]
+EVERY = dict.fromkeys(
+    [
+        *IN_CI,
+        (75, "q4", "llama"),
+        *product([90], ["q0bf16", "q4"], ["deepseek", "gpt-oss"]),
+        *product([80, 89, 90, 100, 120], WEIGHT_TYPES, ["llama"]),
+    ]
+)
 # NVRTC 13.5 takes only one option of ptxas in each.
 NO_SPILLS = [
     f"--ptxas-options=--{each}" for each in ("warn-on-spills", "warn-on-local-memory-usage", "warning-as-error")
 ]
 
 
-@pytest.mark.parametrize(("capability", "quantization"), [*PAIRS, (75, "q4")])
-def test_every_kernel_fits_in_registers_and_shared_memory(capability, quantization, monkeypatch):
+@pytest.mark.parametrize(("capability", "quantization", "name"), cases(EVERY, *IN_CI, (90, "q0bf16", "deepseek")))
+def test_every_kernel_fits_in_registers_and_shared_memory(capability, quantization, name, monkeypatch):
     target = target_named(f"sm_{capability}")
-    model, _ = engines.shards(MODELS.get(quantization, LLAMA_3_8B), 1, 2, quantization, target.name)
+    model, _ = engines.shards(MODELS[name], 1, 2, quantization, target.name)
     module = export_model(target, model)
     words = [int(n) for n in re.findall(r"alloc_\w+\(\(T.int64\((\d+)\),\).*shared.dyn", module.script())]
     assert bool(words) == target.has_tensor_cores and 4 * max(words, default=0) <= 1024 * CHIPS[capability][0]

@@ -5,15 +5,14 @@ import pytest
 from engine_worker.checkpoints.model_config import read_model_config
 from engine_worker.errors import FixableError
 from tests.support import engines, reference, tiny
-
-each_architecture = pytest.mark.parametrize("name", tiny.ARCHITECTURES)
+from tests.support.sizes import cases
 
 
 def write(folder, name, **overrides):
     return tiny.write_checkpoint(folder, **tiny.ARCHITECTURES[name] | overrides)
 
 
-@each_architecture
+@pytest.mark.parametrize("name", tiny.ARCHITECTURES)
 def test_on_one_shard_however_it_is_scheduled(name, tmp_path):
     with engines.group(write(tmp_path, name), quantization="q0f32") as make_engine:
         engines.assert_matches_reference(make_engine(), reference.TINY_CASES[name])
@@ -25,7 +24,7 @@ def test_on_one_shard_however_it_is_scheduled(name, tmp_path):
         assert engines.generate(make_engine(), *relatives)[-1] == [alone]
 
 
-@each_architecture
+@pytest.mark.parametrize("name", cases(tiny.ARCHITECTURES, "phi3", "smollm3"))
 def test_on_two_stages_of_two_ranks(name, tmp_path):
     with engines.group(write(tmp_path, name), stages=2, ranks=2, quantization="q0f32") as make_engine:
         engines.assert_matches_reference(make_engine(), reference.TINY_CASES[name])

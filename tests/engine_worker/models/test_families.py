@@ -1,7 +1,5 @@
 """The newer families against Hugging Face Transformers, in prefill and decoding, on tiny random checkpoints."""
 
-import os
-
 import pytest
 
 from tests import cudasim
@@ -11,9 +9,13 @@ from tests.support.family import LAYOUTS
 
 GROUPS = dict(zip(LAYOUTS, [(1, 1), (2, 2), (1, 3), (1, 1, cudasim.open_device)], strict=True))
 CASES = [
-    pytest.param(name, layout, marks=[pytest.mark.cudasim] * (layout == "cudasim"))
+    pytest.param(
+        name,
+        layout,
+        marks=[pytest.mark.cudasim] * (layout == "cudasim") + [pytest.mark.large] * (layout not in family.layouts),
+    )
     for name, family in FAMILIES.items()
-    for layout in (LAYOUTS if os.environ.get("SHARDSERVE_LARGE_TESTS") else family.layouts)
+    for layout in LAYOUTS
 ]
 
 

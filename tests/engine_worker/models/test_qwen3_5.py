@@ -1,7 +1,5 @@
 """What test_families.py leaves open about Qwen3.5: its real shape, its split, and configs that it must refuse."""
 
-import os
-
 import pytest
 
 from engine_worker.checkpoints.model_config import read_model_config
@@ -60,7 +58,7 @@ def test_a_config_that_cannot_be_run_is_refused_by_name(fields, cause, tmp_path)
 
 
 @pytest.mark.nvcc
-@pytest.mark.skipif(not os.environ.get("SHARDSERVE_LARGE_TESTS"), reason="set SHARDSERVE_LARGE_TESTS=1")
+@pytest.mark.large
 def test_a_real_model_compiles_without_spills_and_its_layers_share_kernels(monkeypatch):
     target, compile_to_cubin = target_named("sm_90"), cubins.compile_to_cubin
     few, whole = (

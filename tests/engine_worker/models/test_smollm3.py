@@ -1,7 +1,5 @@
 """SmolLM3-3B with its real weights, against Transformers."""
 
-import os
-
 import pytest
 
 from tests.support import engines, reference
@@ -9,7 +7,7 @@ from tests.support import engines, reference
 
 @pytest.mark.real_model
 @pytest.mark.timeout(1800)
-@pytest.mark.skipif("SHARDSERVE_LARGE_TESTS" not in os.environ, reason="downloads 6 GB, and takes 13 GB of memory")
+@pytest.mark.large
 def test_it_gives_the_tokens_and_logprobs_of_transformers():
     header, *cases = reference.read("smollm3.jsonl")
     engine = engines.create(header["model"], revision=header["revision"], quantization="q0f32", mode="local")
