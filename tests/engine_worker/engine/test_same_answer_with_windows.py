@@ -1,6 +1,5 @@
 """Freeing the pages behind a sliding window changes no bits."""
 
-import os
 
 import pytest
 
@@ -10,9 +9,10 @@ from tests.support import engines, tiny
 PROMPT = tiny.random_tokens(500) + list(b"abbaab" * 4)
 OPTIONS = {"temperature": 1.0, "seed": 7, "logit_bias": dict.fromkeys(b"ab", 30), "max_tokens": 40, "top_logprobs": 3}
 FREEING = {"max_num_sequence": 2, "prefill_chunk_size": 61}
-LAYOUTS = [pytest.param((2, 2, engines.cpu), id="2x2")]  # with the libraries of test_architectures.py
-if os.environ.get("SHARDSERVE_LARGE_TESTS"):
-    LAYOUTS.append(pytest.param((1, 1, cudasim.open_device), id="cudasim", marks=pytest.mark.cudasim))
+LAYOUTS = [
+    pytest.param((2, 2, engines.cpu), id="2x2"),  # with the libraries of test_architectures.py
+    pytest.param((1, 1, cudasim.open_device), id="cudasim", marks=[pytest.mark.cudasim, pytest.mark.large]),
+]
 
 
 @pytest.fixture(scope="module", params=LAYOUTS)
