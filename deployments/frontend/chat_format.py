@@ -43,6 +43,8 @@ class ChatFormat:
         source = self.template.source
         self._thinking = next(each for each in thinking.CONVENTIONS if each.signature in source)
         added_tokens = tokenizer.added_tokens if tokenizer else ()
+        # MLC-LLM's templates never mention thoughts, so its folders go by their tokenizer.
+        self._thinks = self._thinking.closing in added_tokens if is_mlc else self._thinking.is_expected(source)
         self._traits = ToolTraits() if is_mlc else find_tool_traits(self._render, source, added_tokens)
         markup = "\n".join(_strings((astuple(self._thinking), astuple(self._traits.convention))))
         silent = tokenizer.silent_tokens_by_text if tokenizer else {}
@@ -64,7 +66,9 @@ class ChatFormat:
 
     def output_format(self, chat: Chat, schema: Json | None, prompt: str) -> OutputFormat:
         ending = prompt[-100:].rstrip()
-        thought: Literal["unwanted", "may begin", "has begun"] = "may begin"
+        # Where a grammar bars what it wanted to say, a model that does not think would often stray into a thought.
+        may_think = self._thinks or chat.reasoning_effort is not None
+        thought: Literal["unwanted", "may begin", "has begun"] = "may begin" if may_think else "unwanted"
         if ending.endswith(self._thinking.openings):
             thought = "has begun"
         elif chat.reasoning_effort == "none" or (

@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from deployments.frontend.conventions.arguments import JsonArguments
 from deployments.frontend.conventions.lark import ANY_SPACE, ANY_TEXT, Lark, any_of
 from deployments.frontend.conventions.patterns import SPACE, Pattern, either, with_name
 from deployments.frontend.conventions.schemas import ToolSchema
@@ -98,14 +99,16 @@ def _first(lark: Lark, marker: Pattern) -> str:
 
 
 def _check_size(schemas: list[Json | None], format: OutputFormat) -> None:
+    spells_names = bool(format.tools) and not isinstance(format.calls.arguments, JsonArguments)
+
     def objects(value: Any) -> int:
         if isinstance(value, dict):
-            # Each name costs as much as an object, even without a schema of its own.
+            # Outside JSON, each name costs as much as an object, even without a schema of its own.
             lists = [each for key in ("properties", "required") if isinstance(each := value.get(key), dict | list)]
             names = {str(name) for each in lists for name in each}
             described = value["properties"] if isinstance(value.get("properties"), dict) else {}
             bare = sum(not isinstance(described.get(name), dict) for name in names)
-            return 1 + bare + sum(map(objects, value.values()))
+            return 1 + bare * spells_names + sum(map(objects, value.values()))
         return sum(map(objects, value)) if isinstance(value, list) else 0
 
     if len(json.dumps(schemas)) > MAX_SCHEMA_CHARACTERS or objects(schemas) > MAX_SCHEMA_OBJECTS:

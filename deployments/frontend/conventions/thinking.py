@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# Text of templates that never mention thoughts, though their models think: Phi-4-mini-reasoning's.
+_SILENT_TEMPLATES = ("an AI math expert developed by Microsoft",)
+
 
 @dataclass(frozen=True)
 class ThinkingConvention:
@@ -12,6 +15,10 @@ class ThinkingConvention:
     has_channels: bool = False  # every part of the output needs its opening
     history_key: str | None = "reasoning_content"  # where a template looks for an earlier thought; None for the content
     signature: str = ""  # text that its templates have
+
+    def is_expected(self, template: str) -> bool:
+        """Whether a model with this chat template thinks without being asked."""
+        return bool(self.signature) or any(sign in template for sign in (self.closing, *_SILENT_TEMPLATES))
 
 
 THINK = ThinkingConvention(("<think>",), "</think>", answer_openings=("<|python_tag|>",))

@@ -75,7 +75,6 @@ def chain(length):
         ({"$ref": "#/nowhere"}, "nowhere"),
         ({"type": 5}, "type"),
         ({"$ref": "#"}, "cannot be enforced"),
-        ({"properties": {f"p{n}": True for n in range(2001)}}, "up to 2000 JSON objects"),
         (chain(20_000), "up to 2000 JSON objects"),
     ],
 )
@@ -86,12 +85,12 @@ def test_a_schema_that_cannot_be_enforced_is_refused_before_the_stream(api, sche
 
 
 def test_the_longest_chain_of_references_fits_on_the_stack(api):
-    reply = api.chat(response_format=wanting(chain(MAX_SCHEMA_OBJECTS - 3)), reasoning_effort="none")
+    reply = api.chat(response_format=wanting(chain(MAX_SCHEMA_OBJECTS - 3)))
     assert json.loads(reply.choices[0].message.content) is None
 
 
 def test_a_schema_that_proves_too_complex_partway_is_refused_too(api):
-    schema = {"type": "array", "items": {"anyOf": [{"properties": {f"p{n}": True}} for n in range(600)]}}
+    schema = {"type": "array", "items": {"anyOf": [{"properties": {f"p{n}": True}} for n in range(900)]}}
     with saying('[{"p1": 1}]'), pytest.raises(openai.BadRequestError, match="cannot be enforced"):
         api.chat(response_format=wanting(schema), n=2)
     assert api.chat(max_tokens=1).usage.completion_tokens == 1

@@ -287,7 +287,15 @@ def test_a_model_may_think_though_its_template_never_says_so(api):
     assert answer(api, f"<think>{thought}</think>Yes") == (thought, "Yes", [], "stop")
     assert answer(api, f"<think>{thought}</think>Yes", reasoning_effort="none") == (thought, "Yes", [], "stop")
     options = {"tools": [], "response_format": {"type": "json_object"}}
-    assert answer(api, f"<think>{thought}</think>{{}}", **options) == (thought, "{}", [], "stop")
+    said = f"<think>{thought}</think>{{}}"
+    assert answer(api, said, reasoning_effort="low", **options) == (thought, "{}", [], "stop")
+    assert answer(api, said, max_tokens=9, **options)[0] == ""  # nothing suggests that this model thinks
+
+
+@pytest.mark.parametrize("sign", ["{# </think> #}", "You are an AI math expert developed by Microsoft."])
+def test_a_model_that_is_known_to_think_may_do_so_before_its_json(tmp_path, sign):
+    model = scripted.ScriptedModel(tmp_path, sign + tiny.TEMPLATE)
+    assert model.say("<think>Hm</think>{}", response_format={"type": "json_object"}) == ("Hm", "{}", [], "stop")
 
 
 def test_stop_strings_apply_to_the_answer_alone(tagged):

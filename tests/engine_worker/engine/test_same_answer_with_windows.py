@@ -1,6 +1,5 @@
 """Freeing the pages behind a sliding window changes no bits."""
 
-
 import pytest
 
 from tests import cudasim

@@ -49,7 +49,7 @@ def test_calls(models, name, special):
     model, family = models[name, special], FAMILIES[name]
     calls = CALLS[: family.count]
     for choice in ("auto", "required"):
-        options = {"tools": TOOLS, "tool_choice": choice}
+        options = {"tools": TOOLS, "tool_choice": choice, "reasoning_effort": "low"}
         assert model.say(family.calls, **options) == ("", "", calls, "tool_calls")
         assert model.say(family.thought.format("Hm") + family.calls, **options) == ("Hm", "", calls, "tool_calls")
         assert model.say(family.calls.replace("get_weather", "get_other"), **options) is None
@@ -64,7 +64,12 @@ def test_thoughts_and_answers(models, name, special):
     model, family = models[name, special], FAMILIES[name]
     start = family.thought.format("I use <tool_call>{") + family.header
     for options in ({}, {"tools": TOOLS}, JSON_OBJECT, {"tools": TOOLS} | JSON_OBJECT):
-        assert model.say(start + '{"n": 1}', **options) == ("I use <tool_call>{", '{"n": 1}', [], "stop")
+        assert model.say(start + '{"n": 1}', **options, reasoning_effort="low") == (
+            "I use <tool_call>{",
+            '{"n": 1}',
+            [],
+            "stop",
+        )
         assert model.say(family.header + '{"n": 1}', **options) == ("", '{"n": 1}', [], "stop")
     assert model.say(start + "No", tools=TOOLS, tool_choice="required") is None
     assert model.say(start + "{}", **JSON_OBJECT, reasoning_effort="none") is None
