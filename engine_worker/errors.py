@@ -99,7 +99,8 @@ def loading(stage: LoadStage) -> Iterator[None]:
 def describe(error: ValidationError) -> str:
     """Pydantic's errors on one line, without its links and with only short values quoted."""
     findings = []
-    for finding in error.errors()[:5]:
+    # A default that is derived from a faulty field is no fault of its own.
+    for finding in [each for each in error.errors() if each["type"] != "default_factory_not_called"][:5]:
         where = ".".join(map(str, finding["loc"]))[:100]
         value = finding["input"]
         text = finding["msg"].removeprefix("Value error, ")

@@ -25,8 +25,12 @@ class _Sampling(BaseModel):
         return values if self.do_sample else values | {"temperature": 0}
 
 
-class _GenerationFile(_Sampling):
+class _Eos(BaseModel):
     eos_token_id: int | list[int] | None = None
+
+
+class _GenerationFile(_Sampling, _Eos):
+    text_config: _Eos = _Eos()  # a multimodal model's config.json may name its EOS only there
 
 
 class _MlcStops(BaseModel):
@@ -45,5 +49,6 @@ def default_generation(folder: Path) -> GenerationConfig:
         return GenerationConfig(**mlc.values(), stop_token_ids=stops.stop_token_ids, stop_strs=stops.stop_str)
     paths = [folder / name for name in ("generation_config.json", "config.json")]
     files = [read_settings(path, _GenerationFile) for path in paths if path.exists()]
-    eos = next((file.eos_token_id for file in files if file.eos_token_id is not None), [])
+    places = [place for file in files for place in (file, file.text_config)]
+    eos = next((place.eos_token_id for place in places if place.eos_token_id is not None), [])
     return GenerationConfig(**files[0].values(), stop_token_ids=(eos,) if isinstance(eos, int) else tuple(eos))

@@ -60,8 +60,8 @@ class MlcConfig(BaseModel):
         }
         if inner.position_embedding_base:
             fields["rope_theta"] = inner.position_embedding_base
-        if self.model_type == "mistral" and window > 0:
-            fields["sliding_window"] = window
+        if self.model_type == "mistral":
+            fields["sliding_window"] = window if window > 0 else None
         return fields
 
 

@@ -6,8 +6,9 @@ from pathlib import Path
 from engine_worker.checkpoints.json_files import read_object, validate_settings
 from engine_worker.checkpoints.mlc_config import MLC_CONFIG, read_mlc_config
 from engine_worker.errors import FixableError
-from engine_worker.models.architectures.base import ARCHITECTURES, Architecture, Fields
-from engine_worker.models.architectures.multimodal import MULTIMODAL, NULLABLE
+from engine_worker.models.architectures.base import ARCHITECTURES, Architecture
+from engine_worker.models.architectures.config_fields import NULLABLE, Fields
+from engine_worker.models.architectures.multimodal import MULTIMODAL
 
 HF_CONFIG = "config.json"
 PROCESSOR_CONFIGS = ("processor_config.json", "preprocessor_config.json")
@@ -17,7 +18,7 @@ def read_model_config(folder: Path) -> Architecture:
     if (path := folder / MLC_CONFIG).exists():
         fields = read_mlc_config(folder).in_transformers_terms()
     elif (path := folder / HF_CONFIG).exists():
-        fields = read_object(path)
+        fields = read_object(path, NULLABLE)
     else:
         raise FileNotFoundError(f"{folder} has no {HF_CONFIG} or {MLC_CONFIG}")
     if isinstance(scheme := fields.get("quantization_config"), dict):
@@ -29,7 +30,7 @@ def read_model_config(folder: Path) -> Architecture:
         cause = f"the model does not generate text: architectures is {classes}"
         raise FixableError(cause, "use a causal language model")
     if kind in MULTIMODAL:
-        fields = MULTIMODAL[kind](read_object(path, NULLABLE), read_image_processor(folder))
+        fields = MULTIMODAL[kind](fields, read_image_processor(folder))
         kind = _model_type(fields, [*ARCHITECTURES], "text_config.model_type")
     return validate_settings(fields, ARCHITECTURES[kind], path)
 

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, ClassVar, Literal, Self, TypeAlias, TypeVar
+from typing import ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     AliasChoices,
@@ -17,13 +17,12 @@ from pydantic import (
 )
 
 from engine_worker.kernels.parameters import Activation
+from engine_worker.models.architectures.config_fields import Fields, one_rope
 from engine_worker.models.blocks import Embedding, OutputHead, RmsNorm, RopeConfig, Scope
 from engine_worker.models.blocks.attention import HeadShape
 from engine_worker.models.blocks.block import DecoderBlock
 from engine_worker.models.blocks.boundary import Boundary
 from engine_worker.models.vision.config import VisionConfig
-
-Fields: TypeAlias = dict[str, Any]
 
 # What a checkpoint calls a text model's body and its output head, by the kind of model that it is part of.
 TENSOR_NAMES = {
@@ -59,8 +58,10 @@ class Architecture(BaseModel):
     intermediate_size: PositiveInt = Field(multiple_of=32)
     num_hidden_layers: PositiveInt
     num_attention_heads: PositiveInt
-    num_key_value_heads: PositiveInt
-    head_dim: PositiveInt = Field(multiple_of=32)
+    num_key_value_heads: PositiveInt = Field(default_factory=lambda got: got.get("num_attention_heads", 1))
+    head_dim: PositiveInt = Field(
+        default_factory=lambda got: got.get("hidden_size", 0) // got.get("num_attention_heads", 1), multiple_of=32
+    )
     max_position_embeddings: PositiveInt = 2048
     rms_norm_eps: PositiveFloat = 1e-6
     tie_word_embeddings: bool = False
@@ -102,21 +103,15 @@ class Architecture(BaseModel):
     @classmethod
     def normalized(cls, given: Fields) -> Fields:
         """Fills in the fields that `config.json` may leave out."""
-        given = cls.defaults | given
-        heads, hidden = given.get("num_attention_heads"), given.get("hidden_size")
-        derived: Fields = {"num_key_value_heads": heads}
-        if isinstance(heads, int) and isinstance(hidden, int) and heads > 0:
-            derived["head_dim"] = hidden // heads
-        # Transformers 5 keeps all of RoPE in `rope_parameters`. Earlier versions spread it over the top level.
-        rope = given.get("rope_scaling") or given.get("rope_parameters") or {}
-        if isinstance(rope, dict):
-            rope = {key: given[key] for key in ("rope_theta", "partial_rotary_factor") if key in given} | rope
-        return derived | given | {"rope_parameters": cls.with_lengths(rope, given)}
+        fields = cls.defaults | given
+        if given.get("rope_scaling"):  # it replaces a family's default scaling, and adds only to the file's own
+            fields["rope_parameters"] = given.get("rope_parameters")
+        return fields | {"rope_parameters": cls.with_lengths(one_rope(fields), fields)}
 
     @classmethod
-    def with_lengths(cls, rope: object, given: Fields) -> object:
+    def with_lengths(cls, rope: Fields, given: Fields) -> Fields:
         """Gives the kinds of RoPE that stretch the context the model's lengths, as Transformers does."""
-        if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type")) not in ("yarn", "longrope", "su"):
+        if rope.get("rope_type") not in ("yarn", "longrope", "su"):
             return rope
         trained, longest = "original_max_position_embeddings", "max_position_embeddings"
         length = given.get(longest, cls.model_fields[longest].default)
@@ -149,6 +144,9 @@ class Architecture(BaseModel):
         rotated = rope.dimensions(self.head_dim)
         if self.num_attention_heads % self.num_key_value_heads:
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
+        if self.head_dim % 32 or not self.head_dim:
+            derived = f"hidden_size / num_attention_heads, which is {self.head_dim}"
+            raise ValueError(f"without head_dim, a head's size is {derived}, but it must be a multiple of 32")
         if self.vision and self.vision.image_token_id >= self.vocab_size:
             raise ValueError(f"the image token {self.vision.image_token_id} is outside the vocabulary")
         if rotated % 32 or not rotated:
@@ -161,19 +159,23 @@ class Architecture(BaseModel):
 class MixedWindows(Architecture):
     """For architectures in which only some layers have a sliding window."""
 
-    sliding_window: PositiveInt = 4096
+    sliding_window: PositiveInt | None = 4096
     layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None
 
     @abstractmethod
     def slides_by_default(self, layer: int) -> bool: ...
 
+    def slides(self, layer: int) -> bool:
+        return self.layer_types[layer] == "sliding_attention" if self.layer_types else self.slides_by_default(layer)
+
     def window(self, layer: int) -> int | None:
         """How many keys a query sees, its own included. None means full attention."""
-        slides = self.layer_types[layer] == "sliding_attention" if self.layer_types else self.slides_by_default(layer)
-        return self.sliding_window if slides else None
+        return self.sliding_window if self.slides(layer) else None
 
     @model_validator(mode="after")
     def _check_layer_types(self) -> Self:
         if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
             raise ValueError("layer_types must have one entry for each of num_hidden_layers")
+        if not self.sliding_window and any(map(self.slides, range(self.num_hidden_layers))):
+            raise ValueError("sliding_window must be a number, since some layers have sliding_attention")
         return self

@@ -4,7 +4,8 @@ from typing import ClassVar, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from engine_worker.models.architectures.base import Fields, register
+from engine_worker.models.architectures.base import register
+from engine_worker.models.architectures.config_fields import Fields
 from engine_worker.models.architectures.mixtures import SigmoidExperts
 from engine_worker.models.blocks import Residual, Scope
 from engine_worker.models.blocks.latent_attention import LatentAttention, LatentShape
@@ -23,17 +24,17 @@ class DeepseekV3(SigmoidExperts):
     }
 
     head_dim: PositiveInt = Field(multiple_of=32, validation_alias="qk_rope_head_dim")  # what RoPE calls a head
-    q_lora_rank: PositiveInt | None = Field(default=None, multiple_of=32)  # a `null` reads as unset
+    q_lora_rank: PositiveInt | None = Field(default=1536, multiple_of=32)
     kv_lora_rank: PositiveInt = Field(default=512, multiple_of=32)
     qk_nope_head_dim: PositiveInt = Field(default=128, multiple_of=32)
     v_head_dim: PositiveInt = Field(default=128, multiple_of=32)
-    rope_interleave: bool = True
+    rope_interleave: bool | None = True
 
     def layer(self, at: Scope) -> list[Residual]:
         sizes = self.qk_nope_head_dim, self.head_dim, self.v_head_dim
         shape = LatentShape(self.num_attention_heads, self.q_lora_rank, self.kv_lora_rank, *sizes)
         attention = LatentAttention(
-            at / "self_attn", shape, self.rope_parameters, self.score_scale, self.rope_interleave
+            at / "self_attn", shape, self.rope_parameters, self.score_scale, bool(self.rope_interleave)
         )
         return [
             Residual(self.norm(at / "input_layernorm"), attention),

@@ -4,7 +4,8 @@ from typing import ClassVar, Literal
 
 from pydantic import Field, PositiveInt
 
-from engine_worker.models.architectures.base import Fields, MixedWindows, register
+from engine_worker.models.architectures.base import MixedWindows, register
+from engine_worker.models.architectures.config_fields import Fields, merged_rope, ropes_by_layer_type, text_config
 from engine_worker.models.blocks import Attention, Embedding, GatedMlp, Residual, RmsNorm, RopeConfig, Scope
 
 
@@ -48,10 +49,9 @@ class Gemma3Text(MixedWindows):
 
     @classmethod
     def normalized(cls, given: Fields) -> Fields:
-        ropes = given.get("rope_parameters")
-        ropes = ropes if isinstance(ropes, dict) else {}
-        fields = super().normalized({"rope_theta": 1e6} | given | {"rope_parameters": ropes.get("full_attention")})
-        local = ropes.get("sliding_attention", {"rope_theta": given.get("rope_local_base_freq", 1e4)})
+        full, sliding, scaling = ropes_by_layer_type(given)
+        fields = super().normalized({"rope_theta": 1e6} | given | {"rope_parameters": full, "rope_scaling": scaling})
+        local = merged_rope({"rope_theta": given.get("rope_local_base_freq", 1e4)}, sliding)
         return fields | {"local_rope": cls.with_lengths(local, cls.defaults | given)}
 
     def slides_by_default(self, layer: int) -> bool:
@@ -66,5 +66,4 @@ class Gemma3(Gemma3Text):
 
     @classmethod
     def normalized(cls, given: Fields) -> Fields:
-        text = given["text_config"] if isinstance(given.get("text_config"), dict) else {}
-        return super().normalized(given | text | {"model_type": given["model_type"]})
+        return super().normalized(given | text_config(given) | {"model_type": given["model_type"]})

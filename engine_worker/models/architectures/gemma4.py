@@ -7,7 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat
 
 from engine_worker.kernels.mixture import Routing
 from engine_worker.kernels.parameters import Activation
-from engine_worker.models.architectures.base import Fields, MixedWindows, register
+from engine_worker.models.architectures.base import MixedWindows, register
+from engine_worker.models.architectures.config_fields import Fields, merged_rope, ropes_by_layer_type, text_config
 from engine_worker.models.blocks import Attention, Embedding, GatedMlp, OutputHead, Residual, RopeConfig, Scope
 from engine_worker.models.blocks.attention import (
     HeadShape,
@@ -22,10 +23,7 @@ from engine_worker.models.blocks.per_layer_inputs import EmbeddingsBoundary, Per
 from engine_worker.models.blocks.scale import Scale
 from engine_worker.models.blocks.vocabulary import SoftCappedHead
 
-_ROPES = {
-    "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
-    "sliding_attention": {"rope_theta": 1e4},
-}
+_FULL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25}
 
 
 class LayerConfig(BaseModel):
@@ -100,11 +98,12 @@ class Gemma4Text(MixedWindows):
 
     @classmethod
     def normalized(cls, given: Fields) -> Fields:
-        ropes = given["rope_parameters"] if isinstance(given.get("rope_parameters"), dict) else _ROPES
-        if set(ropes) != set(_ROPES):
-            raise ValueError(f"rope_parameters must have {' and '.join(_ROPES)}")
-        fields = super().normalized(given | {"rope_parameters": ropes["full_attention"]})
-        return fields | {"local_rope": cls.with_lengths(ropes["sliding_attention"], cls.defaults | given)}
+        full, sliding, scaling = ropes_by_layer_type(given)
+        if (full is None) != (sliding is None):
+            raise ValueError("rope_parameters must have full_attention and sliding_attention")
+        ropes = {"rope_parameters": _FULL_ROPE if full is None else full, "rope_scaling": scaling}
+        fields = super().normalized({"rope_theta": 1e6} | given | ropes)
+        return fields | {"local_rope": cls.with_lengths(merged_rope(sliding), cls.defaults | given)}
 
     def _attention(self, at: Scope) -> Attention:
         window = self.window(at.layer)
@@ -157,5 +156,4 @@ class Gemma4(Gemma4Text):
 
     @classmethod
     def normalized(cls, given: Fields) -> Fields:
-        text = given["text_config"] if isinstance(given.get("text_config"), dict) else {}
-        return super().normalized(given | text | {"model_type": given["model_type"]})
+        return super().normalized(given | text_config(given) | {"model_type": given["model_type"]})

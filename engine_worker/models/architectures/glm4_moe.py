@@ -1,8 +1,9 @@
-"""GLM-4.5 and its successors: DeepSeek-V3's experts, after ordinary attention with half of each head rotated."""
+"""GLM-4.5 to 4.7: DeepSeek-V3's experts, after ordinary attention with half of each head rotated."""
 
 from typing import ClassVar
 
-from engine_worker.models.architectures.base import Fields, register
+from engine_worker.models.architectures.base import register
+from engine_worker.models.architectures.config_fields import Fields
 from engine_worker.models.architectures.mixtures import SigmoidExperts
 from engine_worker.models.blocks import Attention, Residual, Scope
 

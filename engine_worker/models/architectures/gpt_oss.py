@@ -4,7 +4,8 @@ from typing import ClassVar, Literal
 
 from pydantic import AliasChoices, Field, PositiveFloat
 
-from engine_worker.models.architectures.base import Fields, MixedWindows, register
+from engine_worker.models.architectures.base import MixedWindows, register
+from engine_worker.models.architectures.config_fields import Fields
 from engine_worker.models.architectures.mixtures import MixtureOfExperts
 from engine_worker.models.blocks import Experts, Residual, Scope
 from engine_worker.models.blocks.attention import SinkAttention

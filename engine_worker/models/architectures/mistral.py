@@ -1,31 +1,30 @@
-"""Mistral and Ministral 3: Llama, in some releases with a sliding window in every layer."""
+"""Mistral and Ministral 3: Llama, in some releases with a sliding window."""
 
 from typing import ClassVar
 
-from pydantic import PositiveInt
-
-from engine_worker.models.architectures.base import Architecture, Fields, register
+from engine_worker.models.architectures.base import MixedWindows, register
+from engine_worker.models.architectures.config_fields import Fields, text_config
 from engine_worker.models.blocks import Attention, GatedMlp, Residual, Scope
 
 
 @register("mistral")
-class Mistral(Architecture):
+class Mistral(MixedWindows):
     defaults: ClassVar[Fields] = {"num_key_value_heads": 8, "max_position_embeddings": 131072}
 
-    sliding_window: PositiveInt | None = None
-
     def layer(self, at: Scope) -> list[Residual]:
-        attention = Attention(at / "self_attn", self.heads, self.rope_parameters, window=self.window)
+        attention = Attention(at / "self_attn", self.heads, self.rope_parameters, window=self.window(at.layer))
         mlp = GatedMlp(at / "mlp", self.intermediate_size, self.hidden_act)
         return [
             Residual(self.norm(at / "input_layernorm"), attention),
             Residual(self.norm(at / "post_attention_layernorm"), mlp),
         ]
 
-    @property
-    def window(self) -> int | None:
+    def slides_by_default(self, layer: int) -> bool:
+        return self.sliding_window is not None
+
+    def window(self, layer: int) -> int | None:
         # Phi-3 declares a window longer than its context, which would only turn off cascade attention.
-        return self.sliding_window if (self.sliding_window or 0) < self.max_position_embeddings else None
+        return super().window(layer) if (self.sliding_window or 0) < self.max_position_embeddings else None
 
 
 _MINISTRAL_ROPE = {
@@ -48,6 +47,7 @@ class Ministral3(Mistral):
         "max_position_embeddings": 262144,
         "rms_norm_eps": 1e-5,
         "rope_parameters": _MINISTRAL_ROPE,
+        "sliding_window": None,
     }
 
 
@@ -59,8 +59,8 @@ class Mistral3(Mistral):
 
     @classmethod
     def normalized(cls, given: Fields) -> Fields:
-        text = given["text_config"] if isinstance(given.get("text_config"), dict) else {}
-        inner = {"mistral": Mistral, "ministral3": Ministral3}.get(kind := text.get("model_type", "mistral"))
+        text = text_config(given)
+        inner = {"mistral": Mistral, "ministral3": Ministral3}.get(kind := str(text.get("model_type", "mistral")))
         if inner is None:
             raise ValueError(f"text_config.model_type is {kind!r}, but must be mistral or ministral3")
         # Transformers writes a true tie_word_embeddings at the top even for a model with a head of its own.

@@ -39,14 +39,14 @@ class SigmoidExperts(MixtureOfExperts):
     n_group: PositiveInt
     topk_group: PositiveInt
     routed_scaling_factor: PositiveFloat
-    norm_topk_prob: bool = True
+    norm_topk_prob: bool | None = True
     scoring_func: Literal["sigmoid"] = "sigmoid"
     topk_method: Literal["noaux_tc"] = "noaux_tc"
     moe_layer_freq: Literal[1] = 1
 
     @property
     def routing(self) -> Routing:
-        weighing = self.norm_topk_prob, self.routed_scaling_factor
+        weighing = bool(self.norm_topk_prob), self.routed_scaling_factor
         return Routing(self.num_experts, self.num_experts_per_tok, "sigmoid", *weighing, self.n_group, self.topk_group)
 
     def mlp(self, at: Scope) -> GatedMlp | Experts:

@@ -5,7 +5,7 @@ Transformers omits default values from a nested config, so the defaults are list
 
 from collections.abc import Callable
 
-from engine_worker.models.architectures.base import Fields
+from engine_worker.models.architectures.config_fields import Fields, text_config
 
 _LLAMA = {
     "model_type": "llama",
@@ -18,12 +18,11 @@ _LLAMA = {
 _QWEN = _LLAMA | {"vocab_size": 151936, "intermediate_size": 22016}
 _TEXT_DEFAULTS = {
     "llama": _LLAMA,
-    "mistral": _LLAMA | {"intermediate_size": 14336, "sliding_window": 4096},
+    "mistral": _LLAMA | {"intermediate_size": 14336},
     "qwen2": _QWEN,
     "qwen3": _QWEN,
     "phi3": _LLAMA | {"vocab_size": 32064, "hidden_size": 3072, "intermediate_size": 8192},
 }
-NULLABLE = ("sliding_window",)  # where `null` means none, rather than the default
 
 _CLIP = {"model_type": "clip_vision_model", "patch_size": 32, "hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}
 _SIGLIP = {"patch_size": 16, "hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
@@ -64,10 +63,9 @@ MULTIMODAL: dict[str, Callable[[Fields, Fields], Fields]] = {"idefics3": _idefic
 
 
 def _text(given: Fields) -> Fields:
-    text = _nested(given, "text_config")
+    text = text_config(given | {"text_config": _nested(given, "text_config")})
     dtype = {name: given[name] for name in ("torch_dtype", "dtype") if name in given}
-    fields = _TEXT_DEFAULTS.get(str(text.get("model_type", "llama")), {}) | text | dtype
-    return {name: value for name, value in fields.items() if value is not None}
+    return _TEXT_DEFAULTS.get(str(text.get("model_type", "llama")), {}) | text | dtype
 
 
 def _nested(given: Fields, name: str) -> Fields:

@@ -4,7 +4,8 @@ from typing import ClassVar
 
 from pydantic import NonNegativeInt
 
-from engine_worker.models.architectures.base import Fields, MixedWindows, register
+from engine_worker.models.architectures.base import MixedWindows, register
+from engine_worker.models.architectures.config_fields import Fields
 from engine_worker.models.blocks import Attention, GatedMlp, Residual, Scope
 
 
@@ -13,7 +14,7 @@ class _Qwen(MixedWindows):
     max_window_layers: NonNegativeInt = 28
 
     def slides_by_default(self, layer: int) -> bool:
-        return self.use_sliding_window and layer >= self.max_window_layers
+        return self.use_sliding_window and self.sliding_window is not None and layer >= self.max_window_layers
 
 
 @register("qwen2")

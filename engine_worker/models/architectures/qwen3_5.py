@@ -7,7 +7,8 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from engine_worker.models.architectures.base import Architecture, Fields, register
+from engine_worker.models.architectures.base import Architecture, register
+from engine_worker.models.architectures.config_fields import Fields, text_config
 from engine_worker.models.architectures.mixtures import MixtureOfExperts
 from engine_worker.models.blocks import Experts, GatedMlp, Residual, RmsNorm, Scope
 from engine_worker.models.blocks.attention import GatedAttention
@@ -64,9 +65,8 @@ class Qwen35(Architecture):
 
     @classmethod
     def normalized(cls, given: Fields) -> Fields:
-        text = given["text_config"] if isinstance(given.get("text_config"), dict) else {}
         outer = {name: given[name] for name in ("model_type", "tie_word_embeddings") if name in given}
-        return super().normalized(given | text | outer)
+        return super().normalized(given | text_config(given) | outer)
 
     @model_validator(mode="after")
     def _check_layers(self) -> Self:

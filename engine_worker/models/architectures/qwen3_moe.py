@@ -5,7 +5,8 @@ from typing import ClassVar
 from pydantic import Field, PositiveInt
 
 from engine_worker.kernels.mixture import Routing
-from engine_worker.models.architectures.base import Fields, register
+from engine_worker.models.architectures.base import register
+from engine_worker.models.architectures.config_fields import Fields
 from engine_worker.models.architectures.mixtures import MixtureOfExperts
 from engine_worker.models.blocks import Attention, Experts, GatedMlp, Residual, Scope
 
@@ -16,11 +17,11 @@ class Qwen3Moe(MixtureOfExperts):
 
     moe_intermediate_size: PositiveInt = Field(multiple_of=32)
     attention_bias: bool = False  # type: ignore[assignment]
-    norm_topk_prob: bool = False
+    norm_topk_prob: bool | None = False
     decoder_sparse_step: PositiveInt = 1
     mlp_only_layers: tuple[int, ...] = ()
     use_sliding_window: bool = False
-    sliding_window: PositiveInt = 4096
+    sliding_window: PositiveInt | None = 4096
 
     def layer(self, at: Scope) -> list[Residual]:
         rope, window = self.rope_parameters, self.sliding_window if self.use_sliding_window else None
@@ -37,4 +38,4 @@ class Qwen3Moe(MixtureOfExperts):
 
     @property
     def routing(self) -> Routing:
-        return Routing(self.num_experts, self.num_experts_per_tok, is_normalized=self.norm_topk_prob)
+        return Routing(self.num_experts, self.num_experts_per_tok, is_normalized=bool(self.norm_topk_prob))

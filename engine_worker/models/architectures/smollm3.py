@@ -4,7 +4,8 @@ from typing import ClassVar, Self
 
 from pydantic import PositiveInt, model_validator
 
-from engine_worker.models.architectures.base import Fields, MixedWindows, register
+from engine_worker.models.architectures.base import MixedWindows, register
+from engine_worker.models.architectures.config_fields import Fields
 from engine_worker.models.blocks import Attention, GatedMlp, Residual, Scope
 
 
@@ -14,6 +15,7 @@ class SmolLM3(MixedWindows):
         "num_key_value_heads": 4,
         "max_position_embeddings": 32768,
         "rope_theta": 2e6,
+        "sliding_window": None,
         "tie_word_embeddings": True,
     }
 
@@ -35,7 +37,7 @@ class SmolLM3(MixedWindows):
         return self.no_rope_layers[layer] if self.no_rope_layers else (layer + 1) % self.no_rope_layer_interval != 0
 
     def slides_by_default(self, layer: int) -> bool:
-        return self.use_sliding_window and "sliding_window" in self.model_fields_set and not self.has_rope(layer)
+        return self.use_sliding_window and self.sliding_window is not None and not self.has_rope(layer)
 
     @model_validator(mode="after")
     def _check_rope_layers(self) -> Self:

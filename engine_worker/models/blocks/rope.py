@@ -5,7 +5,6 @@ from typing import Literal, Self
 
 import numpy as np
 from pydantic import (
-    AliasChoices,
     BaseModel,
     ConfigDict,
     Field,
@@ -21,9 +20,7 @@ from engine_worker.kernels.heads import QueryScaling, Rope
 class RopeConfig(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
-    rope_type: Literal["default", "linear", "llama3", "longrope", "yarn", "proportional"] = Field(
-        default="default", validation_alias=AliasChoices("rope_type", "type")
-    )
+    rope_type: Literal["default", "linear", "llama3", "longrope", "yarn", "proportional"] = "default"
     rope_theta: PositiveFloat = 10000.0
     partial_rotary_factor: float = Field(default=1.0, gt=0, le=1)
     factor: PositiveFloat | None = Field(default=None, lt=2**31)
@@ -111,4 +108,6 @@ class RopeConfig(BaseModel):
     def _check(self) -> Self:
         if self.rope_type == "yarn" and self.rope_theta <= 1:
             raise ValueError("yarn needs a rope_theta above 1")
+        if self.rope_type == "default" and self.factor not in (None, 1):
+            raise ValueError("a factor needs a rope_type that scales, such as yarn")
         return self
