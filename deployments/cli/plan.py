@@ -23,11 +23,14 @@ class Plan:
     shards: list[ShardModel]
     usable_bytes: int  # on each shard
     limits: Limits
+    needs_length: bool  # whether a server would choose another longest sequence by itself
 
     def __str__(self) -> str:
         first, limits = self.shards[0], self.limits
         tokens, longest = limits.max_total_sequence_length, limits.max_single_sequence_length
         layout = f"--pipeline-parallel-stages {first.coord.stages} --tensor-parallel-shards {first.coord.ranks}"
+        if self.needs_length:
+            layout += f" --max-single-sequence-length {longest}"
         lines = [
             f"{first.config.model_type} in {first.formats.quantization}: {layout}",
             f"Each shard may use {self.usable_bytes / GIB:.1f} GiB.",
@@ -43,6 +46,8 @@ class Plan:
             f"The KV cache has {tokens:,} tokens, for up to {limits.max_num_sequence} sequences of up to {longest:,}.",
             "A server gets a little less, since a step's buffers and the runtime's own memory are not counted.",
         ]
+        if longest < (context := first.config.max_position_embeddings):
+            lines.append(f"The model's context of {context:,} tokens is cut.")
         return "\n".join(lines)
 
 
@@ -86,4 +91,6 @@ def _plan(config: EngineConfig, shards: list[ShardModel], usable: int) -> Plan:
     capacities = [CacheCapacity(free, free, shard.cache_cost) for free, shard in zip(left, shards, strict=True)]
     window = max(shard.window or 0 for shard in shards) or None
     context = heaviest.config.max_position_embeddings
-    return Plan(shards, usable, choose_limits(config, context, capacities, MAX_STEP_TOKENS, window))
+    unasked = config.model_copy(update={"max_single_sequence_length": None})
+    limits, default = (choose_limits(each, context, capacities, MAX_STEP_TOKENS, window) for each in (config, unasked))
+    return Plan(shards, usable, limits, limits.max_single_sequence_length != default.max_single_sequence_length)

@@ -69,3 +69,23 @@ def test_a_given_layout_has_the_weights_that_its_shards_load(plan, tmp_path):
 def test_what_cannot_be_planned_is_explained(plan, options, cause):
     result = plan(LLAMA_3_8B, *options)
     assert result.exit_code == 1 and cause in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "length"),
+    [
+        ([], None),
+        (["--max-single-sequence-length", 4096], "4096"),
+        (["--mode", "local"], "32768"),  # where a server would stop at 8192
+    ],
+)
+def test_the_suggested_flags_give_the_planned_context(plan, options, length):
+    first_line = plan(LLAMA_3_8B | {"max_position_embeddings": 32768}, *options).stdout.splitlines()[0]
+    assert first_line.partition("--tensor-parallel-shards 1")[2] == (
+        f" --max-single-sequence-length {length}" if length else ""
+    )
+
+
+def test_a_context_that_memory_cuts_is_pointed_out(plan):
+    assert "8,192 tokens is cut" in plan(LLAMA_3_8B, "--memory", 18, "--tensor-parallel-shards", 1).stdout
+    assert "is cut" not in plan(LLAMA_3_8B).stdout
