@@ -24,6 +24,17 @@ def random_seed() -> int:
     return secrets.randbits(63)
 
 
+class Channels(BaseModel):
+    """An output in parts, each after a header. A header that has one of `thought_names` begins a thought."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    header_openings: tuple[Marker, ...]
+    recipient: Marker  # may also open the first header, which the prompt has begun
+    header_closing: Marker
+    thought_names: tuple[Marker, ...]
+
+
 class Preamble(BaseModel):
     """What a model may write before its answer: thoughts, and then a header. Stop strings do not apply to it."""
 
@@ -32,6 +43,8 @@ class Preamble(BaseModel):
     thought_openings: tuple[Marker, ...] = Field(default=("<think>",), min_length=1)
     thought_closing: Marker = "</think>"
     answer_openings: tuple[Marker, ...] = ()
+    answer_closings: tuple[Marker, ...] = ()
+    channels: Channels | None = None  # if set, it takes the place of the markers above
     is_in_thought: bool = False  # the prompt has opened one
     # By their texts, the special tokens that these markers and the answer's own markup are written with.
     special_tokens: dict[Marker, TokenId] = Field(default={}, max_length=1024)

@@ -1,5 +1,6 @@
 """Renders a chat as a prompt, and says what the model may write after it."""
 
+import logging
 import re
 import secrets
 from collections.abc import Iterator
@@ -13,13 +14,17 @@ from deployments.frontend.conventions import thinking
 from deployments.frontend.conventions.calls import GENERIC
 from deployments.frontend.mlc_template import MlcTemplate
 from deployments.frontend.output_format import OutputFormat
+from deployments.frontend.remarks import with_remarks, without_remarks
 from deployments.frontend.request import Chat, ChatMessage, Json
 from deployments.frontend.roles import arrangements, with_one_opening_system
+from deployments.frontend.template_tools import template_tool
 from deployments.frontend.template_traits import ToolTraits, find_tool_traits
-from deployments.frontend.tool_history import template_tool, with_calls_shown, with_thought_shown, with_tools_described
+from deployments.frontend.tool_history import with_calls_shown, with_thought_shown, with_tools_described
 from engine_worker.checkpoints.mlc_config import MLC_CONFIG
 from engine_worker.errors import RequestError, loading
 from engine_worker.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 _PART_BREAK = IMAGE_MARK.replace("<", "</")
 _PROBE = str(secrets.randbits(128))  # digits, which no filter of a template changes
@@ -42,13 +47,15 @@ class ChatFormat:
         )
         source = self.template.source
         self._thinking = next(each for each in thinking.CONVENTIONS if each.signature in source)
-        added_tokens = tokenizer.added_tokens if tokenizer else ()
+        added_tokens = tokenizer.added_tokens if tokenizer else None
         # MLC-LLM's templates never mention thoughts, so its folders go by their tokenizer.
-        self._thinks = self._thinking.closing in added_tokens if is_mlc else self._thinking.is_expected(source)
+        self._thinks = self._thinking.closing in (added_tokens or ()) if is_mlc else self._thinking.is_expected(source)
         self._traits = ToolTraits() if is_mlc else find_tool_traits(self._render, source, added_tokens)
         markup = "\n".join(_strings((astuple(self._thinking), astuple(self._traits.convention))))
         silent = tokenizer.silent_tokens_by_text if tokenizer else {}
         self._special_tokens = {text: token for text, token in silent.items() if text in markup}
+        thoughts = self._thinking.name if self._thinks else f"{self._thinking.name}, if asked for"
+        logger.info("Tool calls: %s. Thoughts: %s.", self._traits.convention.name, thoughts)
 
     def render(self, chat: Chat) -> str:
         """The prompt's text, with `IMAGE_MARK` in place of each image."""
@@ -62,7 +69,9 @@ class ChatFormat:
         if chat.reasoning_effort is not None:
             is_on = chat.reasoning_effort != "none"
             variables |= {"reasoning_effort": chat.reasoning_effort, "enable_thinking": is_on, "thinking": is_on}
-        return self._render_whole(messages, tools, variables | chat.template_variables)
+        messages, remarks = without_remarks(messages, traits)
+        prompt = self._render_whole(messages, tools, variables | chat.template_variables)
+        return with_remarks(prompt, remarks, traits).replace(_PART_BREAK, "\n") if remarks else prompt
 
     def output_format(self, chat: Chat, schema: Json | None, prompt: str) -> OutputFormat:
         ending = prompt[-100:].rstrip()
@@ -100,26 +109,30 @@ class ChatFormat:
         return {"role": "system" if message.role == "developer" else message.role, "content": content} | given
 
     def _render_whole(self, messages: list[Json], tools: list[Json], variables: Json) -> str:
-        """Takes the first arrangement that the template accepts and whose system messages all reach the prompt."""
+        """Takes the first arrangement that the template accepts, and for which it shows tools and system messages."""
         tried, refusals = [], []
         for arranged in arrangements(messages):
             if arranged not in tried:
                 tried.append(arranged)
                 try:
-                    if self._keeps_system_messages(arranged, tools, variables):
+                    if self._keeps_everything(arranged, tools, variables):
                         return self._render(arranged, tools, variables)
                 except RequestError as refusal:
                     refusals.append(refusal)
-        raise refusals[0]  # the last arrangement has no system message, so it was refused
+        # The last arrangement has no system message to lose.
+        raise refusals[0] if refusals else RequestError("The model's chat template leaves out the tools.", "tools")
 
-    def _keeps_system_messages(self, messages: list[Json], tools: list[Json], variables: Json) -> bool:
+    def _keeps_everything(self, messages: list[Json], tools: list[Json], variables: Json) -> bool:
         """Looks for stand-ins, since a template may edit the real text, and other messages may repeat it."""
         probes = {
             n: f"{_PROBE}{n:05}" for n, each in enumerate(messages) if each["role"] == "system" and each["content"]
         }
+        probed = [each | {"content": probes[n]} if n in probes else each for n, each in enumerate(messages)]
+        if tools and self._traits.shows_tools:  # Mistral's templates show them only before a user's message
+            probes[-1] = f"{_PROBE}{len(messages):05}"
+            tools = [tools[0] | {"function": tools[0]["function"] | {"name": probes[-1]}}]
         if not probes:
             return True
-        probed = [each | {"content": probes[n]} if n in probes else each for n, each in enumerate(messages)]
         return set(re.findall(rf"{_PROBE}\d{{5}}", self._render(probed, tools, variables))) >= set(probes.values())
 
     def _render(self, messages: list[Json], tools: list[Json], variables: Json | None = None) -> str:

@@ -9,7 +9,7 @@ from deployments.frontend.conventions.patterns import Chars, Pattern, either, ex
 from deployments.frontend.conventions.schemas import ToolSchema
 from deployments.frontend.delta import Delta, ToolCallDelta
 from deployments.frontend.output_format import OutputFormat
-from engine_worker.text.marks import ANY_MARK, without_marks
+from engine_worker.text.marks import ANY_MARK, before_marks, without_marks
 from engine_worker.text.text_buffer import WHITESPACE, Reading, TextBuffer
 
 # Shows that a head is complete: some end with the tool's name, and some with optional space.
@@ -33,7 +33,7 @@ class MessageParser:
     def finish(self, delta: Delta, met_stop_string: bool) -> None:
         """Flushes the buffer, and changes a finish reason of `stop` to `tool_calls` or `length` where that applies."""
         if not (self._is_calling or self._format.must_call):
-            delta.text += without_marks(self._buffer.take())
+            delta.text += before_marks(self._buffer.take())  # the rest is an opening that was cut short
         if delta.finish_reason != "stop":
             return
         if self._is_calling:
@@ -48,10 +48,7 @@ class MessageParser:
         if format.tools and not may_follow_text and (yield from self._begins_with_call()):
             yield from self._read_calls(either(*format.calls.openings))
         openings = [format.marks.apply(example(each)) for each in format.calls.openings if may_follow_text]
-        closings = [format.marks.apply(each) for each in format.thinking.answer_closings if format.allows_prose]
-        markers = openings + closings
-        while (yield from self._buffer.read_until(markers, self._add_text, WHITESPACE if openings else "")) in closings:
-            pass
+        yield from self._buffer.read_until(openings, self._add_text, WHITESPACE if openings else "")
         yield from self._read_calls("")
 
     def _begins_with_call(self) -> Reading[bool]:

@@ -36,6 +36,9 @@ class OutputFormat:
             thought_openings=self.thinking.openings,
             thought_closing=self.thinking.closing,
             answer_openings=self.thinking.answer_openings,
+            answer_closings=self.thinking.answer_closings,
+            # A grammar allows only the headers that the markers list, and leaves those of calls to the message parser.
+            channels=self.thinking.channels if self.schema is None and not self.tools else None,
             is_in_thought=self.thought == "has begun",
             special_tokens=self.special_tokens,
         )

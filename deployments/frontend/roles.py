@@ -15,6 +15,7 @@ def with_one_opening_system(messages: list[Json]) -> list[Json]:
 def arrangements(messages: list[Json]) -> Iterator[list[Json]]:
     """The chat as it is, and then ever further from that. All have the whole text, in its order."""
     yield messages
+    yield (messages := [_not_empty(message) for message in messages])
     yield _join_neighbours(messages)
     for kept in (1, 0):  # whether an opening system message keeps its role
         turns = [each | {"role": "user"} if each["role"] == "system" else each for each in messages[kept:]]
@@ -32,8 +33,13 @@ def _join_neighbours(messages: list[Json]) -> list[Json]:
     return joined
 
 
+def _not_empty(message: Json) -> Json:
+    """Mistral's templates refuse an empty turn, though a model may well have answered with nothing."""
+    return message | {"content": " "} if _turn(message) == "assistant" and not message["content"] else message
+
+
 def _alternating(messages: list[Json]) -> list[Json]:
-    """Adds a blank turn wherever one is missing. Mistral's templates refuse an empty one."""
+    """Adds a blank turn wherever one is missing."""
     filled = []
     expected, other = "user", "assistant"
     for message in messages:

@@ -6,22 +6,13 @@ from deployments.frontend.conventions.arguments import JsonArguments, to_json
 from deployments.frontend.conventions.calls import GENERIC, CallConvention
 from deployments.frontend.conventions.ids import id_in_prompt
 from deployments.frontend.conventions.thinking import ThinkingConvention
-from deployments.frontend.request import ChatTool, Json
+from deployments.frontend.request import Json
 from deployments.frontend.template_traits import ToolTraits
 
 TOOL_LIST = "You can call these tools:\n<tools>{tools}</tools>\n\n"
 HOW_TO_CALL = """To call one or more of them, answer in this form and no other:
 {example}
 Once you have the results, or if no tool is needed, answer in plain words."""
-
-
-def template_tool(tool: ChatTool, traits: ToolTraits) -> Json:
-    given = {"description": tool.description, "parameters": tool.parameters}
-    defaults = (
-        {"description": "", "parameters": {"type": "object", "properties": {}}} if traits.needs_whole_tools else {}
-    )
-    function = {"name": tool.name} | defaults | {name: value for name, value in given.items() if value is not None}
-    return {"type": "function", "function": function}
 
 
 def with_tools_described(messages: list[Json], tools: list[Json], traits: ToolTraits) -> list[Json]:
@@ -41,6 +32,8 @@ def with_tools_described(messages: list[Json], tools: list[Json], traits: ToolTr
 def with_calls_shown(messages: list[Json], traits: ToolTraits) -> list[Json]:
     convention = traits.convention
     messages = _with_ids(messages, convention)
+    if traits.shows_results and not traits.shows_lone_results:
+        messages = _lone_results_as_text(messages)
     if not traits.writes_calls:
         messages = [_calls_as_text(message, convention) for message in messages]
     elif convention.separator is None:
@@ -126,6 +119,15 @@ def _each_call_before_its_result(messages: list[Json]) -> list[Json]:
         ordered += [*waiting[place : place + 1], message]
         del waiting[place : place + 1]
     return ordered + waiting
+
+
+def _lone_results_as_text(messages: list[Json]) -> list[Json]:
+    """A client that trims a history may cut off a call and keep its result."""
+    rewritten: list[Json] = []
+    for is_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        follows_calls, part = bool(rewritten) and "tool_calls" in rewritten[-1], [*run]
+        rewritten += _results_as_text(part, padding="\n") if is_results and not follows_calls else part
+    return rewritten
 
 
 def _results_as_text(messages: list[Json], padding: str) -> list[Json]:

@@ -14,7 +14,7 @@ from engine_worker.images.cropping import make_cropper
 from engine_worker.images.decoding import open_images
 from engine_worker.images.files import ImageFiles
 from engine_worker.images.settings import ImageSettings
-from engine_worker.models.architectures.base import Fields
+from engine_worker.models.architectures.config_fields import Fields
 from engine_worker.models.architectures.multimodal import MULTIMODAL
 from engine_worker.models.vision.config import VisionConfig
 

@@ -29,3 +29,7 @@ class Marks:
 
 def without_marks(text: str) -> str:
     return re.sub(ANY_MARK, "", text)
+
+
+def before_marks(text: str) -> str:
+    return re.split(ANY_MARK, text, maxsplit=1)[0]

@@ -1,4 +1,6 @@
-"""Experts, recurrent layers and latent attention, through `shardserve serve`."""
+"""Experts, recurrent layers, latent attention and a model's own tool calls, through `shardserve serve`."""
+
+import json
 
 import psutil
 import pytest
@@ -42,3 +44,31 @@ def test_granite_gives_the_greedy_text_of_transformers(shards):
         for case in cases:
             body = {"prompt": case["prompt"], "max_tokens": len(case["tokens"]), "temperature": 0, "ignore_eos": True}
             assert server.post("/v1/completions", body).json()["choices"][0]["text"] == case["text"]
+
+
+@pytest.mark.real_model
+@pytest.mark.timeout(1800)
+def test_smollm3_thinks_and_completes_a_tool_loop():
+    header = reference.read("smollm3.jsonl")[0]
+    parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    function = {"name": "get_temperature", "description": "The temperature in a city now.", "parameters": parameters}
+    # Its template shows the date, so greedy text can differ from day to day.
+    body = {"tools": [{"type": "function", "function": function}], "temperature": 0, "max_tokens": 1000}
+    messages = [{"role": "user", "content": "What is the temperature in Oslo now?"}]
+    settings = "--revision", header["revision"], "--quantization", "q4", "--mode", "local"
+    with shardserve_serve(header["model"], *settings) as server:
+        server.wait_for_output("Press Ctrl-C")
+        server.wait_for_output("Tool calls: Hermes. Thoughts: <think>.")
+
+        def answer():
+            return server.post("/v1/chat/completions", body | {"messages": messages}, timeout=600).json()["choices"][0]
+
+        first = answer()
+        (call,) = first["message"]["tool_calls"]
+        assert first["finish_reason"] == "tool_calls" and first["message"]["reasoning"]
+        assert call["function"]["name"] == "get_temperature"
+        assert json.loads(call["function"]["arguments"]) == {"city": "Oslo"}
+        messages += [first["message"], {"role": "tool", "tool_call_id": call["id"], "content": '{"celsius": 17}'}]
+        last = answer()
+        assert last["finish_reason"] == "stop" and "17" in last["message"]["content"]
+        assert "think>" not in last["message"]["content"]

@@ -55,6 +55,9 @@ class ScriptedModel:
                 grammar.follow(token)
         return _answer(processor, tokens, "stop")
 
+    def say_until_cut(self, tokens, **fields):
+        return _answer(self.prepare(**fields), tokens, "length")
+
     def ramble(self, seed, favoured, limit=600, **fields):
         """The answer of a model that picks among the allowed tokens at random, and likes some bytes and all markers."""
         processor, grammar = self._begin(fields)

@@ -25,6 +25,8 @@ from deployments.frontend.request import Json
 class CallConvention:
     """A call is a head, arguments and a tail. Calls follow an opening and the start, and end with the closing."""
 
+    name: str
+    tokens: tuple[str, ...] = ()  # a model whose tokenizer lacks one of these never learned the convention
     openings: tuple[Pattern, ...]  # plain strings, if they may follow text
     follows_text: bool = True  # otherwise calls are the whole answer
     start: Pattern = ""
@@ -54,6 +56,7 @@ _COMMA = SPACE, ",", BLANK
 # Models that were trained on either form sometimes write the other, so both allow both.
 _NEXT_BLOCK = NEWLINE, maybe("]", SPACE), "</tool_call>", NEWLINE, "<tool_call>", NEWLINE, maybe("[", SPACE)
 HERMES = CallConvention(
+    name="Hermes",
     openings=("<tool_call>",),
     start=(NEWLINE, maybe("[", SPACE)),
     head=_OBJECT_HEAD,
@@ -65,6 +68,7 @@ HERMES = CallConvention(
 # What the server asks of a model that has no convention of its own.
 GENERIC = replace(
     HERMES,
+    name="generic",
     start=(SPACE, either(("[", SPACE), "")),
     separator=either(_COMMA, _NEXT_BLOCK),
     closing=(SPACE, either(("]", SPACE), ""), "</tool_call>"),
@@ -73,6 +77,7 @@ GENERIC = replace(
 _LLAMA_OPENING = "{", SPACE, maybe('"type"', SPACE, ":", SPACE, '"function"', _COMMA), '"name"', SPACE, ":"
 _LLAMA_OPENINGS = _LLAMA_OPENING, ("<|python_tag|>", SPACE, _LLAMA_OPENING)
 LLAMA = CallConvention(
+    name="Llama",
     openings=_LLAMA_OPENINGS,
     follows_text=False,
     head=_named("parameters"),
@@ -81,6 +86,8 @@ LLAMA = CallConvention(
 )
 
 GRANITE = CallConvention(
+    name="Granite",
+    tokens=("<|tool_call|>",),
     openings=("<|tool_call|>", "<tool_call>"),  # Granite 3.1 writes either
     start=(SPACE, "[", SPACE),
     head=_OBJECT_HEAD,
@@ -91,6 +98,7 @@ GRANITE = CallConvention(
 )
 PHI = replace(
     GRANITE,
+    name="Phi",
     openings=("<|tool_call|>",),
     closing=(SPACE, "]", SPACE, either("<|/tool_call|>", "")),
     result_role="tool_response",
@@ -100,12 +108,16 @@ PHI = replace(
 _MISTRAL_ID = Chars("[A-Za-z0-9]{9}", "call00000")
 MISTRAL_LIST = replace(
     GRANITE,
+    name="Mistral Nemo",
+    tokens=("[TOOL_CALLS]",),
     openings=("[TOOL_CALLS]",),
     tail=(maybe(_COMMA, '"id"', SPACE, ":", SPACE, '"', _MISTRAL_ID, '"'), _OBJECT_TAIL),
     ids="nine characters",
     signature=None,
 )
 MISTRAL = CallConvention(
+    name="Mistral",
+    tokens=("[TOOL_CALLS]", "[ARGS]"),
     openings=("[TOOL_CALLS]",),
     head=(SPACE, NAME, maybe("[CALL_ID]", _MISTRAL_ID), "[ARGS]", SPACE),
     separator=(SPACE, "[TOOL_CALLS]"),
@@ -113,6 +125,7 @@ MISTRAL = CallConvention(
 )
 
 QWEN_XML = CallConvention(
+    name="Qwen XML",
     openings=("<tool_call>",),
     head=(NEWLINE, "<function=", NAME, ">"),
     arguments=TaggedArguments("<parameter=", ">\n", "", "</parameter>", padding="\n"),
@@ -120,6 +133,7 @@ QWEN_XML = CallConvention(
     separator=(NEWLINE, "<tool_call>"),
 )
 GLM = CallConvention(
+    name="GLM",
     openings=("<tool_call>",),
     head=(SPACE, NAME),
     arguments=TaggedArguments("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
@@ -127,6 +141,8 @@ GLM = CallConvention(
     separator=(NEWLINE, "<tool_call>"),
 )
 GEMMA = CallConvention(
+    name="Gemma",
+    tokens=("<|tool_call>", "<tool_call|>", '<|"|>'),
     openings=("<|tool_call>",),
     head=("call:", NAME),
     arguments=GemmaArguments('<|"|>'),
@@ -142,6 +158,8 @@ def _deepseek(words: str) -> str:
 
 
 DEEPSEEK_V3 = CallConvention(
+    name="DeepSeek-V3",
+    tokens=(_deepseek("tool calls begin"), _deepseek("tool sep")),
     openings=(_deepseek("tool calls begin"),),
     start=SPACE,
     head=(_deepseek("tool call begin"), "function", _deepseek("tool sep"), NAME, NEWLINE, "```json", NEWLINE),
@@ -152,12 +170,15 @@ DEEPSEEK_V3 = CallConvention(
 )
 DEEPSEEK_V3_1 = replace(
     DEEPSEEK_V3,
+    name="DeepSeek-V3.1",
     head=(_deepseek("tool call begin"), NAME, _deepseek("tool sep"), SPACE),
     tail=(SPACE, _deepseek("tool call end")),
     separator=SPACE,
     signature=_deepseek("tool sep"),
 )
 KIMI = CallConvention(
+    name="Kimi",
+    tokens=("<|tool_calls_section_begin|>", "<|tool_call_begin|>"),
     openings=("<|tool_calls_section_begin|>",),
     start=SPACE,
     head=(
@@ -180,6 +201,8 @@ KIMI = CallConvention(
 # The recipient may come before the channel or after it.
 _HARMONY_TYPE = maybe(either(" json", (SPACE, "<|constrain|>", "json")))
 HARMONY = CallConvention(
+    name="Harmony",
+    tokens=("<|channel|>", "<|message|>"),
     openings=("<|channel|>commentary to=functions.", "<|channel|>analysis to=functions.", (BLANK, "to=functions.")),
     follows_text=False,
     head=(NAME, maybe("<|channel|>commentary"), _HARMONY_TYPE, "<|message|>", SPACE),

@@ -46,10 +46,10 @@ class ToolSchema:
     def arguments(self) -> Json:
         """The root, or what it merely refers to."""
         is_reference = keywords(self.root) - {"type"} == {"$ref"}
-        return target if is_reference and isinstance(target := self._resolve(self.root["$ref"]), dict) else self.root
+        return target if is_reference and isinstance(target := self.resolve(self.root["$ref"]), dict) else self.root
 
-    def branches(self, schema: Any, loosely: bool = False) -> list[Json]:
-        """Schemas of one type each, of which a value must fit any. Loosely, they may allow more than the schema."""
+    def branches(self, schema: Any) -> list[Json]:
+        """Schemas of one type each, of which a value must fit any."""
         found: list[Json] = []
         waiting, seen = [schema], set()
         while waiting:
@@ -57,22 +57,12 @@ class ToolSchema:
                 continue
             seen.add(id(each))
             each = each if isinstance(each, dict) else {}
-            if parts := self._alternatives(each, loosely):
+            if parts := self._alternatives(each):
                 waiting += reversed(parts)
             elif isinstance(kinds := each.get("type"), list):
                 found += [each | {"type": kind} for kind in kinds]
             else:
                 found.append(each)
-        return found
-
-    def types(self, schema: Any) -> set[str]:
-        """The types that a value may have."""
-        found: set[str] = set()
-        for branch in self.branches(schema, loosely=True):
-            if str(branch.get("type")) in TYPES:
-                found.add(branch["type"])
-            else:
-                found |= {*map(type_of, _listed_values(branch))} or TYPES
         return found
 
     def standalone(self, schema: Any) -> Json:
@@ -81,23 +71,24 @@ class ToolSchema:
             return schema if isinstance(schema, dict) else {"allOf": [schema]}
         return {"allOf": [_rebased(schema)], "$defs": {"root": _rebased(self.root)}}
 
-    def _alternatives(self, schema: Json, loosely: bool) -> list[Any]:
-        given = keywords(schema)
-        if len(given) == 1 or (loosely and not given & {"type", "enum", "const"}):
-            if (target := self._resolve(schema.get("$ref"))) is not None:
-                return [target]
-            for keyword in ("anyOf", "oneOf", "allOf") if loosely else ("anyOf",):
-                if isinstance(schema.get(keyword), list):
-                    return list(schema[keyword])
-        return []
-
-    def _resolve(self, reference: Any) -> Any:
+    def resolve(self, reference: Any) -> Any:
+        """None if it does not point into the root."""
         if not isinstance(reference, str) or reference.partition("/")[0] != "#":
             return None
         target: Any = self.root
         for step in unquote(reference).split("/")[1:]:
-            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+            if isinstance(target, list):
+                target = target[int(step)] if re.fullmatch("[0-9]{1,9}", step) and int(step) < len(target) else None
+            else:
+                target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
         return target
+
+    def _alternatives(self, schema: Json) -> list[Any]:
+        if len(keywords(schema)) != 1:
+            return []
+        if (target := self.resolve(schema.get("$ref"))) is not None:
+            return [target]
+        return options if isinstance(options := schema.get("anyOf"), list) else []
 
 
 def keywords(schema: Json) -> set[str]:
@@ -118,7 +109,7 @@ def choices(branch: Json) -> list[Any]:
     if keywords(branch) - {"type"} not in ({"enum"}, {"const"}):
         return [None] if keywords(branch) == {"type"} and branch["type"] == "null" else []
     allowed = {str(branch["type"])} if "type" in branch else TYPES
-    return [value for value in _listed_values(branch) if has_type(value, allowed)]
+    return [value for value in listed_values(branch) if has_type(value, allowed)]
 
 
 def type_of(value: Any) -> str:
@@ -130,7 +121,7 @@ def has_type(value: Any, types: set[str] | frozenset[str]) -> bool:
     return type_of(value) in types or (type_of(value) == "integer" and "number" in types)
 
 
-def _listed_values(schema: Json) -> list[Any]:
+def listed_values(schema: Json) -> list[Any]:
     return [schema["const"]] if "const" in schema else values if isinstance(values := schema.get("enum"), list) else []
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import pydantic_core
 
+from deployments.frontend.conventions.argument_types import Types, argument_types
 from deployments.frontend.conventions.arguments import CallInProgress, copy_json_string, quote_raw_string, to_json
 from deployments.frontend.conventions.lark import Lark, any_of, literal
 from deployments.frontend.conventions.patterns import SPACE
@@ -92,7 +93,7 @@ class TaggedArguments:
         closings = [call.marks.apply(padding + self.value_closing) for padding in (self.padding, "")]
         enforced = _schema_of(call.enforced, key)
         listed = self._choices(call.enforced, enforced)
-        types = call.declared.types(_schema_of(call.declared, key))
+        types = argument_types(call.declared, key)
         if not (listed or _is_free(call.enforced, enforced)):
             while (yield from call.buffer.read_until(['"', *closings], call.emit, trim=WHITESPACE)) == '"':
                 yield from copy_json_string(call)
@@ -115,7 +116,7 @@ def _is_free(schema: ToolSchema, value: Any) -> bool:
     """Whether any text reads as a valid value. If not, even a string is written as JSON, which llguidance can check."""
     branches = schema.branches(value)
     is_plain = all(keywords(branch) <= {"type"} and str(branch.get("type", "null")) in TYPES for branch in branches)
-    return is_plain and "string" in schema.types(value)
+    return is_plain and any(branch.get("type", "string") == "string" for branch in branches)
 
 
 def _schema_of(schema: ToolSchema, key: str) -> Any:
@@ -123,7 +124,7 @@ def _schema_of(schema: ToolSchema, key: str) -> Any:
     return next((member.schema for member in members(schema.arguments) if member.key == key), other or True)
 
 
-def _typed(text: str, types: set[str]) -> str:
+def _typed(text: str, types: Types) -> str:
     """The text as JSON. It stays a string if it is not JSON, or if a string is allowed and its own type is not."""
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         value, as_json = _parse(text.strip())

@@ -30,9 +30,15 @@ TEMPLATES = {
     "system only before a last user": "{% if messages[-1].role == 'user' %}" + FIRST + "{% endif %}" + TURNS,
     "alternating": FIRST + ALTERNATION + TURNS,
     "alternating but for calls": FIRST + ALTERNATION + NATIVE_TOOLS,
+    "tools only before a user": FIRST
+    + "{% if messages | selectattr('role', 'eq', 'user') | list %}{{ tools }}{% endif %}"
+    + NATIVE_TOOLS.removeprefix("{{ tools }}"),
     "only parts": "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}",
 }
 CHATS = [
+    "system",
+    "assistant",
+    "user tool",
     "system user",
     "system user assistant",
     "system assistant user",
@@ -68,6 +74,18 @@ def test_a_system_message_is_moved_only_if_it_must_be(tmp_path):
     assert render(tmp_path, TURNS, messages=messages[:2]) == "|user:Hi\n\nHi"
     edited = "{{ messages[0].content | replace('Hi', 'Ho') }}" + TURNS
     assert render(tmp_path, edited, messages=messages[:2]) == "Ho|user:Hi"
+
+
+def test_an_empty_answer_may_be_sent_back(tmp_path):
+    messages = [*HI, {"role": "assistant", "content": ""}, *HI]
+    assert render(tmp_path, TEMPLATES["alternating"], messages=messages) == "|user:Hi|assistant: |user:Hi"
+    assert render(tmp_path, TURNS, messages=messages) == "|user:Hi|assistant:|user:Hi"
+
+
+def test_tools_that_no_arrangement_shows_are_not_lost_silently(tmp_path):
+    template = NATIVE_TOOLS.replace("{{ tools }}", "{{ tools if not quiet }}")
+    with pytest.raises(RequestError, match="leaves out the tools"):
+        render(tmp_path, template, messages=HI, tools=TOOLS, chat_template_kwargs={"quiet": True})
 
 
 def test_a_refusal_that_no_arrangement_avoids_is_passed_on(tmp_path):

@@ -7,6 +7,9 @@ from engine_worker.errors import RequestError
 from tests.support.conventions import FAMILIES
 from tests.support.scripted import HI, ScriptedModel
 
+TEXT = {"type": "string"}
+HAS_TEXT = {"properties": {"a": TEXT}}
+
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
@@ -46,15 +49,44 @@ def qwen_call(*pairs):
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "5", "5"),
         ({"oneOf": [{"type": "string"}, {"type": "array"}]}, "[1]", [1]),
         ({"allOf": [{"$ref": "#/$defs/text"}], "minLength": 1}, "{}", "{}"),
+        ({"allOf": [{"minLength": 1}, {"type": "string"}]}, "5", "5"),
+        ({"allOf": [{"type": "number"}, {"type": ["integer", "string"]}]}, "5", 5),
+        ({"$ref": "#/$defs/any", "anyOf": [{"type": "string"}]}, "5", "5"),
+        ({"type": ["string", "integer"], "enum": ["5"]}, "5", "5"),
+        ({"$ref": "#/$defs/either/anyOf/1"}, "5", "5"),
+        ({"$ref": "#/$defs/either/anyOf/2"}, "5", 5),
         ({"$ref": "#/properties/a"}, "5", 5),
         ({}, '"a"', '"a"'),
         ({"type": 5, "enum": 5}, "[1]", [1]),
     ],
 )
 def test_the_schema_decides_a_values_type(models, schema, text, value):
-    parameters = {"properties": {"a": schema}, "$defs": {"text": {"type": "string"}}}
+    parameters = {"properties": {"a": schema}, "$defs": {"text": TEXT, "any": {}, "either": {"anyOf": [{}, TEXT]}}}
     ((_, arguments),) = models["qwen-xml"].say(qwen_call(("a", text)), tools=tools(parameters))[2]
     assert arguments == {"a": value} and type(arguments["a"]) is type(value)
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"allOf": [{"properties": {"b": {}}}, HAS_TEXT]},
+        {"anyOf": [{"properties": {"b": {}}}, HAS_TEXT]},
+        {"oneOf": [HAS_TEXT, {"additionalProperties": False}], "properties": {"a": {}}},
+        {"$ref": "#/$defs/b", "$defs": {"b": {"$ref": "#/$defs/c"}, "c": HAS_TEXT}},
+        {"patternProperties": {"^b": {"type": "integer"}, "(?<": {}, "^a": TEXT}, "additionalProperties": False},
+        {"patternProperties": {"^b": {"type": "integer"}}, "additionalProperties": TEXT},
+    ],
+)
+def test_a_string_stays_one_however_the_parameters_are_composed(models, parameters):
+    assert models["qwen-xml"].say(qwen_call(("a", "5")), tools=tools(parameters))[2] == [("f", {"a": "5"})]
+
+
+@pytest.mark.timeout(10)
+def test_long_chains_of_references_and_slow_patterns_do_not_stall_the_parser(models):
+    chain = {str(n): {"anyOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(1500)}
+    parameters = {"$ref": "#/$defs/0", "$defs": chain, "patternProperties": {"^(a+)+$": TEXT}}
+    key = "a" * 60 + "b"
+    assert models["qwen-xml"].say(qwen_call((key, "5")), tools=tools(parameters))[2] == [("f", {key: 5})]
 
 
 def test_a_strict_tool_takes_only_its_own_arguments(models):

@@ -1,6 +1,7 @@
 """Every family's calls and thoughts, with its markers as special tokens and as plain text."""
 
 import json
+import logging
 import re
 
 import jsonschema
@@ -37,6 +38,13 @@ def models(tmp_path_factory):
         for name, each in FAMILIES.items()
         for special in (True, False)
     }
+
+
+@pytest.fixture
+def logged(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("deployments"), "propagate", True)  # `show_logs` turns it off
+    caplog.set_level(logging.INFO, "deployments")
+    return caplog
 
 
 def every_family(test):
@@ -161,6 +169,36 @@ def test_harmonys_other_forms(models, special):
     assert model.say("{}", **JSON_OBJECT) is None
 
 
+@pytest.mark.parametrize(
+    ("text", "reasoning", "content"),
+    [
+        ("<|channel|>analysis to=python code<|message|>1 + 1", "1 + 1", ""),
+        (" to=browser.find<|channel|>commentary json<|message|>{}", "{}", ""),
+        ("<|channel|>final text<|message|>Yes", "", "Yes"),
+        ("<|channel|>analysis<|message|>Hm<|end|><|channel|>final<|message|>Yes", "Hm", "Yes"),
+        ("<|channel|>final<|message|>Yes<|end|><|start|>assistant<|channel|>analysis<|message|>Hm", "Hm", "Yes"),
+    ],
+)
+def test_no_harmony_header_reaches_the_text(models, text, reasoning, content):
+    assert models["harmony", True].say(text) == (reasoning, content, [], "stop")
+
+
+@pytest.mark.parametrize(
+    ("name", "ending", "options"),
+    [
+        ("harmony", "<|channel|>final<|message|>", {}),
+        ("harmony", "<|channel|>final<|message|>", JSON_OBJECT),
+        ("harmony", "<|channel|>commentary to=functions.", {"tools": TOOLS}),
+        ("gemma", "", {}),
+    ],
+)
+def test_a_marker_that_is_cut_short_is_dropped(models, name, ending, options):
+    model = models[name, True]
+    tokens = model.inputs.tokenizer.encode(FAMILIES[name].thought.format("?") + ending, add_special_tokens=False)
+    for length in range(1, len(tokens)):
+        assert model.say_until_cut(tokens[:length], **options)[:2] in (("", ""), ("?", ""))
+
+
 def test_the_letters_of_a_special_token_are_only_text(models):
     text = "[THINK] and [TOOL_CALLS]get_time[ARGS]{}"
     assert models["mistral", True].say([*text.encode()], tools=TOOLS) == ("", text, [], "stop")
@@ -190,9 +228,23 @@ def test_a_template_that_fails_on_tools_gets_the_generic_form(tmp_path):
     )
 
 
-def test_granites_response_tags_are_dropped(tmp_path):
+def test_granites_response_tags_are_dropped_only_around_an_answer_after_a_thought(tmp_path):
     model = ScriptedModel(tmp_path, "Answer between <response></response>.")
-    assert model.say("<think>Hm</think><response>Yes</response>") == ("Hm", "Yes", [], "stop")
+    for answer in ("Yes", "<response>Yes</response>", "End it with </response> as usual."):
+        assert model.say(f"<think>Hm</think><response>{answer}</response>") == ("Hm", answer, [], "stop")
+        assert model.say(answer) == ("", answer, [], "stop")
+    assert model.say("<think>Hm</think>Write </response>")[1] == "Write </response>"
+
+
+@pytest.mark.parametrize("name", ["mistral", "mistral-list", "gemma", "kimi", "granite"])
+def test_a_convention_needs_its_tokens(tmp_path, name, logged):
+    assert "<tool_call>[" in ScriptedModel(tmp_path, FAMILIES[name].template).prompt(tools=TOOLS)
+    assert f"the tokenizer lacks {FAMILIES[name].calls[:5]}" in logged.text and "Tool calls: generic." in logged.text
+
+
+def test_the_conventions_are_logged(tmp_path, logged):
+    ScriptedModel(tmp_path, FAMILIES["gemma"].template, FAMILIES["gemma"].markers.split())
+    assert "Tool calls: Gemma. Thoughts: Gemma." in logged.messages
 
 
 def test_a_distilled_model_without_deepseeks_tokens_gets_the_generic_form(tmp_path):
