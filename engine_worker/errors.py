@@ -96,7 +96,7 @@ def loading(stage: LoadStage) -> Iterator[None]:
             seconds[stage] = seconds.get(stage, 0) + time.monotonic() - began
 
 
-def describe(error: ValidationError) -> str:
+def describe(error: ValidationError, quotes_values: bool = True) -> str:
     """Pydantic's errors on one line, without its links and with only short values quoted."""
     findings = []
     # A default that is derived from a faulty field is no fault of its own.
@@ -106,7 +106,7 @@ def describe(error: ValidationError) -> str:
         text = finding["msg"].removeprefix("Value error, ")
         if finding["type"] == "extra_forbidden":
             text = "not supported"
-        elif where and isinstance(value, str | int | float) and len(repr(value)) < 40:
+        elif quotes_values and where and isinstance(value, str | int | float) and len(repr(value)) < 40:
             text += f" (got {value!r})"
         findings.append(f"{where}: {text}" if where else text)
     return "; ".join(findings)

@@ -19,5 +19,10 @@ async def broadcast_calls(broadcast: DeploymentBroadcastResponse) -> list[Awaita
     return [call.get_async() for call in await broadcast._fetch_replica_results_async()]
 
 
+def with_version(deployment: serve.Deployment, version: str) -> serve.Deployment:
+    """`serve.run` keeps the replicas of a deployment whose version is unchanged. A config file overrides it."""
+    return deployment.options(version=version, _internal=True)
+
+
 def begin_deleting(application: str) -> None:
     serve.delete(application, _blocking=False)

@@ -13,6 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pydantic import BaseModel
 
 from deployments.frontend.request import Json
+from deployments.frontend.workers import check_job
 from engine_worker.checkpoints.json_files import read_settings
 from engine_worker.errors import RequestError
 
@@ -73,6 +74,7 @@ class ChatTemplate:
         try:
             return template.render(self._tokens | variables | {"messages": messages, "tools": tools or None})
         except Exception as error:  # a template is a program, and can fail in any way
+            check_job()
             cause = str(error).replace(IMAGE_MARK, "")
             raise RequestError(f"The model's chat template refused these messages: {cause}", "messages") from None
 
@@ -87,13 +89,23 @@ class _GenerationTag(jinja2.ext.Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Some templates take time in the square of the messages, so they are stopped when the job is."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        check_job()
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        check_job()
+        return super().getitem(obj, argument)
+
+
 def compile_template(source: str) -> jinja2.Template:
     def raise_exception(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)
 
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
-    )
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag])
     # Jinja's own tojson escapes for HTML.
     environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
     environment.globals["raise_exception"] = raise_exception

@@ -1,19 +1,20 @@
 """Prepares one model's requests, for HTTP and Python callers alike. Slow work runs off the event loop."""
 
-import asyncio
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from deployments.client.engine_client import EngineLostError, EngineProfile, sum_metrics
 from deployments.client.resumable import Dispatcher
-from deployments.frontend.grammars import check_grammar
+from deployments.frontend.grammar_check import GrammarChecker
+from deployments.frontend.grammars import schema_error, trial_grammar
 from deployments.frontend.input_processor import InputProcessor
 from deployments.frontend.output_processor import OutputProcessor
 from deployments.frontend.request import Chat, GenerationRequest, Json
 from deployments.frontend.stream import DeltaStream
+from deployments.frontend.workers import Load, Workers
 from engine_worker.images.decoding import EncodedImage
 from engine_worker.trace.recorder import span
 
@@ -29,10 +30,12 @@ class Frontend:
         self.dispatcher = dispatcher
         self.engine = dispatcher.engine
         self.shows_timings = shows_timings
-        self._text_workers = ThreadPoolExecutor(4, "text")
-        self._grammar_workers = ThreadPoolExecutor(2, "schemas")  # so that a slow schema delays no plain request
+        self.workers = Workers("text", small_threads=4, large_threads=2)
+        self._grammars = GrammarChecker()
 
-    async def accept(self, request_id: str, request: GenerationRequest, engine: EngineProfile) -> DeltaStream:
+    async def accept(
+        self, request_id: str, request: GenerationRequest, engine: EngineProfile, load: Load
+    ) -> DeltaStream:
         """Raises `RequestError` for anything that the engine would refuse."""
         recorder = self.dispatcher.recorder
 
@@ -44,23 +47,30 @@ class Frontend:
         with ExitStack() as fetch_span:
             if urls := self.inputs.image_urls(request.prompt, engine.context):
                 fetch_span.enter_context(span(recorder, request_id, "fetching images"))
-            processors = await self._with_images(prepare, urls)
+            processors = await self._with_images(load, prepare, urls)
         if processors and processors[0].request.generation_config.grammar:
             with span(recorder, request_id, "grammar check"):
-                await asyncio.wrap_future(self._grammar_workers.submit(check_grammar, processors[0].format))
+                await self._check_grammar(processors, load)
         return DeltaStream(processors, engine, self.dispatcher)
 
-    async def tokenize(self, prompt: Chat | str, add_special_tokens: bool) -> list[int]:
+    async def tokenize(self, prompt: Chat | str, add_special_tokens: bool, load: Load) -> list[int]:
         work = partial(self.inputs.tokenize, prompt, add_special_tokens)
-        return await self._with_images(work, self.inputs.image_urls(prompt))
+        return await self._with_images(load, work, self.inputs.image_urls(prompt))
 
     async def metrics(self) -> Json:
         if not (reports := await self.engine.metrics()):
             raise EngineLostError("No engine is running.")
         return sum_metrics(reports)
 
-    async def run_in_thread(self, function: Callable[..., Result], *args: Any) -> Result:
-        return await asyncio.wrap_future(self._text_workers.submit(function, *args))
+    async def _with_images(
+        self, load: Load, work: Callable[[Sequence[EncodedImage]], Result], urls: list[str]
+    ) -> Result:
+        return await (self.inputs.image_loader.run(load, work, urls) if urls else self.workers.run(load, work, ()))
 
-    async def _with_images(self, work: Callable[[Sequence[EncodedImage]], Result], urls: list[str]) -> Result:
-        return await (self.inputs.image_loader.run(work, urls) if urls else self.run_in_thread(work, ()))
+    async def _check_grammar(self, processors: list[OutputProcessor], load: Load) -> None:
+        format = processors[0].format
+        verdict = await self._grammars.check(load.tenant, await self.workers.run(load, trial_grammar, format) or "")
+        if verdict.fault:
+            raise schema_error(format, verdict.fault)
+        for processor in processors:
+            processor.request = replace(processor.request, has_slow_grammar=verdict.is_slow)

@@ -1,7 +1,6 @@
 """Writes the Lark grammar that constrains the output to a JSON schema and to well-formed tool calls."""
 
 import json
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +11,6 @@ from deployments.frontend.conventions.schemas import ToolSchema
 from deployments.frontend.output_format import OutputFormat
 from deployments.frontend.request import Json
 from engine_worker.errors import RequestError
-from engine_worker.sampling.grammar import grammar_error
 
 # Limits on all of a request's schemas together. llguidance recurses along references, and could overflow its stack.
 MAX_SCHEMA_OBJECTS = 2000
@@ -43,13 +41,13 @@ def write_grammar(format: OutputFormat) -> str | None:
     return lark.text(f"{rest_of_thought} {start}" if format.thought == "has begun" else start)
 
 
-def check_grammar(format: OutputFormat) -> None:
-    """Compiles the grammar, which can take a second but releases the GIL."""
-    # A schema that allows nothing must be found now, or it would leave the model nothing to do but think.
-    lark = write_grammar(replace(format, thought="unwanted", special_tokens={}))
-    if lark and (fault := grammar_error(lark)):
-        cause = re.sub(r"^at \d+\(\d+\): |\n +\d+ \| (?s:.*)", "", fault)  # without the lines of our own grammar
-        raise RequestError(f"This schema cannot be enforced: {cause[:500]}", _param(format))
+def trial_grammar(format: OutputFormat) -> str | None:
+    """Without thoughts: a schema that allows nothing must be found, or it would leave the model nothing but those."""
+    return write_grammar(replace(format, thought="unwanted", special_tokens={}))
+
+
+def schema_error(format: OutputFormat, fault: str) -> RequestError:
+    return RequestError(f"This schema cannot be enforced: {fault}", _param(format))
 
 
 def _calls(lark: Lark, format: OutputFormat, schemas: list[ToolSchema]) -> str:

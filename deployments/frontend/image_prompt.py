@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from deployments.frontend.chat_template import IMAGE_MARK
+from deployments.frontend.image_loader import in_decoder
 from engine_worker.checkpoints.model_config import read_image_processor
 from engine_worker.checkpoints.source import Checkpoint
 from engine_worker.data import Data, ImageData, TokenData
 from engine_worker.errors import RequestError
-from engine_worker.images.cropping import make_cropper
+from engine_worker.images.cropping import decode_crops, make_cropper
 from engine_worker.images.decoding import EncodedImage
 from engine_worker.text.tokenizer import Tokenizer
 
@@ -62,7 +63,8 @@ class ImagePrompts:
         inputs: list[Data] = []
         start = 0
         for each in images:
-            for pixels in self._cropper.crops(each.image.decode(), each.is_one_crop):
+            width, height = each.image.size
+            for pixels in in_decoder(width * height, decode_crops, self._cropper, each.image, each.is_one_crop):
                 end = tokens.index(self._token, start)
                 inputs += [TokenData(tokens[start:end])] * (end > start) + [ImageData(pixels, self.embed_size)]
                 start = end + self.embed_size

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 from deployments.frontend.chat_format import ChatFormat
+from deployments.frontend.control_tokens import ControlTokens
 from deployments.frontend.grammars import write_grammar
 from deployments.frontend.image_loader import ImageLoader
 from deployments.frontend.image_prompt import ImagePrompts, PromptImage
 from deployments.frontend.output_format import OutputFormat
-from deployments.frontend.output_processor import Echo, OutputProcessor
+from deployments.frontend.output_processor import Echo, OutputProcessor, echoed_logprobs
 from deployments.frontend.request import Chat, GenerationRequest, Json, Prompt
+from deployments.frontend.workers import check_job
 from engine_worker.checkpoints.source import Checkpoint
 from engine_worker.data import Request, TokenData
 from engine_worker.data.request import check_prompt, check_tokens, context_exceeded
@@ -28,7 +30,11 @@ class InputProcessor:
     """Its methods raise `RequestError` for anything that the engine would refuse."""
 
     def __init__(
-        self, checkpoint: Checkpoint, chat_template: str | None = None, image_settings: ImageSettings | None = None
+        self,
+        checkpoint: Checkpoint,
+        chat_template: str | None = None,
+        image_settings: ImageSettings | None = None,
+        split_special_tokens: bool = False,
     ) -> None:
         image_settings = image_settings or ImageSettings()
         self._vocab_size = checkpoint.model.vocab_size
@@ -39,6 +45,10 @@ class InputProcessor:
             self._images = ImagePrompts(checkpoint, self.tokenizer) if checkpoint.model.vision else None
         placeholder = self._images.placeholder if self._images else None
         self._format = ChatFormat(checkpoint.folder, chat_template, placeholder, self.tokenizer)
+        with loading("tokenizer"):
+            self._controls = (
+                ControlTokens(self.tokenizer, self._format.template.source) if split_special_tokens else None
+            )
         self.image_loader = ImageLoader(image_settings)
         self.max_image_bytes = image_settings.max_image_bytes if self._images else 0
 
@@ -58,7 +68,7 @@ class InputProcessor:
         """Returns an output processor for each prompt. Its `request` is the one to send to the engine."""
         if not isinstance(chat := request.prompt, Chat):
             return self._prepare_batch(request_id, request, chat, context)
-        text = self._format.render(chat)
+        text = self._render(chat)
         self._refuse_if_far_too_long(text, context, "messages")
         prompt_images = self._prompt_images(chat, images)
         prompt = self._chat_tokens(text, prompt_images)
@@ -66,10 +76,11 @@ class InputProcessor:
         format = self._format.output_format(chat, request.json_schema, text)
         config = self._generation_config(request, format)
         inputs = self._images.inputs(prompt, prompt_images) if self._images else [TokenData(prompt)]
-        return [OutputProcessor(Request(request_id, inputs, config, False), prompt, self.tokenizer, format)]
+        engine_request = Request(request_id, inputs, config, continues_prompt=False, owner=request.owner)
+        return [OutputProcessor(engine_request, prompt, self.tokenizer, format)]
 
     def tokenize(self, prompt: Chat | str, add_special_tokens: bool, images: Sequence[EncodedImage]) -> list[int]:
-        text = self._format.render(prompt) if isinstance(prompt, Chat) else prompt
+        text = self._render(prompt) if isinstance(prompt, Chat) else prompt
         if len(text) > MAX_TOKENIZED_CHARACTERS:
             raise RequestError(f"Up to {MAX_TOKENIZED_CHARACTERS} characters can be tokenized at once.")
         if isinstance(prompt, Chat):
@@ -87,16 +98,19 @@ class InputProcessor:
             raise RequestError("max_tokens must be at least 1, unless echo is true.", "max_tokens")
         config = self._generation_config(request, format := OutputFormat(request.json_schema))
         prompts = [self._completion_prompt(given, context) for given in batch]
-        echoed_logprobs = sum(map(len, prompts)) * config.n * (config.top_logprobs + 1)
-        if config.prompt_logprobs and echoed_logprobs > MAX_ECHOED_LOGPROBS:
+        if echoed_logprobs(config, sum(map(len, prompts))) > MAX_ECHOED_LOGPROBS:
             raise RequestError(f"A reply may echo up to {MAX_ECHOED_LOGPROBS} logprobs, over all its choices.", "echo")
         processors = []
         for number, (given, prompt) in enumerate(zip(batch, prompts, strict=True)):
             config = config.model_copy(update={"seed": _seed(request)})  # or equal prompts get equal answers
-            engine_request = Request(f"{request_id}.{number}" if number else request_id, [TokenData(prompt)], config)
+            own_id = f"{request_id}.{number}" if number else request_id
+            engine_request = Request(own_id, [TokenData(prompt)], config, owner=request.owner)
             echo = self._echo(given, prompt) if request.echo else None
             processors.append(OutputProcessor(engine_request, prompt, self.tokenizer, format, number * config.n, echo))
         return processors
+
+    def _render(self, chat: Chat) -> str:
+        return self._format.render(self._controls.as_text(chat) if self._controls else chat)
 
     def _prompt_images(self, chat: Chat, images: Sequence[EncodedImage]) -> list[PromptImage]:
         self.image_urls(chat)  # raises if the model takes no images
@@ -111,6 +125,7 @@ class InputProcessor:
         return [*template.prefix_tokens, *self.tokenizer.encode(text, add_special_tokens=False)]
 
     def _completion_prompt(self, given: Prompt, context: int) -> list[int]:
+        check_job()
         if isinstance(given, str):
             self._refuse_if_far_too_long(given, context, "prompt")
             given = self.tokenizer.encode(given, add_special_tokens=True) if given else []
@@ -118,6 +133,7 @@ class InputProcessor:
         return given
 
     def _echo(self, given: Prompt, prompt: list[int]) -> Echo:
+        check_job()
         detokenizer = Detokenizer(self.tokenizer, [], [])
         offsets = []
         text = ""
@@ -135,6 +151,7 @@ class InputProcessor:
         if len(text) > COUNTING_CHARACTERS:
             counted = 0
             for start in range(0, len(text), COUNTING_CHARACTERS):
+                check_job()
                 part = text[start : start + COUNTING_CHARACTERS]
                 counted += len(self.tokenizer.encode(part, add_special_tokens=False))
                 if counted > 2 * context:

@@ -11,6 +11,7 @@ from deployments.frontend.request import Json
 from engine_worker.data import Request
 from engine_worker.data.output import ChoiceOutput, RequestOutput
 from engine_worker.errors import RequestError
+from engine_worker.generation_config import GenerationConfig
 from engine_worker.sampling.sampler import Sample
 from engine_worker.text.detokenizer import Detokenizer
 from engine_worker.text.tokenizer import Tokenizer
@@ -20,6 +21,10 @@ from engine_worker.text.tokenizer import Tokenizer
 class Echo:
     text: str
     offsets: list[int]  # where each token starts in the text
+
+
+def echoed_logprobs(config: GenerationConfig, prompt_tokens: int) -> int:
+    return config.prompt_logprobs * prompt_tokens * config.n * (config.top_logprobs + 1)
 
 
 @dataclass(eq=False, repr=False)
@@ -45,6 +50,7 @@ class OutputProcessor:
         self._held_deltas: list[Delta] | None = [] if self.echo else None  # None once the echo has been sent
         self.usage = Counter(prompt_tokens=len(self.prompt))  # also cached_, completion_ and reasoning_tokens
         self.timings: Json = {}
+        self.echoed_logprobs = echoed_logprobs(config, len(self.prompt))
 
     def process(self, output: RequestOutput) -> list[Delta]:
         if output.usage:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from engine_worker.errors import RequestError
+from engine_worker.scheduling.owner import Owner
 
 Json = dict[str, Any]
 Prompt = str | list[int]
@@ -85,3 +86,4 @@ class GenerationRequest:
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False  # leaves out the model's own stops
+    owner: Owner = field(default_factory=Owner)

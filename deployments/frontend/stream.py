@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from typing import Protocol
 
 from deployments.client.engine_client import Attempt, EngineProfile
@@ -38,6 +38,7 @@ class DeltaStream:
         self.choices = sum(config.n for config in self.configs)
         self.fingerprint = engine.fingerprint  # of the latest engine to give an output
         self.observer: StreamObserver | None = None
+        self.meters: list[Callable[[int], None]] = []  # each is told how many tokens have come
         self._context = engine.context  # the context length that the prompts were checked against
         self._dispatcher = dispatcher
         self.unread: asyncio.Queue[tuple[str, RequestOutput] | Exception | None] = asyncio.Queue()
@@ -100,6 +101,8 @@ class DeltaStream:
         if self.observer:
             self.observer.on_output(self.processors[request_id], output, attempt.replica)
         self.unread.put_nowait((request_id, output))
+        for meter in self.meters:
+            meter(sum(len(choice.token_ids) for choice in output.choices))
 
     def count_crash(self) -> None:
         if self.observer:

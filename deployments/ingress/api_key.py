@@ -1,4 +1,4 @@
-"""Refuses requests that lack the API key, before any of their body is read."""
+"""Finds whose key a request has, and refuses it before any of its body is read if that key does not open the route."""
 
 import hmac
 
@@ -6,31 +6,42 @@ from starlette.routing import get_route_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from deployments.ingress.responses import json_response
+from deployments.ingress.tenants import OPERATOR, KeysFile, Tenant
 from deployments.protocols.openai.replies import error_object
 
 OPEN_PATHS = ("/health", "/")  # "/" is the console's page, which holds no data and prompts for the key
+MODEL_PATHS = ("/v1/", "/tokenize", "/detokenize", "/openapi.json")  # by their beginnings
+
+
+def tenant_of(scope: Scope) -> Tenant:
+    return scope.get("tenant", OPERATOR)
 
 
 class RequireKey:
-    """The API key opens every route, and the metrics key only `/metrics`."""
+    """An API key opens every route, the metrics key only `/metrics`, and a tenant's key only the models' routes."""
 
-    def __init__(self, app: ASGIApp, key: str | None, metrics_key: str | None) -> None:
+    def __init__(self, app: ASGIApp, keys: list[str], metrics_key: str | None, keys_file: KeysFile | None) -> None:
         self._app = app
-        self._keys = [key.encode()] if key else []
+        self._keys = [key.encode() for key in keys]
         self._metrics_keys = self._keys + ([metrics_key.encode()] if metrics_key else [])
+        self._keys_file = keys_file
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or self._may_pass(scope):
+        if scope["type"] != "http" or (path := get_route_path(scope) or "/") in OPEN_PATHS:
             return await self._app(scope, receive, send)
+        scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        given = given.strip() if scheme.lower() == b"bearer" else b""
+        # First, so that a key that is also listed as an API key has the tenant's limits.
+        tenant = self._keys_file.tenant_with(given) if self._keys_file else None
+        if tenant and path.startswith(MODEL_PATHS):
+            return await self._app({**scope, "tenant": tenant}, receive, send)
+        keys = self._metrics_keys if path.startswith("/metrics") else self._keys  # /metrics%0A matches the route too
+        if not (keys or self._keys_file) or any(hmac.compare_digest(given, key) for key in keys):
+            return await self._app(scope, receive, send)
+        if tenant:
+            message = "This key opens only the models' routes, such as /v1/chat/completions."
+            return await json_response(error_object(message, 403, code="permission_denied"), 403)(scope, receive, send)
         message = "The API key is missing or wrong. Send it in the header `Authorization: Bearer KEY`."
         refusal = json_response(error_object(message, 401, code="invalid_api_key"), 401)
         refusal.headers["WWW-Authenticate"] = "Bearer"
         return await refusal(scope, receive, send)
-
-    def _may_pass(self, scope: Scope) -> bool:
-        path = get_route_path(scope)
-        keys = self._metrics_keys if path.startswith("/metrics") else self._keys  # /metrics%0A matches the route too
-        if not keys or (path or "/") in OPEN_PATHS:
-            return True
-        scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        return scheme.lower() == b"bearer" and any(hmac.compare_digest(given.strip(), key) for key in keys)

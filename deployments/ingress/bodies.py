@@ -6,7 +6,8 @@ from fastapi import Request
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from deployments.ingress.admission import too_busy
+from deployments.ingress.api_key import tenant_of
+from deployments.ingress.shared_limit import SharedLimit, too_busy
 from deployments.protocols.body import data_url_bytes
 
 MAX_BODY_BYTES = 4 * 2**20  # not counting data URLs
@@ -20,11 +21,11 @@ class BodyReader:
     """Reads a body before its request takes a queue slot, so a slow sender costs only the bytes it has sent."""
 
     def __init__(self, max_image_bytes: int = 0) -> None:
-        self._arriving = 0
+        self._arriving = SharedLimit()
         self._largest = MAX_BODY_BYTES + max_image_bytes * 4 // 3  # images arrive as base64
 
     async def read(self, request: Request) -> bytes:
-        body = bytearray()
+        body, tenant = bytearray(), tenant_of(request.scope)
         declared = request.headers.get("Content-Length", "")
         _check_size(int(declared) if declared.isdecimal() else 0, self._largest)
         now = asyncio.get_running_loop().time
@@ -33,15 +34,19 @@ class BodyReader:
             async with asyncio.timeout_at(deadline) as limit:
                 async for part in request.stream():
                     body += part
-                    self._arriving += len(part)
+                    self._arriving.add(tenant, len(part))
                     _check_size(len(body), self._largest)
-                    if part and len(body) > SMALL_BODY_BYTES and self._arriving > MAX_ARRIVING_BYTES:
+                    if (
+                        part
+                        and len(body) > SMALL_BODY_BYTES
+                        and not self._arriving.has_room(tenant, MAX_ARRIVING_BYTES)
+                    ):
                         raise too_busy("The server is receiving too many large requests.")
                     limit.reschedule(min(deadline + len(body) / SLOWEST_BYTES_PER_S, now() + BODY_TIMEOUT_S))
         except (TimeoutError, ClientDisconnect):
             raise HTTPException(408, "The request body did not arrive in time.", {"Connection": "close"}) from None
         finally:
-            self._arriving -= len(body)
+            self._arriving.add(tenant, -len(body))
         if len(body) > MAX_BODY_BYTES:
             _check_size(len(body) - data_url_bytes(body), MAX_BODY_BYTES, "The request body, without its images,")
         return bytes(body)

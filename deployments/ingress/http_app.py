@@ -12,6 +12,7 @@ from deployments.ingress.openai_routes import openai_routes
 from deployments.ingress.openapi import add_schemas
 from deployments.ingress.registry import ModelRegistry
 from deployments.ingress.responses import add_error_handlers, json_response
+from deployments.ingress.tenants import KeysFile
 from deployments.observability.console.page import console_page
 from deployments.observability.metrics.families import application_families, engine_families
 from deployments.observability.metrics.monitor import Monitor
@@ -27,9 +28,10 @@ def http_app(registry: ModelRegistry, settings: ApiSettings, monitor: Monitor) -
     app = FastAPI(title="shardserve", docs_url=None, redoc_url=None)
     add_error_handlers(app)
     add_schemas(app, [ChatRequest, CompletionRequest, ResponsesRequest, TokenizeText, TokenizeChat, DetokenizeRequest])
-    key, metrics_key = settings.required_key(), settings.required_metrics_key()
-    if key or metrics_key:
-        app.add_middleware(RequireKey, key=key, metrics_key=metrics_key)
+    keys, metrics_key = settings.required_keys(), settings.required_metrics_key()
+    keys_file = KeysFile(settings.keys_file) if settings.keys_file else None
+    if keys or metrics_key or keys_file:
+        app.add_middleware(RequireKey, keys=keys, metrics_key=metrics_key, keys_file=keys_file)
     # The last middleware added runs first. CORS must be first, because a CORS preflight carries no key.
     app.add_middleware(
         CORSMiddleware,
@@ -53,5 +55,5 @@ def http_app(registry: ModelRegistry, settings: ApiSettings, monitor: Monitor) -
         models = await monitor.stats()
         return json_response({"now": time.time(), "bounds": BOUNDS, "models": models, "history": history})
 
-    app.include_router(openai_routes(registry, Intake(registry)))
+    app.include_router(openai_routes(registry, Intake(registry, settings.ingress_replicas)))
     return app

@@ -13,7 +13,9 @@ from deployments.cluster.directory import call_shards, ingress_name
 from deployments.cluster.output_sockets import OutputReceiver
 from deployments.cluster.serve_client import ServeClient
 from deployments.frontend.frontend import Frontend
+from deployments.frontend.helpers import keep_a_spare
 from deployments.frontend.input_processor import InputProcessor
+from deployments.frontend.workers import favour_the_event_loop
 from deployments.ingress.admission import Admission
 from deployments.ingress.http_app import http_app
 from deployments.ingress.registry import ModelRegistry, ServedModel
@@ -48,6 +50,8 @@ class Ingress:
         self._registry = ModelRegistry([self._load(name, client) for name, client in self._clients.items()])
         self._monitor = ClusterMonitor(self._clients, self._registry.stats)
         self._receiver.start(self._deliver)
+        keep_a_spare()
+        favour_the_event_loop()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         app = http_app(self._registry, self._settings, self._monitor)
@@ -59,6 +63,11 @@ class Ingress:
             app.post("/debug/reset_engine")(self.reset_engine)
             app.post("/debug/cuda_profiler_{action}")(self.cuda_profiler)
         return app
+
+    async def reconfigure(self, user_config: dict[str, Any]) -> None:
+        """Serve calls this with the deployment's `user_config`, whose change restarts nothing."""
+        for served, own in zip(self._registry, self._settings.each_model(), strict=True):
+            served.admission.settings = own.reconfigured(user_config)
 
     async def drain(self) -> None:
         """`shardserve serve` calls this before it deletes the application, or Serve would cut streams with no error."""
@@ -117,7 +126,7 @@ class Ingress:
 
     def _load(self, name: str, client: ServeClient) -> ServedModel:
         own = client.settings
-        inputs = InputProcessor(find_checkpoint(own), own.chat_template, own)
+        inputs = InputProcessor(find_checkpoint(own), own.chat_template, own, self._settings.splits_special_tokens)
         frontend = Frontend(name, inputs, Dispatcher(client, own.engine_wait_s, self._recorder), own.enable_debug)
         return ServedModel(frontend, Admission(own, lambda: own.sequences * client.engine_count))
 

@@ -41,15 +41,11 @@ def openai_routes(registry: ModelRegistry, intake: Intake) -> APIRouter:
 
     @routes.post("/tokenize", name="tokenize", openapi_extra=takes(TokenizeText, TokenizeChat))
     async def tokenize_route(request: Request) -> Response:
-        served, body = await intake.read(request)
-        with served.admission.slot(body):
-            return json_response(await tokenize(body, served.frontend))
+        return await intake.answer(tokenize, request)
 
     @routes.post("/detokenize", name="detokenize", openapi_extra=takes(DetokenizeRequest))
     async def detokenize_route(request: Request) -> Response:
-        served, body = await intake.read(request)
-        with served.admission.slot():
-            return json_response(await detokenize(body, served.frontend))
+        return await intake.answer(detokenize, request)
 
     @routes.get("/v1/models")
     async def models() -> Response:

@@ -10,7 +10,7 @@ from deployments.frontend.frontend import Frontend
 from deployments.ingress.admission import Admission
 from deployments.observability.metrics.monitor import ModelStats
 from deployments.observability.metrics.request_log import RequestLog
-from deployments.protocols.body import read_json
+from deployments.protocols.body import body_load, read_json
 from engine_worker.errors import RequestError
 
 
@@ -55,14 +55,16 @@ class ModelRegistry:
             raise UnknownModelError(message, "model", "model_not_found")
         return self._models[name]
 
-    def for_body(self, body: bytes) -> ServedModel:
+    async def for_body(self, body: bytes, tenant: str) -> ServedModel:
         """With one model, the body's `model` is ignored. With several, a body that names none gets the first."""
-        name = _model_field(body) if len(self) > 1 and body else None
+        if len(self) == 1 or not body:
+            return self.first
+        name = await self.first.frontend.workers.run(body_load(tenant, body), _model_field, body)
         return self.first if name is None else self.named(name)
 
 
 def _model_field(body: bytes) -> str | None:
-    """Decodes only the `model` field, which is fast enough to do on the event loop."""
+    """Decodes only the `model` field."""
     with suppress(ValueError, RecursionError):
         return msgspec.json.decode(body, type=_ModelField).model
     fields = read_json(body)  # the full parser accepts a little more, such as a BOM, and explains its errors

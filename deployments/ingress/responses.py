@@ -37,7 +37,7 @@ def add_error_handlers(app: FastAPI) -> None:
 
 def error_and_status(error: Exception) -> tuple[Json, int]:
     if isinstance(error, RequestError):
-        status = 404 if isinstance(error, UnknownModelError) else 400
+        status = 404 if isinstance(error, UnknownModelError) else 403 if error.code == "permission_denied" else 400
         return error_object(error.message, status, error.param, error.code), status
     if isinstance(error, HTTPException):
         code = "rate_limit_exceeded" if error.status_code == 429 else None

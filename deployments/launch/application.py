@@ -4,9 +4,10 @@ from typing import Any
 
 from ray import serve
 
-from deployments.cluster.ray_compat import HEAD_NODE
+from deployments.cluster.ray_compat import HEAD_NODE, with_version
 from deployments.cluster.replica import EngineGroup
 from deployments.ingress.ingress import Ingress
+from deployments.launch.versions import group_version
 from deployments.settings.serve import ServeSettings
 
 # The ingress bounds the queue. Serve's default, 5, would limit the batch size and make health checks wait.
@@ -42,7 +43,7 @@ def _groups(settings: ServeSettings, number: int, options: dict[str, Any]) -> se
     target = min(settings.target_ongoing_requests, settings.sequences)
     scaling = {"min_replicas": fewest, "max_replicas": most, "target_ongoing_requests": target}
     size: dict[str, Any] = {"num_replicas": most} if fewest == most else {"autoscaling_config": scaling}
-    return serve.deployment(
+    groups = serve.deployment(
         EngineGroup,
         name="EngineGroup" if number == 1 else f"EngineGroup{number}",
         request_router_config={"request_router_class": "deployments.cluster.router:EngineRouter"},
@@ -50,4 +51,5 @@ def _groups(settings: ServeSettings, number: int, options: dict[str, Any]) -> se
         health_check_period_s=1,  # Serve learns that a group has exited only from a health check
         health_check_timeout_s=10,
         **options | size,
-    ).bind(settings)
+    )
+    return with_version(groups, group_version(settings)).bind(settings)

@@ -4,16 +4,36 @@ import re
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import pydantic_core
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from deployments.frontend.request import MAX_IMAGES
+from deployments.frontend.workers import SMALL, Load
 from engine_worker.errors import RequestError, describe
 
 _URL_KEY = re.compile(rb'["_]url"\s*:\s*\Z')
+MAX_CONTAINERS = 100_000  # the parser holds the GIL, and each of these costs it as much as a kilobyte of text
+CONTAINER_COST = 256  # in bytes of text, once it has been validated and rendered
+
+
+def body_load(tenant: str, body: bytes) -> Load:
+    """Quick enough for the event loop. It counts the brackets inside strings too."""
+    if len(body) > SMALL:
+        return Load(tenant, len(body))
+    return Load(tenant, len(body) + CONTAINER_COST * (body.count(b"[") + body.count(b"{")))
+
+
+def check_containers(text: bytes) -> None:
+    if len(text) > 2 * MAX_CONTAINERS and text.count(b"[") + text.count(b"{") > MAX_CONTAINERS:
+        signs = np.frombuffer(text.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+        is_in_string = np.logical_xor.accumulate(signs == ord('"'))
+        if np.count_nonzero(((signs == ord("[")) | (signs == ord("{"))) & ~is_in_string) > MAX_CONTAINERS:
+            raise RequestError(f"A request's JSON may have up to {MAX_CONTAINERS} objects and arrays.")
 
 
 def read_json(body: bytes) -> Any:
+    check_containers(body)
     try:
         return pydantic_core.from_json(body.decode("utf-8-sig"), allow_inf_nan=False)
     except ValueError as error:

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
@@ -10,6 +11,9 @@ from engine_worker.images.settings import ImageSettings
 
 KEY_VARIABLE = "SHARDSERVE_API_KEY"
 METRICS_KEY_VARIABLE = "SHARDSERVE_METRICS_KEY"
+LIVE_SETTINGS = {"max_queued_requests", "max_held_image_bytes"}  # a running ingress can change these
+
+Key = Annotated[str, Field(min_length=1)]
 
 
 class ApiSettings(ImageSettings):
@@ -21,8 +25,12 @@ class ApiSettings(ImageSettings):
     allow_methods: list[str] = Field(default=["*"], description="HTTP methods that those pages may use.")
     allow_headers: list[str] = Field(default=["*"], description="Headers that those pages may send.")
     allow_credentials: bool = Field(default=False, description="Let those pages send cookies.")
-    api_key: str | None = Field(
-        default=None, min_length=1, repr=False, description=f"Guards all but / and /health. Or set {KEY_VARIABLE}."
+    api_key: Key | list[Key] | None = Field(
+        default=None, repr=False, description=f"Guards all but / and /health. May be repeated. Or set {KEY_VARIABLE}."
+    )
+    keys_file: Path | None = Field(default=None, description="A TOML file of tenants' keys, weights and limits.")
+    split_special_tokens: bool | None = Field(
+        default=None, description="Take control tokens in messages as plain text. Unset, it is on with a keys file."
     )
     metrics_key: str | None = Field(
         default=None, min_length=1, repr=False, description=f"A key for /metrics alone. Or set {METRICS_KEY_VARIABLE}."
@@ -32,8 +40,18 @@ class ApiSettings(ImageSettings):
     )
     ingress_replicas: PositiveInt = Field(default=1, description="Processes that answer HTTP.")
 
-    def required_key(self) -> str | None:
-        return self.api_key or _key_in(KEY_VARIABLE)
+    @property
+    def splits_special_tokens(self) -> bool:
+        return self.keys_file is not None if self.split_special_tokens is None else self.split_special_tokens
+
+    def reconfigured(self, changes: dict[str, Any]) -> Self:
+        if fixed := changes.keys() - LIVE_SETTINGS:
+            raise ValueError(f"user_config cannot set {min(fixed)}, only {' and '.join(sorted(LIVE_SETTINGS))}")
+        return self.model_copy(update=ApiSettings(**changes).model_dump(exclude_unset=True))
+
+    def required_keys(self) -> list[str]:
+        keys = self.api_key or _key_in(KEY_VARIABLE) or []
+        return [keys] if isinstance(keys, str) else keys
 
     def required_metrics_key(self) -> str | None:
         return self.metrics_key or _key_in(METRICS_KEY_VARIABLE)

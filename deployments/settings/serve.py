@@ -80,6 +80,7 @@ class ServeSettings(ApiSettings, EngineConfig):
             if str(settings.setdefault(name, value)) != value:
                 raise ValueError(f"{name} is given twice, as {settings[name]} and in overrides as {value}")
         lists = [name for name, field in cls.model_fields.items() if is_list(field) and name in settings]
+        lists = [name for name in lists if name not in KEYS]  # a key may begin with a bracket
         return settings | {name: _items(name, settings[name]) for name in lists}
 
     @property
@@ -115,7 +116,8 @@ class ServeSettings(ApiSettings, EngineConfig):
 
     def with_keys(self) -> Self:
         """Copies the keys in from this process's environment, which the ingress may not share."""
-        return self.model_copy(update={"api_key": self.required_key(), "metrics_key": self.required_metrics_key()})
+        keys = {"api_key": self.required_keys() or None, "metrics_key": self.required_metrics_key()}
+        return self.model_copy(update=keys)
 
     def engine_config(self) -> EngineConfig:
         return EngineConfig(**self.model_dump(include=set(EngineConfig.model_fields)))
@@ -130,6 +132,7 @@ class ServeSettings(ApiSettings, EngineConfig):
             "additional_models": pinned_drafts(self, checkpoint),
             "served_model_name": self.served_model_name or self.model,
             "cache_dir": self.cache_dir and self.cache_dir.expanduser().absolute(),
+            "keys_file": self.keys_file and self.keys_file.expanduser().absolute(),
         }
         settings = self.model_copy(update=resolved | checkpoint.default_layout(self))
         with loading("model discovery"):

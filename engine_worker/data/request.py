@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from engine_worker.data.image import ImageData
 from engine_worker.errors import RequestError
 from engine_worker.generation_config import GenerationConfig
+from engine_worker.scheduling.owner import Owner
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Request:
     # To resume after another engine stopped: each choice's tokens so far, and the prompt logprobs already given.
     produced: Sequence[Sequence[int]] = ()
     scored: int = 0
+    owner: Owner = field(default_factory=Owner)
+    has_slow_grammar: bool = False  # it is then compiled apart from the quick ones
 
     @property
     def image_bytes(self) -> int:

@@ -28,10 +28,11 @@ from engine_worker.executor.encoder_runner import encoder_shape
 from engine_worker.executor.executor import Executor
 from engine_worker.executor.local_group import local_executor
 from engine_worker.generation_config import GenerationConfig
-from engine_worker.sampling.grammar import Grammar, GrammarCompiler
+from engine_worker.sampling.grammar import GrammarCompiler
 from engine_worker.sampling.sampler import Sample, SampleRequest
 from engine_worker.sampling.state import SamplingState
-from engine_worker.scheduling.scheduler import Batch, Row, Scheduler
+from engine_worker.scheduling.batch import Batch, Row
+from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.sequence import Sequence
 from engine_worker.speculation.draft import Draft
 from engine_worker.text.tokenizer import Tokenizer
@@ -92,22 +93,23 @@ class Engine:
 
     def add_request(self, request: Request) -> None:
         """Raises `RequestError`, and changes nothing, if the request cannot be served."""
-        self.start(self.prepare(request, self.compile_grammar(request)))
+        self.check_id(request.id)
+        self.start(self.prepare(request))
 
-    def compile_grammar(self, request: Request) -> Grammar | None:
+    def check_id(self, request_id: str) -> None:
+        if request_id in self._requests:
+            raise RequestError(f"A request with the id {request_id!r} is still running.")
+
+    def prepare(self, request: Request) -> RequestState:
         """The slow part of adding a request. Unlike the other methods, it may run on any thread, even mid-step."""
-        config = request.generation_config
-        return None if config.grammar is None else self.grammars.compile(config.grammar, self._stop_tokens(config))
-
-    def prepare(self, request: Request, grammar: Grammar | None) -> RequestState:
-        if request.id in self._requests:
-            raise RequestError(f"A request with the id {request.id!r} is still running.")
         config = request.generation_config
         context = self._limits.max_single_sequence_length
         prompt = read_prompt(request.inputs, self._tokenizer, self._model, context)
         check_tokens(config.logit_bias, self._model.vocab_size, "logit_bias")
         check_progress(request, len(prompt.tokens), self._model.vocab_size)
-        sampling = SamplingState(config, prompt.tokens, context, self._stop_tokens(config), grammar)
+        stops, scope = self._stop_tokens(config), request.owner.cache_scope
+        grammar = None if config.grammar is None else self.grammars.compile(config.grammar, stops, scope)
+        sampling = SamplingState(config, prompt.tokens, context, stops, grammar)
         return RequestState(request, prompt, sampling, self._tokenizer)
 
     def start(self, state: RequestState) -> None:
@@ -158,6 +160,8 @@ class Engine:
             stages=self.config.pipeline_parallel_stages,
             encoder=encoder_shape(self._model),
             side_caches=self._limits.side_caches(self._executor.runner.largest_window, share_prefixes),
+            # Measured on CPUs, where attention is in float32. A tiny model's steps are short anyway.
+            attention_break_even=max(1024, 2 * self._model.hidden_size),
         )
         if self._speculator:
             self._speculator.reset()

@@ -15,6 +15,8 @@ from engine_worker.errors import PreparationError, RequestError, StepError
 
 Result = TypeVar("Result")
 
+QUICK_REPLAY = 256  # tokens of a resumed request
+
 
 class EngineLoop:
     """Takes over the engine's callback, and passes its outputs on to `deliver` on the engine's thread."""
@@ -26,8 +28,10 @@ class EngineLoop:
         self._finished: dict[str, Future[None]] = {}
         self._error: Exception | None = None
         self._error_lock = threading.Lock()
-        # A pool of its own, so that a slow grammar delays only other grammars.
-        self._compilers = ThreadPoolExecutor(2, "grammars")
+        self._quick_work, self._slow_work = (
+            ThreadPoolExecutor(2, "preparing"),
+            ThreadPoolExecutor(2, "preparing slowly"),
+        )
         engine.on_outputs = self._on_outputs
         _ = engine.grammars.vocabulary  # build it now, while there is no stream for it to stall
 
@@ -43,19 +47,20 @@ class EngineLoop:
 
     async def generate(self, request: Request, on_accepted: Callable[[], None] = lambda: None) -> None:
         """Returns when the request ends, and aborts it if cancelled. `on_accepted` runs on the engine's thread."""
-        grammar = None
+        state = None
         finished = _uncancellable_future()
-        if request.generation_config.grammar is not None:
+        if pool := self._pool_for(request):
             with _preparing():
-                grammar = await asyncio.wrap_future(self._compilers.submit(self._engine.compile_grammar, request))
+                state = await asyncio.wrap_future(pool.submit(self._engine.prepare, request))
 
         def add(engine: Engine) -> None:
             # Do all that can fail first: once the engine has the request, its outputs need a receiver.
+            engine.check_id(request.id)
             with _preparing():
-                state = engine.prepare(request, grammar)
+                prepared = state or engine.prepare(request)
             on_accepted()
             self._finished[request.id] = finished
-            engine.start(state)
+            engine.start(prepared)
 
         try:
             await asyncio.wrap_future(self.call(add))
@@ -79,6 +84,13 @@ class EngineLoop:
         except Exception as error:
             self._fail_callers(error)
             raise
+
+    def _pool_for(self, request: Request) -> ThreadPoolExecutor | None:
+        """Where to prepare a request that would hold up a step. Slow ones have their own, and delay only each other."""
+        has_grammar = request.generation_config.grammar is not None
+        if request.has_slow_grammar or sum(map(len, request.produced)) > QUICK_REPLAY:
+            return self._slow_work
+        return self._quick_work if has_grammar else None
 
     def _run_call(self, function: Callable[[Engine], Result], future: Future[Result]) -> None:
         try:

@@ -1,5 +1,8 @@
 """The engine's state for one request."""
 
+import time
+from functools import partial
+
 from engine_worker.data import Request
 from engine_worker.data.output import ChoiceOutput, FinalUsage
 from engine_worker.engine.metrics import RequestMetrics
@@ -19,10 +22,9 @@ class RequestState:
         self.request_id = request.id
         self.images = prompt.images
         self.sampling = sampling
-        self.sequences = [
-            Sequence(request.id, n, list(prompt.tokens), length, crops=prompt.crops, max_length=sampling.max_length)
-            for n in range(config.n)
-        ]
+        crops = prompt.crops(request.owner.cache_scope)
+        sequence = partial(Sequence, crops=crops, max_length=sampling.max_length, owner=request.owner)
+        self.sequences = [sequence(request.id, n, list(prompt.tokens), length) for n in range(config.n)]
         if config.prompt_logprobs and not (request.produced and request.produced[0]):
             self.sequences[0].unscored = length - 1 - request.scored
         self.metrics = RequestMetrics(length, choices=config.n)
@@ -96,7 +98,9 @@ class RequestState:
             output.ends_with_stop_token = True
             return
         if processor:
+            began = time.perf_counter_ns()
             processor.follow(token)
+            sequence.grammar_us = (time.perf_counter_ns() - began) // 1000 if grammar else 0
         if detokenizer:
             detokenizer.add(token)
         if grammar and grammar.fault:

@@ -1,6 +1,6 @@
 """Records what an engine does with each request between steps. Without a recorder, it does nothing."""
 
-from engine_worker.scheduling.scheduler import Batch
+from engine_worker.scheduling.batch import Batch
 from engine_worker.trace import EventTraceRecorder
 from engine_worker.trace.recorder import record
 

@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, PositiveInt
 
 from engine_worker.checkpoints.json_files import validate_settings
 from engine_worker.models.architectures.config_fields import Fields
+from engine_worker.images.decoding import EncodedImage
 from engine_worker.models.vision.config import VisionConfig
 
 Size = tuple[int, int]  # width and height
@@ -170,6 +171,10 @@ class LlavaCropper(Cropper):
         square = Image.new("RGB", (edge, edge), colour)
         square.paste(image, ((edge - image.width) // 2, (edge - image.height) // 2))
         return square
+
+
+def decode_crops(cropper: Cropper, image: EncodedImage, one_crop: bool) -> list[np.ndarray]:
+    return cropper.crops(image.decode(), one_crop)
 
 
 def make_cropper(vision: VisionConfig, processor: Fields) -> Cropper:

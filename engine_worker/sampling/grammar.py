@@ -1,8 +1,9 @@
 """Constrains a choice to a grammar with llguidance, whose slow calls release the GIL."""
 
 import copy
-from collections.abc import Collection
-from functools import cached_property
+from array import array
+from collections.abc import Collection, Hashable
+from functools import cached_property, lru_cache
 from typing import Self
 
 import numpy as np
@@ -13,7 +14,9 @@ from engine_worker.text.tokenizer import Tokenizer
 
 # Forcing would tokenize a grammar's literals by themselves, and some tokenizers then put a space in front.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
-_LIMITS = LLParserLimits(verbose_errors=False)
+# A choice's lexer remembers each state that a mask has looked at, in about 500 bytes. A full one is started afresh.
+_LIMITS = LLParserLimits(verbose_errors=False, max_lexer_states=64_000)
+_TOKENS_BETWEEN_RESTARTS = 16  # at least. A restart goes through all the choice's tokens.
 _BYTES = LLTokenizer("byte")
 
 
@@ -32,7 +35,10 @@ class Grammar:
         self._matcher = matcher
         self._stop_tokens = stop_tokens
         self._dummy_eos = dummy_eos
+        self._tokens = array("i")
+        self._may_restart_at = 1
         self._update_mask()
+        self._start = matcher.deep_copy()
 
     @property
     def fault(self) -> str | None:
@@ -49,12 +55,18 @@ class Grammar:
 
     def fork(self) -> Self:
         other = copy.copy(self)
-        other._matcher = self._matcher.deep_copy()
+        other._matcher, other._tokens = self._matcher.deep_copy(), self._tokens[:]
         return other
 
     def follow(self, token: int) -> None:
+        self._tokens.append(token)
         self._matcher.consume_token(token)
         self._update_mask()
+        if "too many states" in self._matcher.get_error() and len(self._tokens) >= self._may_restart_at:
+            self._may_restart_at = len(self._tokens) + _TOKENS_BETWEEN_RESTARTS
+            self._matcher = self._start.deep_copy()
+            self._matcher.consume_tokens(self._tokens.tolist())
+            self._update_mask()
 
     def allows(self, token: int) -> bool:
         return bool(self._allowed[token // 8] >> token % 8 & 1)
@@ -74,13 +86,17 @@ class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
+        self._compiled = lru_cache(16)(self._compile)  # a batch's prompts have one grammar, as do an agent's turns
 
     @cached_property
     def vocabulary(self) -> LLTokenizer:
         """Building it takes a fraction of a second, and holds the GIL."""
         return LLTokenizer(TokenizerWrapper(_Vocabulary(self._tokenizer, self._vocab_size)))
 
-    def compile(self, lark: str, stop_tokens: Collection[int]) -> Grammar:
+    def compile(self, lark: str, stop_tokens: Collection[int], cache_scope: Hashable = None) -> Grammar:
+        return self._compiled(lark, frozenset(stop_tokens), cache_scope).fork()
+
+    def _compile(self, lark: str, stop_tokens: Collection[int], _: Hashable) -> Grammar:
         matcher = LLMatcher(self.vocabulary, _OPTIONS + lark, log_level=0, limits=_LIMITS)
         grammar = Grammar(matcher, [token for token in stop_tokens if 0 <= token < self._vocab_size], self._vocab_size)
         if grammar.fault or grammar.has_ended:

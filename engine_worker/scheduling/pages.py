@@ -5,16 +5,15 @@ from itertools import count
 from engine_worker.scheduling.pool import Pool
 
 # A full page is identified by its tokens and by the prefix before it. Prefixes are numbered, and no number is used
-# twice, so a match is exact.
-Content = tuple[int, tuple[int, ...]]
-EMPTY_PREFIX = 0
+# twice, so a match is exact. Before a first page stands its owner's cache scope.
+Content = tuple[int | tuple[str, str], tuple[int, ...]]
 
 
 class PagePool(Pool[Content]):
     def __init__(self, size: int) -> None:
         super().__init__(size)
         self._prefix_of: dict[int, int] = {}  # by page: the prefix that ends with it
-        self._prefix_numbers = count(EMPTY_PREFIX + 1)
+        self._prefix_numbers = count(1)
 
     def find(self, content: Content) -> tuple[int, int] | None:
         """The page with this content, and the prefix that ends with it."""

@@ -1,80 +1,27 @@
 """Decides which tokens each step computes.
 
 There are no prefill and decode phases. A sequence has known tokens, of which some are already scheduled, and a step
-spends its budget on the rest, oldest sequence first. Shards run steps in order, and within a step they write every
-key before they read any, so a page can be shared or reused as soon as its step is scheduled.
+spends its budget on the rest, in the order that `FairShares` chooses. Shards run steps in order, and within a step they
+write every key before they read any, so a page can be shared or reused as soon as its step is scheduled.
 
 A step may be scheduled while the one before is being sampled. A token that the host has not seen yet is then pending:
 its chunk says which sample it is, and the device puts it in place. `Sequence.tokens` holds only known tokens.
 """
 
-from collections import abc, deque
-from dataclasses import dataclass, field
+from collections import abc
+from dataclasses import dataclass
 
 from engine_worker.constants import MAX_STEP_SEQUENCES, PAGE, PENDING_TOKEN
+from engine_worker.scheduling.batch import Batch, Budget, Row
 from engine_worker.scheduling.encoder_cache import NO_ENCODER, Crop, EncoderCache, EncoderShape
-from engine_worker.scheduling.pages import EMPTY_PREFIX, PagePool
+from engine_worker.scheduling.fairness import TURN, FairShares
+from engine_worker.scheduling.pages import PagePool
 from engine_worker.scheduling.sequence import Sequence, common_length
 from engine_worker.scheduling.side_cache import Admission, SideCache
 from engine_worker.scheduling.step import Chunk, Step, pages_for
 
-Row = tuple[int, Sequence, int]  # a row of a step's logits, its sequence, and its position there
-
-
-@dataclass
-class _Budget:
-    """What is left for the step being scheduled."""
-
-    tokens: int
-    prefill: int
-    logit_rows: int = MAX_STEP_SEQUENCES
-
-    def allowance(self, is_decoding: bool) -> int:
-        return 0 if self.logit_rows == 0 else self.tokens if is_decoding else min(self.tokens, self.prefill)
-
-    def spend(self, tokens: int, logit_rows: int, is_decoding: bool) -> None:
-        self.tokens -= tokens
-        self.prefill -= 0 if is_decoding else tokens
-        self.logit_rows -= logit_rows
-
-
-@dataclass
-class Batch:
-    step: Step
-    preempted: list[Sequence]
-    budget: _Budget
-    chunks: dict[Sequence, Chunk] = field(default_factory=dict)  # the step's chunks, by sequence
-
-    @property
-    def has_work(self) -> bool:
-        return bool(self.chunks or self.step.encoder_work)
-
-    def is_row_valid(self, sequence: Sequence, position: int) -> bool:
-        """Whether these are the logits that the sequence needs next, and follow no rejected draft token."""
-        if position != sequence.first_wanted:
-            return False
-        chunk = self.chunks[sequence]
-        if position == chunk.start or not chunk.is_decode:
-            return True
-        return sequence.tokens[chunk.start + 1 :] == chunk.tokens[1 : position + 1 - chunk.start]
-
-    def awaited_rows(self) -> list[Row]:
-        """The rows of this step's logits that may still be needed.
-
-        While the step was in flight, a sequence may have ended, or been preempted and got its logits already.
-        """
-        rows = []
-        first_row = 0
-        for sequence, chunk in self.chunks.items():
-            end = chunk.start + len(chunk.tokens)
-            start = end - chunk.logit_rows
-            position = len(sequence.tokens) - 1 - sequence.unscored  # `first_wanted`, without the cost of a call
-            position = position if position > start else start
-            while position < end and not sequence.finished:
-                rows.append((first_row + position - start, sequence, position))
-                position += 1
-            first_row += chunk.logit_rows
-        return rows
+MOST_ATTENTION_COST = 4  # however long the context, a chunk keeps a quarter of its tokens, or it would be inefficient
+GRAMMAR_US = 30_000  # that a step may spend on the grammars of choices that take turns
 
 
 @dataclass(eq=False)
@@ -89,21 +36,29 @@ class Scheduler:
     stages: int
     encoder: EncoderShape = NO_ENCODER
     side_caches: abc.Sequence[SideCache] = ()
+    attention_break_even: int = 4096  # the context at which a token's attention costs as much as its matmuls
+    turn: int = TURN
 
     def __post_init__(self) -> None:
         self.pool = PagePool(self.pages)
         self.running: list[Sequence] = []  # oldest first
-        self.waiting: deque[Sequence] = deque()
+        self.waiting: set[Sequence] = set()
         self._crops = EncoderCache(self.encoder)
+        # More than can decode at once would leave a newcomer no token of any step.
+        self._slots = min(self.max_sequences, min(self.step_tokens, MAX_STEP_SEQUENCES) * self.stages)
+        self._shares = FairShares(self._slots, self.pages, self.turn)
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        self.waiting.add(sequence)
+        self._shares.add(sequence, unfilled=len(sequence.tokens) - self._admission(sequence)[1].start)
 
     def finish(self, sequence: Sequence) -> None:
         sequence.finished = True
         self._keep_accepted_drafts(sequence)
-        (self.running if sequence.pages else self.waiting).remove(sequence)
-        self._release(sequence)
+        if sequence.pages:
+            self._release(sequence)
+        self.waiting.remove(sequence)
+        self._shares.remove(sequence)
 
     def schedule(self, sampling: abc.Sequence[Row] = ()) -> Batch:
         """The next step, which has no work if nothing can run yet.
@@ -124,28 +79,27 @@ class Scheduler:
         preempted = self._allocate_or_preempt(pending)
         for cache in self.side_caches:
             preempted += self._reserve_or_preempt(cache, pending)
-        decoding = sum([sequence in pending or sequence.is_decoding for sequence in self.running])
-        # Decodes wait for the whole step, so limit its prefill to a small amount, or to twice the decode rows.
-        prefill = max(self.prefill_beside_decoding, 2 * decoding) if decoding else self.step_tokens
-        batch = Batch(Step([]), preempted, budget := _Budget(self.step_tokens, prefill))
-        # Spread over as many steps as there are stages, the running sequences keep every stage busy.
-        max_chunks = -(-len(self.running) // self.stages)
-        for sequence in self.running:
-            if len(batch.chunks) == max_chunks or not (budget.tokens and budget.logit_rows):
-                break
+        self._shares.begin_step(bool(self.waiting))
+        batch = Batch(Step([]), preempted, Budget(self.step_tokens))
+        is_full = bool(self.waiting) and not self._make_room(preempted)
+        decoding = [sequence for sequence in self.running if sequence in pending or sequence.is_decoding]
+        ready = [sequence for sequence in decoding if sequence in pending or sequence.scheduled < len(sequence.tokens)]
+        # Spread over as many steps as there are stages, the decoding sequences keep every stage busy.
+        most = -(-len(decoding) // self.stages)
+        for sequence in self._shares.decoders(ready, self.prefill_beside_decoding, self._row_cost)[:most]:
             if sequence in pending:
                 self._add_pending(batch, sequence, pending[sequence])
                 batch.step.pending_tokens = len(sampling)
-            elif sequence.scheduled < len(sequence.tokens) and budget.allowance(sequence.is_decoding):
-                self._add_chunk(batch, sequence)
-        while budget.allowance(is_decoding=False) and (admitted := self._admit()):
-            self._add_chunk(batch, admitted)
+            else:
+                self._add_chunk(batch, sequence, 1)
+        if self.waiting or len(decoding) < len(self.running):
+            self._add_prefill(batch, len(decoding), is_full)
         return batch
 
     def add_draft_token(self, batch: Batch, sequence: Sequence, token: int) -> bool:
         """Adds to a decode chunk of the batch just scheduled, unless the budget is spent or pages are scarce."""
         chunk = batch.chunks[sequence]
-        if not batch.budget.allowance(is_decoding=True):
+        if batch.budget.is_spent:
             return False
         for cache in self.side_caches:
             if not cache.can_draft(sequence, chunk):
@@ -159,7 +113,7 @@ class Scheduler:
         sequence.draft_tokens.append(token)
         chunk.tokens.append(token)
         chunk.logit_rows += 1
-        batch.budget.spend(1, 1, is_decoding=True)
+        batch.budget.spend(1, 1)
         for cache in self.side_caches:
             cache.add_draft_token(sequence, chunk)
         return True
@@ -189,7 +143,7 @@ class Scheduler:
                 cache.end_draft(sequence)
 
     def _allocate_or_preempt(self, pending: dict[Sequence, int]) -> list[Sequence]:
-        """Gives each running sequence pages for all its tokens, preempting the youngest ones if needed."""
+        """Gives each running sequence pages for all its tokens, preempting some if needed."""
         preempted = []
         for sequence in [
             each for each in self.running if len(each.pages) * PAGE < len(each.tokens) + (each in pending)
@@ -199,7 +153,7 @@ class Scheduler:
                 if self.pool.available > 0:
                     sequence.pages = [*sequence.pages, self.pool.take()]
                 else:
-                    preempted.append(self._preempt_youngest())
+                    self._preempt(self._shares.victim(), preempted)
         return preempted
 
     def _reserve_or_preempt(self, cache: SideCache, pending: dict[Sequence, int]) -> list[Sequence]:
@@ -207,82 +161,151 @@ class Scheduler:
         preempted = []
         for sequence in list(self.running):
             while sequence.pages and not cache.reserve(sequence, len(sequence.tokens) + (sequence in pending)):
-                preempted.append(self._preempt_youngest())
+                self._preempt(self._shares.victim(), preempted)
         return preempted
 
-    def _preempt_youngest(self) -> Sequence:
-        youngest = self.running.pop()
-        self._release(youngest)
-        self.waiting.appendleft(youngest)
-        return youngest
+    def _preempt(self, sequence: Sequence, preempted: list[Sequence]) -> None:
+        self._release(sequence)
+        preempted.append(sequence)
 
-    def _admit(self) -> Sequence | None:
-        if not self.waiting or len(self.running) >= self.max_sequences:
-            return None
+    def _make_room(self, preempted: list[Sequence]) -> bool:
+        """Admits those for whom others must give way. Returns whether the neediest could be admitted as things are.
+
+        This comes before any chunk, since two chunks of a step must not write one page.
+        """
+        has_room = True
+        for sequence in self._shares.next_in_line(self._prefilling(), self._may_start, is_scarce=True):
+            has_displaced = False
+            while not (fits := self._fits(sequence)) and (victim := self._shares.displaced_by(sequence)):
+                self._preempt(victim, preempted)
+                has_displaced = True
+            if fits and has_displaced:
+                self._admit(sequence)  # at once, or the loser could take the room back
+            has_room = has_room and fits and not has_displaced
+        return has_room
+
+    def _add_prefill(self, batch: Batch, decoding: int, is_scarce: bool) -> None:
+        prefilling, may_admit = self._prefilling(), True
+        # Decodes wait for the whole step, so limit its prefill to a small amount, or to twice the decode rows.
+        short = max(self.prefill_beside_decoding, 2 * min(decoding, len(batch.chunks)))
+        unserved, spent = list(prefilling), 0
+        while not batch.budget.is_spent and spent < (short if decoding else self.step_tokens):
+            line = []
+            if may_admit and self.waiting and (free := self._slots - len(self.running)):
+                is_scarce = is_scarce or free == 1
+                line = self._shares.next_in_line(prefilling, self._may_start, is_scarce)[: 1 if is_scarce else None]
+            if not (unserved or line):
+                return
+            sequence = self._shares.first_to_prefill([*unserved, *line], prefilling)
+            if sequence.pages:
+                unserved.remove(sequence)
+            elif self._fits(sequence):
+                self._admit(sequence)
+                prefilling.append(sequence)
+            else:
+                may_admit, is_scarce = not is_scarce, True
+                continue
+            cost, limit = self._prefill_terms(sequence, short, bool(decoding), bool(batch.chunks))
+            if tokens := self._add_chunk(batch, sequence, -(-(limit - spent) // cost)):
+                self._shares.charge(sequence, tokens, prefilling)
+            spent += tokens * cost
+            if spent >= limit:
+                return
+            if sequence.scheduled == len(sequence.tokens):
+                prefilling.remove(sequence)
+
+    def _prefill_terms(self, sequence: Sequence, short: int, anyone_decodes: bool, is_beside: bool) -> tuple[int, int]:
+        """What each of its tokens costs, and what the step's prefill may cost. No one is to wait for a long step."""
+        factor = self._shares.cost_factor(sequence)
+        is_long = len(sequence.tokens) - (sequence.reused or 0) > self.step_tokens
+        has_company = factor > 1 or (is_long and (is_beside or self._shares.has_company(sequence)))
+        cost = factor * (self._token_cost(sequence) if is_long else 1)
+        return cost, short if anyone_decodes or has_company else self.step_tokens
+
+    def _token_cost(self, sequence: Sequence) -> int:
+        return min(1 + sequence.scheduled // self.attention_break_even, MOST_ATTENTION_COST)
+
+    def _row_cost(self, sequence: Sequence) -> int:
+        return self._token_cost(sequence) + self.prefill_beside_decoding * sequence.grammar_us // GRAMMAR_US
+
+    def _prefilling(self) -> list[Sequence]:
+        return [each for each in self.running if each.scheduled < len(each.tokens) and not each.is_decoding]
+
+    def _may_start(self, sequence: Sequence) -> bool:
         # The encoder takes one crop at a time, and the next sequence may be able to share this one's pages.
-        is_encoding = any(other.has_crops_ahead for other in self.running)
-        if (sequence := next((each for each in self.waiting if not (is_encoding and each.crops)), None)) is None:
-            return None
-        shared, prefixes = self._cached_pages(sequence)
-        fresh = pages_for(len(sequence.tokens)) - len(shared)
-        revived = sum(not self.pool.is_in_use(page) for page in shared)
+        if sequence.crops and any(other.has_crops_ahead for other in self.running):
+            return False
+        if not self.side_caches:
+            return True
+        _, admission = self._admission(sequence)
+        return not any(cache.is_worth_waiting(admission) for cache in self.side_caches)
+
+    def _fits(self, sequence: Sequence) -> bool:
+        if len(self.running) >= self._slots:
+            return False
+        shared, admission = self._admission(sequence)
+        needed = pages_for(len(sequence.tokens)) - sum(map(self.pool.is_in_use, shared))
         # Without a spare page for each running sequence, the newcomer would be preempted almost at once.
-        if fresh + revived + len(self.running) > self.pool.available:
-            return None
-        # Shared pages after `start` are written again, with the same bits.
-        admission = Admission(sequence, prefixes, self._last_resumable(prefixes))
-        if not all(cache.can_admit(admission) for cache in self.side_caches):
-            return None
+        has_pages = needed + len(self.running) <= self.pool.available
+        return has_pages and all(cache.can_admit(admission) for cache in self.side_caches)
+
+    def _admit(self, sequence: Sequence) -> None:
+        shared, admission = self._admission(sequence)
         for page in shared:
             self.pool.share(page)
-        sequence.pages = shared + [self.pool.take() for _ in range(fresh)]
+        sequence.pages = shared + [self.pool.take() for _ in range(pages_for(len(sequence.tokens)) - len(shared))]
         sequence.scheduled = admission.start
-        sequence.prefixes = prefixes
+        sequence.prefixes = admission.prefixes
         for cache in self.side_caches:
             cache.admit(admission)
         if sequence.reused is None:
             sequence.reused = sequence.scheduled
         self.waiting.remove(sequence)
         self.running.append(sequence)
-        return sequence
+        self._shares.start(sequence)
 
-    def _cached_pages(self, sequence: Sequence) -> tuple[list[int], list[int]]:
-        pages, prefixes = [], [EMPTY_PREFIX]
-        for number in range(sequence.first_wanted // PAGE):  # the cache holds no logits
-            if (found := self.pool.find(sequence.content(prefixes[-1], number))) is None:
+    def _admission(self, sequence: Sequence) -> tuple[list[int], Admission]:
+        """The cached pages that it would share. Those after the admission's start are written again, the same."""
+        pages: list[int] = []
+        prefixes: list[int] = []
+        for _ in range(sequence.first_wanted // PAGE):  # the cache holds no logits
+            if (found := self.pool.find(sequence.content(prefixes))) is None:
                 break
             pages.append(found[0])
             prefixes.append(found[1])
-        return pages, prefixes[1:]
+        return pages, Admission(sequence, prefixes, self._last_resumable(prefixes))
 
     def _last_resumable(self, prefixes: list[int]) -> int:
         if not self.side_caches:
             return len(prefixes) * PAGE
         return max(set.intersection(*(cache.resumable(prefixes) for cache in self.side_caches)))
 
-    def _add_chunk(self, batch: Batch, sequence: Sequence) -> None:
-        """Adds nothing if the sequence is waiting for a crop to be encoded."""
+    def _add_chunk(self, batch: Batch, sequence: Sequence, most: int) -> int:
+        """Returns how many tokens it has added, which is none if the sequence is waiting for a crop to be encoded."""
         start = sequence.scheduled
         is_decoding = sequence.is_decoding
         budget = batch.budget
+        if (allowance := min(most, budget.tokens)) <= 0:
+            return 0
         first_logits = max(start, sequence.first_wanted)
-        end = min(len(sequence.tokens), start + budget.allowance(is_decoding), first_logits + budget.logit_rows)
+        end = min(len(sequence.tokens), start + allowance, first_logits + budget.logit_rows)
         for crop in sequence.crops_between(start, end):
-            if not self._crops.provide(crop, sequence.request_id, batch.step, budget.allowance(is_decoding)):
+            if not self._crops.provide(crop, sequence.request_id, batch.step, allowance):
                 end = crop.positions.start
                 break
         if end <= start:
-            return
+            return 0
         tokens = sequence.tokens_between(start, end, self._table_row)
         pages = sequence.pages[: pages_for(end)]
         chunk = Chunk(sequence.request_id, start, tokens, pages, max(0, end - first_logits), is_decoding)
         sequence.scheduled = end
         batch.chunks[sequence] = chunk
         batch.step.chunks.append(chunk)
-        budget.spend(len(tokens), chunk.logit_rows, is_decoding)
+        budget.spend(len(tokens), chunk.logit_rows)
         self._publish(sequence)
         for cache in self.side_caches:
             cache.add_chunk(sequence, chunk)
+        return len(tokens)
 
     def _add_pending(self, batch: Batch, sequence: Sequence, token: int) -> None:
         start = sequence.scheduled
@@ -305,12 +328,15 @@ class Scheduler:
         prefixes = sequence.prefixes
         full_pages = min(sequence.scheduled, len(sequence.tokens)) // PAGE
         while self.share_prefixes and (number := len(prefixes)) < full_pages:
-            content = sequence.content(prefixes[-1] if prefixes else EMPTY_PREFIX, number)
-            prefixes.append(self.pool.publish(sequence.pages[number], content))
+            prefixes.append(self.pool.publish(sequence.pages[number], sequence.content(prefixes)))
 
     def _release(self, sequence: Sequence) -> None:
+        """Moves a running sequence to those that wait."""
+        self.running.remove(sequence)
+        self.waiting.add(sequence)
+        self._shares.stop(sequence)
         self._publish(sequence)
-        for cache in self.side_caches if sequence.pages else ():
+        for cache in self.side_caches:
             cache.release(sequence)
         self.pool.release(sequence.pages)
         sequence.pages = []

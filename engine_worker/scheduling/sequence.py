@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from engine_worker.constants import PAGE
 from engine_worker.scheduling.encoder_cache import Crop
+from engine_worker.scheduling.owner import Owner
 from engine_worker.scheduling.pages import Content
 
 
@@ -20,6 +21,8 @@ class Sequence:
     unscored: int = 0  # tokens at the end of the prompt whose logprobs are still wanted. The engine counts it down.
     crops: list[Crop] = field(default_factory=list)  # in order. Their positions hold a placeholder token.
     max_length: int = sys.maxsize
+    owner: Owner = field(default_factory=Owner)
+    grammar_us: int = 0  # how long the engine took to follow its last token through a grammar
     reused: int | None = None  # prompt tokens that the prefix cache held when it was first admitted
     scheduled: int = 0  # tokens whose KV is cached, or will be by a scheduled step. The last may be pending.
     draft_tokens: list[int] = field(default_factory=list)  # scheduled after those, and not yet verified
@@ -51,8 +54,10 @@ class Sequence:
                 tokens[position - start] = for_crop(crop, position - crop.positions.start)
         return tokens
 
-    def content(self, prefix: int, page_number: int) -> Content:
-        start = page_number * PAGE
+    def content(self, prefixes: list[int]) -> Content:
+        """Of the page after those that have these prefixes."""
+        start = len(prefixes) * PAGE
+        prefix = prefixes[-1] if prefixes else self.owner.cache_scope
         return prefix, tuple(self.tokens_between(start, start + PAGE, lambda crop, row: -1 - crop.digest))
 
 

@@ -45,6 +45,10 @@ class SideCache(ABC):
     def resumable(self, prefixes: list[int]) -> set[int]:
         """The positions within these pages from which a sequence could go on. 0 is always one."""
 
+    def is_worth_waiting(self, admission: Admission) -> bool:
+        """Whether a running sequence is about to leave something that this one could begin from."""
+        return False
+
     @abstractmethod
     def can_admit(self, admission: Admission) -> bool: ...
 

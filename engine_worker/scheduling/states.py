@@ -45,10 +45,18 @@ class StateCache(SideCache):
     def resumable(self, prefixes: list[int]) -> set[int]:
         return {0} | {pages * PAGE for pages, prefix in enumerate(prefixes, 1) if prefix in self.pool}
 
+    def is_worth_waiting(self, admission: Admission) -> bool:
+        sequence = admission.sequence
+        return self._snapshot(admission) in self._written or any(
+            admission.start < position <= sequence.first_wanted
+            and other.owner.cache_scope == sequence.owner.cache_scope
+            and other.tokens[:position] == sequence.tokens[:position]
+            for other, slots in self._running.items()
+            for position in slots.planned
+        )
+
     def can_admit(self, admission: Admission) -> bool:
         snapshot = self._snapshot(admission)
-        if snapshot in self._written or self._is_worth_waiting(admission):
-            return False
         return self.pool.available > (snapshot != NO_STATE and not self.pool.is_in_use(snapshot))
 
     def admit(self, admission: Admission) -> None:
@@ -113,16 +121,6 @@ class StateCache(SideCache):
 
     def _snapshot(self, admission: Admission) -> int:
         return self.pool[admission.prefixes[admission.start // PAGE - 1]] if admission.start else NO_STATE
-
-    def _is_worth_waiting(self, admission: Admission) -> bool:
-        """Whether a running sequence is on its way to a later snapshot that this one could begin from."""
-        sequence = admission.sequence
-        return any(
-            admission.start < position <= sequence.first_wanted
-            and other.tokens[:position] == sequence.tokens[:position]
-            for other, slots in self._running.items()
-            for position in slots.planned
-        )
 
     def _take_snapshots(self, sequence: Sequence, slots: _Slots, end: int) -> list[tuple[int, int]]:
         saves = []

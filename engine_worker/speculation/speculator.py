@@ -10,7 +10,8 @@ from weakref import WeakKeyDictionary
 
 from engine_worker.config import MAX_DRAFT_LENGTH
 from engine_worker.sampling.state import SamplingState
-from engine_worker.scheduling.scheduler import Batch, Scheduler
+from engine_worker.scheduling.batch import Batch
+from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.sequence import Sequence
 from engine_worker.speculation.costs import StepCosts
 from engine_worker.speculation.draft import Acceptance, Draft, Proposer

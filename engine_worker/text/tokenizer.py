@@ -1,10 +1,11 @@
 """A checkpoint's tokenizer."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import tokenizers
+from tokenizers import normalizers
 
 from engine_worker.errors import loading
 
@@ -44,7 +45,21 @@ class Tokenizer:
 
     def decode(self, tokens: Sequence[int], *, keep_silent: bool = False) -> str:
         shown = [token for token in tokens if keep_silent or token not in self.silent_tokens]
+        if len(shown) > 1000:  # only this form releases the GIL, but it costs more
+            return self._inner.decode_batch([shown], skip_special_tokens=False)[0]
         return self._inner.decode(shown, skip_special_tokens=False)
+
+    def drop_marks(self, mark: str, after: str, tokens: Collection[str]) -> None:
+        """From now on, a mark that follows one of these characters is not encoded, but breaks up these added tokens."""
+        if not after:
+            return
+        # Normalizing comes after the search for added tokens, except for those that ask for the other order.
+        for token in self._added.values():
+            if token.normalized and token.content in tokens:
+                options = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "special")}
+                self._inner.add_tokens([tokenizers.AddedToken(token.content, normalized=False, **options)])
+        drop = normalizers.Replace(tokenizers.Regex(f"(?<=[{re.escape(after)}]){mark}"), "")
+        self._inner.normalizer = normalizers.Sequence([drop, *filter(None, [self._inner.normalizer])])
 
     def vocabulary(self) -> dict[str, int]:
         return self._inner.get_vocab()

@@ -102,6 +102,17 @@ print(group.debug_call_func_on_all_workers.remote("shardserve.process_id").resul
     assert drive(server, code) == [worker["pid"] for worker in server.get("/debug/workers").json()]
 
 
+def test_deploying_again_with_another_queue_keeps_the_shards(server):
+    def ingress():
+        return {each.pid for each in server.descendants() if is_running(each) and "Ingress" in each.cmdline()[0]}
+
+    settings = dict(each.split("=") for each in server.process.args[3:]) | {"max_queued_requests": 0}
+    before, old = server.get("/debug/workers").json(), ingress()
+    drive(server, f"from deployments.app import build\nray.serve.run(build({settings!r}))\nprint(0)")
+    wait_until(lambda: not ingress() & old)
+    assert old and complete(server).ok and server.get("/debug/workers").json() == before
+
+
 def test_the_cuda_profiler_is_refused_on_cpus(server):
     assert server.post("/debug/cuda_profiler_start").status_code == 400
 

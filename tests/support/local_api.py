@@ -2,6 +2,7 @@
 
 import json
 import socket
+import threading
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -11,12 +12,14 @@ import uvicorn
 from msgspec.structs import replace
 
 from deployments.embedded.runtime import EmbeddedRuntime
+from deployments.frontend import image_loader
 from deployments.ingress.admission import Admission
 from deployments.ingress.http_app import http_app
 from deployments.ingress.registry import ModelRegistry, ServedModel
 from deployments.observability.metrics.monitor import Monitor
 from deployments.settings.api import ApiSettings
 from engine_worker.config import EngineConfig
+from engine_worker.engine import Engine
 from engine_worker.sampling.state import SamplingState
 from tests.support import tiny
 
@@ -47,6 +50,18 @@ class LocalApi:
         """The text that a chat's model is given."""
         tokens = self.post("/tokenize", fields).json()["tokens"]
         return self.post("/detokenize", {"tokens": tokens}).json()["prompt"]
+
+
+def in_this_process():
+    """Images are decoded here and not in a helper, so that a test's patches apply."""
+    return patch.object(image_loader, "in_helper", lambda limits, function, *args: function(*args))
+
+
+@contextmanager
+def no_steps():
+    """The engine accepts requests and responds to calls, but generates nothing."""
+    with patch.object(Engine, "step", lambda engine: threading.Event().wait(0.005)):
+        yield
 
 
 @contextmanager

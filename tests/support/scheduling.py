@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from engine_worker.constants import BLOCK_PAGES, MAX_STEP_SEQUENCES, NO_STATE, PAGE, PENDING_TOKEN
 from engine_worker.scheduling.encoder_cache import Crop, EncoderShape
+from engine_worker.scheduling.owner import Owner
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.sequence import Sequence
 from engine_worker.scheduling.states import StateCache
@@ -113,6 +114,7 @@ class Simulation:
         states=0,
         window=None,
         window_pages=0,
+        **policy,
     ):
         """`draft_tokens` cycles through whether the next draft token is right or wrong, or None to end a draft.
 
@@ -124,19 +126,20 @@ class Simulation:
         self.states, self.windows = StateCache(states, share_prefixes), WindowCache(window_pages, window, step_tokens)
         caches = [self.states] * bool(states) + [self.windows] * bool(window)
         limits = pages, max_sequences, step_tokens, beside_decoding
-        self.scheduler = Scheduler(*limits, share_prefixes, stages, encoder, caches)
+        self.scheduler = Scheduler(*limits, share_prefixes, stages, encoder, caches, **policy)
         self.max_sequences, self.step_tokens, self.stages = max_sequences, step_tokens, stages
         self.shards, self.in_flight, self.goals, self.batches = FakeShards(window, states > 0), deque(), {}, []
         self.draft_tokens, self.digests, self.spoiled = cycle([*draft_tokens, None]), {}, set()
         self.runs_ahead, self.endings = cycle(runs_ahead), cycle([*endings, None])
 
-    def add(self, prompt, new_tokens, is_scored=False, images=()):
+    def add(self, prompt, new_tokens, is_scored=False, images=(), **owner):
         """`images` are digests, whose crops follow the prompt's first token."""
         context, name = self.scheduler.pool.size * PAGE, str(len(self.goals))
         prompt = [*prompt[:1], *[PLACEHOLDER] * CROP_ROWS * len(images), *prompt[1:]][: context - 1]
         crops = [Crop(digest, range(1 + n * CROP_ROWS, 1 + (n + 1) * CROP_ROWS)) for n, digest in enumerate(images)]
         crops = [crop for crop in crops if crop.positions.stop <= len(prompt)]
         sequence = Sequence(name, 0, prompt, len(prompt), len(prompt) - 1 if is_scored else 0, crops)
+        sequence.owner = Owner(**owner)
         self.digests |= {(name, crop.positions.start): crop.digest for crop in crops}
         self.goals[sequence] = sequence.max_length = min(context, len(prompt) + new_tokens)
         self.scheduler.add(sequence)
@@ -209,8 +212,18 @@ class Simulation:
             self.step()
         raise AssertionError("a request never ended")
 
-    def complete(self, prompt, new_tokens):
-        sequence = self.add(prompt, new_tokens)
+    def steps_until(self, condition, most=5000):
+        for steps in range(most):
+            if condition():
+                return steps
+            self.step()
+        raise AssertionError(f"not within {most} steps")
+
+    def preempted(self):
+        return [sequence for batch in self.batches for sequence in batch.preempted]
+
+    def complete(self, prompt, new_tokens, **owner):
+        sequence = self.add(prompt, new_tokens, **owner)
         self.run_to_the_end()
         return sequence
 

@@ -5,13 +5,13 @@ import json
 import numpy as np
 
 from deployments.frontend.delta import Delta
-from deployments.frontend.grammars import check_grammar
+from deployments.frontend.grammars import schema_error, trial_grammar
 from deployments.frontend.input_processor import InputProcessor
 from deployments.protocols.openai.requests import ChatRequest
 from engine_worker.checkpoints.source import find_checkpoint
 from engine_worker.config import EngineConfig
 from engine_worker.data.output import ChoiceOutput, RequestOutput
-from engine_worker.sampling.grammar import GrammarCompiler
+from engine_worker.sampling.grammar import GrammarCompiler, grammar_error
 from tests.support import tiny
 
 EOS = tiny.CONFIG["eos_token_id"]
@@ -29,11 +29,11 @@ def write_tokenizer(folder, template, markers, special=True):
 
 
 class ScriptedModel:
-    def __init__(self, folder, template, markers=(), special=True):
+    def __init__(self, folder, template, markers=(), special=True, **options):
         folder.mkdir(exist_ok=True)
         tiny.write_json(folder / "config.json", tiny.CONFIG)
         write_tokenizer(folder, template, markers, special)
-        self.inputs = InputProcessor(find_checkpoint(EngineConfig(model=str(folder))))
+        self.inputs = InputProcessor(find_checkpoint(EngineConfig(model=str(folder))), **options)
         self.size = EOS + 1 + len(markers)
         self.grammars = GrammarCompiler(self.inputs.tokenizer, self.size)
 
@@ -75,8 +75,9 @@ class ScriptedModel:
 
     def _begin(self, fields):
         processor = self.prepare(**fields)
-        if lark := processor.request.generation_config.grammar:
-            check_grammar(processor.format)
+        lark = processor.request.generation_config.grammar
+        if lark and (fault := grammar_error(trial_grammar(processor.format))):
+            raise schema_error(processor.format, fault)
         return processor, lark and self.grammars.compile(lark, [EOS])
 
 

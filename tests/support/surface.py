@@ -34,6 +34,7 @@ def without_ray():
     """Lets an `Ingress` start in this process. Its shards are all said to be serving."""
     with (
         patch("deployments.ingress.ingress.show_logs"),
+        patch("deployments.ingress.ingress.favour_the_event_loop"),
         patch("ray.get_runtime_context"),
         patch("ray.util.get_node_ip_address", lambda: "127.0.0.1"),
         patch.object(ServeClient, "call_shards", AsyncMock(return_value={"shard": "replica"})),

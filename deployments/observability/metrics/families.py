@@ -29,9 +29,11 @@ COUNTERS = {
     "draft_tokens": "Tokens that speculation proposed.",
     "accepted_tokens": "Tokens that speculation proposed and the model accepted.",
 }
+TENANT_COUNTERS = ("prompt_tokens", "completion_tokens", "cached_tokens")
+REFUSAL_CAUSES = ("queue_full", "rate_limited", "invalid", "unavailable", "fault")
 LABELLED_COUNTERS = {
     "requests": ("outcome", ("finished", "cancelled", "failed"), "Requests that were accepted and have ended."),
-    "refusals": ("cause", ("queue_full", "invalid", "unavailable", "fault"), "Requests that were not accepted."),
+    "refusals": ("cause", REFUSAL_CAUSES, "Requests that were not accepted."),
 }
 LEVELS = {
     "waiting": "Requests whose first output has not come.",
@@ -60,6 +62,7 @@ def application_families(models: dict[str, ModelStats]) -> Iterator[Metric]:
     ready = {(model,): own.ready_replicas for model, own in models.items()}
     yield _gauge("ready_replicas", "Groups with every shard serving.", ready)
     yield from _engine_gauges(models)
+    yield from _tenant_counters(models)
 
 
 def engine_families(models: dict[str, ModelStats]) -> list[Metric]:
@@ -72,6 +75,19 @@ def engine_families(models: dict[str, ModelStats]) -> list[Metric]:
         requests = {"held": stats.levels["held"], "refused": counts["turned_away"], "interrupted": counts["resumes"]}
         reports.append((labels, {f"{kind}_requests": count for kind, count in requests.items()}))
     return report_families(reports)
+
+
+def _tenant_counters(models: dict[str, ModelStats]) -> Iterator[Metric]:
+    counts = {model: own.totals.by_tenant for model, own in models.items()}
+    if not (seen := sorted({(model, key.partition("/")[0]) for model, own in counts.items() for key in own})):
+        return
+    for name, (label, values, description) in LABELLED_COUNTERS.items():
+        family = CounterMetricFamily(f"{PREFIX}tenant_{name}", description, labels=["model", "tenant", label])
+        keys = [(model, tenant, value) for model, tenant in seen for value in values]
+        yield _filled(family, {key: counts[key[0]]["/".join(key[1:])] for key in keys})
+    for name in TENANT_COUNTERS:
+        family = CounterMetricFamily(f"{PREFIX}tenant_{name}", COUNTERS[name], labels=["model", "tenant"])
+        yield _filled(family, {(model, tenant): counts[model][f"{tenant}/{name}"] for model, tenant in seen})
 
 
 def _engine_gauges(models: dict[str, ModelStats]) -> Iterator[Metric]:

@@ -35,6 +35,7 @@ class RequestRecord:
     client_id: str | None
     log: "RequestLog"
     model: str | None  # None if several are served, and the request was refused before one was chosen
+    tenant: str = ""
     state: State = "waiting"
     cause: str | None = None  # of a refusal or a failure
     replica: str | None = None  # the latest
@@ -100,6 +101,7 @@ class RequestRecord:
             "id": self.id,
             "client_id": self.client_id,
             "model": self.model,
+            "tenant": self.tenant or None,
             "state": self.state,
             "cause": self.cause,
             "queue_s": self.queue_s,
@@ -127,15 +129,15 @@ class RequestLog:
         self._open: dict[str, RequestRecord] = {}
         self._closed: OrderedDict[str, RequestRecord] = OrderedDict()
 
-    def open(self, request_id: str, client_id: str | None) -> RequestRecord:
+    def open(self, request_id: str, client_id: str | None, tenant: str = "") -> RequestRecord:
         client_id = client_id[:MAX_CLIENT_ID] if client_id else None
-        record = self._open[request_id] = RequestRecord(request_id, client_id, self, self.model)
+        record = self._open[request_id] = RequestRecord(request_id, client_id, self, self.model, tenant)
         return record
 
     def close(self, record: RequestRecord) -> None:
         del self._open[record.id]
-        self.totals.counts.update(record.counts())
-        self.totals.counts[str(record.cause) if record.state == "refused" else record.state] += 1
+        outcome = str(record.cause) if record.state == "refused" else record.state
+        self.totals.count(record.tenant, {**record.counts(), outcome: 1})
         if record.state == "finished" and record.duration_s:
             self.totals.duration.add(record.duration_s)
         # Ordinary refusals are not kept: in an overload they would evict the requests that explain it.
@@ -153,7 +155,10 @@ class RequestLog:
 
     def totals_so_far(self) -> Totals:
         """A copy, with the tokens of requests that still run."""
-        return self.totals + Totals(sum((record.counts() for record in self._open.values()), Counter()))
+        running = Totals()
+        for record in self._open.values():
+            running.count(record.tenant, record.counts())
+        return self.totals + running
 
     def levels(self) -> Counter[str]:
         return Counter(record.state for record in self._open.values())
@@ -168,7 +173,7 @@ def _cause(error: Exception) -> str:
     """A fixed word and not the error's message, which may quote the request."""
     status = 503 if isinstance(error, EngineLostError) else getattr(error, "status_code", 500)
     if status == 429:
-        return "queue_full"
+        return getattr(error, "cause", "queue_full")
     return "invalid" if status < 500 or isinstance(error, RequestError) else "unavailable" if status == 503 else "fault"
 
 

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -32,6 +33,12 @@ class Totals:
     between_tokens: Histogram = field(default_factory=Histogram)
     queue: Histogram = field(default_factory=Histogram)
     duration: Histogram = field(default_factory=Histogram)
+    by_tenant: Counter[str] = field(default_factory=Counter)  # under TENANT/NAME, for those of the keys file
+
+    def count(self, tenant: str, counts: Mapping[str, int]) -> None:
+        self.counts.update(counts)
+        if tenant:
+            self.by_tenant.update({f"{tenant}/{name}": count for name, count in counts.items()})
 
     def __add__(self, other: Self) -> "Totals":
         return Totals(**{name: own + getattr(other, name) for name, own in vars(self).items()})

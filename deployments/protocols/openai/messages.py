@@ -6,7 +6,7 @@ import pydantic_core
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from deployments.frontend.request import ChatImage, ChatMessage, ChatTool, ChatToolCall, Json
-from deployments.protocols.body import Body, string_shorthand
+from deployments.protocols.body import Body, check_containers, string_shorthand
 
 MAX_MESSAGES = 4096
 MAX_PARTS = 256
@@ -18,7 +18,10 @@ Detail = Literal["auto", "low", "high", "original"]
 
 
 def _from_text(value: Any) -> Any:
-    return pydantic_core.from_json(value or "{}", allow_inf_nan=False) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    check_containers(text := value.encode() or b"{}")
+    return pydantic_core.from_json(text, allow_inf_nan=False)
 
 
 JsonOrItsText = Annotated[Json, BeforeValidator(_from_text, json_schema_input_type=str | Json)]

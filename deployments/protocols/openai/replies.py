@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from deployments.frontend.delta import Delta, ScoredToken, ToolCallDelta, token_text
 from deployments.frontend.request import Json
+from deployments.frontend.workers import check_job
 from deployments.protocols.adapter import Reply
 from engine_worker.data.stream_output import usage_fields
 
@@ -23,12 +24,9 @@ class ChoicesReply(Reply):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def whole(self, deltas: list[Delta]) -> Json:
-        joined = [Delta(index) for index in range(self.stream.choices)]
-        for delta in deltas:
-            joined[delta.index].extend(delta)
-        choices = [self._choice(delta, self._whole_content(delta)) for delta in joined]
-        return self._envelope(self.whole_object, choices) | {"usage": self._usage()}
+    def whole(self, choices: list[Delta]) -> Json:
+        written = [self._choice(delta, self._whole_content(delta)) for delta in choices]
+        return self._envelope(self.whole_object, written) | {"usage": self._usage()}
 
     def events_for(self, delta: Delta) -> list[Json]:
         return [self._envelope(self.chunk_object, [self._choice(delta, self._chunk_content(delta))])]
@@ -41,6 +39,7 @@ class ChoicesReply(Reply):
         return header | {"system_fingerprint": self.stream.fingerprint, "choices": choices}
 
     def _choice(self, delta: Delta, content: Json) -> Json:
+        check_job()
         logprobs = self._logprobs(delta.tokens) if self.stream.configs[0].logprobs else None
         return {"index": delta.index, **content, "logprobs": logprobs, "finish_reason": delta.finish_reason}
 

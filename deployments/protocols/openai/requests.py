@@ -23,13 +23,13 @@ from engine_worker.generation_config import (
     TopK,
     TopLogprobs,
 )
+from engine_worker.scheduling.owner import Owner
 
 MAX_BATCH_CHOICES = 256
 IGNORED_FIELDS = {
     "user",
     "store",
     "metadata",
-    "service_tier",
     "safety_identifier",
     "prompt_cache_key",
     "prompt_cache_options",
@@ -73,7 +73,18 @@ class Sampling(Body):
     logit_bias: LogitBias = {}
 
 
-class CommonFields(Sampling, GenerationBody):
+class Scheduling(Body):
+    """How a request shares the engine with others."""
+
+    priority: int = Field(default=0, ge=-(2**63), lt=2**63)
+    service_tier: str | None = None
+    cache_salt: str = Field(default="", max_length=1024)
+
+    def owner(self) -> Owner:
+        return Owner(priority=self.priority, is_flex=self.service_tier == "flex", cache_salt=self.cache_salt)
+
+
+class CommonFields(Sampling, Scheduling, GenerationBody):
     reply_kind: ClassVar[type[ChoicesReply]]
     ignored = IGNORED_FIELDS | {"prediction"}
     neutral = {
@@ -98,12 +109,16 @@ class CommonFields(Sampling, GenerationBody):
     stream_options: StreamOptions = StreamOptions()
     debug_config: DebugConfig = DebugConfig()
 
+    @property
+    def asks_about_server(self) -> bool:
+        return self.debug_config.special_request is not None
+
     async def reply(self, reply_id: str, frontend: Frontend, stream: DeltaStream) -> Reply:
-        metrics = await frontend.metrics() if self.debug_config.special_request else None
+        metrics = await frontend.metrics() if self.asks_about_server else None
         return self.reply_kind(reply_id, frontend, stream, self.stream, self.stream_options.include_usage, metrics)
 
     def _request(self, prompt: Chat | list[Prompt], **options: Any) -> GenerationRequest:
-        if self.debug_config.special_request:
+        if self.asks_about_server:
             return GenerationRequest([])
         stops = self.model_dump(include={"stop", "stop_token_ids", "ignore_eos"})
         return GenerationRequest(
@@ -111,6 +126,7 @@ class CommonFields(Sampling, GenerationBody):
             self.model_dump(include=set(Sampling.model_fields), exclude_none=True),
             minus_one_as_none(self.seed),
             json_schema=self.response_format.wanted_schema,
+            owner=self.owner(),
             **options | ({"ignore_eos": True} if self.debug_config.ignore_eos else stops),
         )
 

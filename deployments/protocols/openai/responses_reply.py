@@ -43,9 +43,8 @@ class ResponsesReply(Reply):
     _status: str = "in_progress"
     _sequence_number: int = 0
 
-    def whole(self, deltas: list[Delta]) -> Json:
-        for delta in deltas:
-            self.events_for(delta)
+    def whole(self, choices: list[Delta]) -> Json:
+        self.events_for(choices[0])
         return self._response()
 
     def opening(self) -> list[Json]:

@@ -10,7 +10,7 @@ from deployments.frontend.stream import DeltaStream
 from deployments.protocols.adapter import GenerationBody, Reply
 from deployments.protocols.body import Body, string_shorthand
 from deployments.protocols.openai.messages import MAX_MESSAGES, MAX_TOOLS, Arguments, Content, Function, to_content
-from deployments.protocols.openai.requests import IGNORED_FIELDS, ReasoningEffort, minus_one_as_none
+from deployments.protocols.openai.requests import IGNORED_FIELDS, ReasoningEffort, Scheduling, minus_one_as_none
 from deployments.protocols.openai.responses_reply import ResponsesReply
 from engine_worker.generation_config import Probability, Seed, Temperature
 
@@ -92,7 +92,7 @@ class ReasoningOptions(Body):
     effort: ReasoningEffort | None = None
 
 
-class ResponsesRequest(GenerationBody):
+class ResponsesRequest(Scheduling, GenerationBody):
     """Nothing is stored, so each request carries its whole conversation."""
 
     id_prefix = "resp_"
@@ -135,7 +135,7 @@ class ResponsesRequest(GenerationBody):
         sampling = self.model_dump(include={"temperature", "top_p"}, exclude_none=True)
         schema = {"json_schema": self.text.format.schema_, "json_object": {"type": "object"}}.get(self.text.format.type)
         seed = minus_one_as_none(self.seed)
-        return GenerationRequest(chat, sampling, seed, self.max_output_tokens, json_schema=schema)
+        return GenerationRequest(chat, sampling, seed, self.max_output_tokens, json_schema=schema, owner=self.owner())
 
     async def reply(self, reply_id: str, frontend: Frontend, stream: DeltaStream) -> Reply:
         repeated = {"instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls"}

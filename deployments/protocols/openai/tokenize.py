@@ -5,6 +5,7 @@ from pydantic import Field
 from deployments.frontend.delta import token_text
 from deployments.frontend.frontend import Frontend
 from deployments.frontend.request import Chat, Json
+from deployments.frontend.workers import Load
 from deployments.protocols.body import Body, read_json
 from deployments.protocols.openai.requests import Conversation
 from engine_worker.generation_config import TokenId
@@ -29,7 +30,7 @@ class DetokenizeRequest(Body):
     tokens: list[TokenId] = Field(max_length=1_000_000, fail_fast=True)
 
 
-async def tokenize(content: bytes, frontend: Frontend) -> Json:
+async def tokenize(content: bytes, frontend: Frontend, load: Load) -> Json:
     def parse() -> tuple[Chat | str, bool, bool]:
         fields = read_json(content)
         if isinstance(fields, dict) and fields.get("messages") is not None:
@@ -40,12 +41,12 @@ async def tokenize(content: bytes, frontend: Frontend) -> Json:
         return [token_text(frontend.inputs.tokenizer.token_bytes(token)) for token in tokens]
 
     context = (await frontend.engine.profile()).context
-    prompt, add_special_tokens, wants_texts = await frontend.run_in_thread(parse)
-    tokens = await frontend.tokenize(prompt, add_special_tokens)
-    texts = await frontend.run_in_thread(token_texts, tokens) if wants_texts else None
+    prompt, add_special_tokens, wants_texts = await frontend.workers.run(load, parse)
+    tokens = await frontend.tokenize(prompt, add_special_tokens, load)
+    texts = await frontend.workers.run(load, token_texts, tokens) if wants_texts else None
     return {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": texts}
 
 
-async def detokenize(content: bytes, frontend: Frontend) -> Json:
-    text = await frontend.run_in_thread(lambda: frontend.inputs.detokenize(DetokenizeRequest.parse(content).tokens))
-    return {"prompt": text}
+async def detokenize(content: bytes, frontend: Frontend, load: Load) -> Json:
+    tokens = (await frontend.workers.run(load, DetokenizeRequest.parse, content)).tokens
+    return {"prompt": await frontend.workers.run(load, frontend.inputs.detokenize, tokens)}

@@ -22,6 +22,7 @@ from engine_worker.images.files import ImageFiles
 from engine_worker.images.settings import ImageSettings
 from tests.support import image_files, reference, tiny, tiny_vision
 from tests.support.image_files import data_url, noise, part, saved, says
+from tests.support.local_api import in_this_process
 
 _, *REFERENCE = map(json.loads, (Path(__file__).parents[2] / "reference" / "crops.jsonl").read_text().splitlines())
 
@@ -103,7 +104,8 @@ def test_too_many_tokens_are_refused_before_any_pixel_is_decoded(folders):
     message = says(*[part(noise(9, 9))] * 3)
     needed = prepare(model, message).usage["prompt_tokens"]
     assert len(crops(prepare(model, message, context=needed + 1))) == 15
-    with patch.object(EncodedImage, "decode") as decode, pytest.raises(RequestError, match=f"has {needed} tokens"):
+    refused = pytest.raises(RequestError, match=f"has {needed} tokens")
+    with in_this_process(), patch.object(EncodedImage, "decode") as decode, refused:
         prepare(model, message, context=needed)
     decode.assert_not_called()
     with pytest.raises(RequestError, match="more than 48 tokens"):  # and before anything is fetched
@@ -118,7 +120,7 @@ def test_a_long_strip_takes_a_short_cut_to_nearly_the_same_crop(folders, name):
     strip = Image.linear_gradient("L").resize((20, 600))
     messages = says(part(strip), part(strip.transpose(Image.Transpose.TRANSPOSE)))
     exact = np.array([crop.pixels for crop in crops(prepare(model, messages))], int)
-    with patch.object(tiling, "MAX_INTERMEDIATE_PIXELS", 300**2):
+    with in_this_process(), patch.object(tiling, "MAX_INTERMEDIATE_PIXELS", 300**2):
         assert np.abs([crop.pixels for crop in crops(prepare(model, messages))] - exact).max() <= 2
     assert len(crops(prepare(model, says(part(noise(65535, 1)))))) == 1
 

@@ -17,12 +17,14 @@ from PIL import Image
 
 from deployments.cli.chat import chat
 from deployments.client.engine_client import EngineLostError
-from deployments.frontend import image_loader
+from deployments.frontend import image_loader, image_prompt
 from deployments.frontend.image_loader import DECODING_REQUESTS, ImageLoader
+from deployments.frontend.workers import Load
 from deployments.settings.api import ApiSettings
 from engine_worker.errors import RequestError
+from engine_worker.executor.encoder_runner import EncoderRunner
 from engine_worker.images.decoding import EncodedImage
-from tests.support import local_api, tiny_vision
+from tests.support import faults, local_api, tiny_vision
 from tests.support.file_server import file_server
 from tests.support.image_files import data_url, noise, part, saved, says
 
@@ -143,17 +145,17 @@ def test_a_body_has_room_for_images_but_not_for_more_json(viewer):
 
 def test_the_wait_for_a_turn_to_fetch_is_bounded():
     async def fetch_twice(url):
-        with patch.object(image_loader, "FETCHING_REQUESTS", 1):
-            loader = ImageLoader(SETTINGS.model_copy(update={"image_fetch_timeout_s": 1}))
-        first = asyncio.create_task(loader.run(lambda _: go_on.wait(60), [url]))
+        loader = ImageLoader(SETTINGS.model_copy(update={"image_fetch_timeout_s": 1}))
+        first = asyncio.create_task(loader.run(Load(), lambda _: go_on.wait(60), [url]))
         await asyncio.sleep(0)
         with pytest.raises(EngineLostError, match="fetching too many"):
-            await loader.run(len, [url])
+            await loader.run(Load(), len, [url])
+        assert await loader.run(Load("another tenant"), len, [url]) == 1
         go_on.set()
-        assert await first and await loader.run(len, [url]) == 1
+        assert await first and await loader.run(Load(), len, [url]) == 1
 
     go_on = threading.Event()
-    with file_server() as web:
+    with file_server() as web, patch.object(image_loader, "FETCHING_REQUESTS", 1):
         asyncio.run(fetch_twice(web.offer(FILE)))
 
 
@@ -169,6 +171,7 @@ def test_decoding_is_bounded_and_holds_up_no_text(viewer):
 
     admission = next(iter(viewer.registry)).admission
     with patch.object(EncodedImage, "decode", decode), ThreadPoolExecutor(5) as clients, ExitStack() as ending:
+        ending.enter_context(local_api.in_this_process())
         ending.callback(go_on.set)
         calls = [clients.submit(answer, viewer, FILE) for _ in range(5)]
         while admission.held < 5 or len(begun) < DECODING_REQUESTS:
@@ -180,6 +183,22 @@ def test_decoding_is_bounded_and_holds_up_no_text(viewer):
         assert len(begun) == DECODING_REQUESTS
         go_on.set()
         assert [call.result() for call in calls] == [answer(viewer, FILE)] * 5
+
+
+def test_a_picture_that_crashes_its_decoder_fails_only_its_request(viewer):
+    with patch.object(image_prompt, "decode_crops", faults.crash), pytest.raises(openai.BadRequestError) as raised:
+        ask(viewer, FILE)
+    assert raised.value.code == "invalid_image" and "crashes its decoder" in raised.value.message
+    assert answer(viewer, FILE).finish_reason == "length"
+
+
+def test_cached_pixels_are_kept_apart_by_salt(viewer):
+    def encodings(salt):
+        with patch.object(EncoderRunner, "run", autospec=True, side_effect=EncoderRunner.run) as run:
+            ask(viewer, noise(50, 50, seed=77), extra_body={"cache_salt": salt})
+        return run.call_count
+
+    assert (first := encodings("a")) > 0 and [encodings("a"), encodings("b")] == [0, first]
 
 
 def test_the_terminal_chat_shows_a_file(viewer, tmp_path, monkeypatch, capsys):

@@ -3,9 +3,8 @@
 import asyncio
 import http.client
 import json
-import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from itertools import islice
 from unittest.mock import Mock, patch
 
@@ -19,11 +18,14 @@ from deployments.frontend.frontend import Frontend
 from deployments.frontend.input_processor import InputProcessor
 from deployments.ingress import bodies, event_stream
 from deployments.ingress.admission import Admission
+from deployments.ingress.tenants import OPERATOR, Tenant
 from deployments.settings.api import KEY_VARIABLE, ApiSettings
 from engine_worker.checkpoints.source import find_checkpoint
 from engine_worker.config import EngineConfig
 from engine_worker.engine import Engine
-from tests.support import local_api, tiny
+from engine_worker.scheduling.owner import Owner
+from tests.support import local_api, surface, tiny
+from tests.support.local_api import no_steps
 from tests.support.servers import events, metric, wait_until
 
 LONG = {"prompt": [1], "max_tokens": 100, "temperature": 0, "ignore_eos": True, "stream": True}
@@ -39,13 +41,6 @@ def runtime(tiny_model):
 def api(runtime):
     with local_api.listening(runtime, ApiSettings(max_queued_requests=4), [runtime.frontend]) as api:
         yield api
-
-
-@contextmanager
-def no_steps():
-    """The engine accepts requests and responds to calls, but generates nothing."""
-    with patch.object(Engine, "step", lambda engine: threading.Event().wait(0.005)):
-        yield
 
 
 def held(api):
@@ -64,15 +59,15 @@ def test_the_excess_gets_429_before_any_stream_and_the_admitted_finish(api):
     wait_until(lambda: held(api) == 0)
 
 
-def test_each_choice_holds_a_slot_until_the_client_hangs_up(api):
+def test_a_batch_holds_one_slot_until_the_client_hangs_up(api):
     with no_steps():
         with api.post("/v1/completions", LONG | {"n": 8}, stream=True):
-            assert (held(api), api.post("/v1/completions", LONG).status_code) == (8, 429)
+            assert held(api) == 1
         wait_until(lambda: held(api) == 0)
     assert api.post("/v1/completions", {"prompt": []}).status_code == 400 and held(api) == 0
 
 
-def test_a_burst_of_batches_cannot_overfill_the_queue(api, runtime):
+def test_a_burst_of_batches_is_bounded_and_leaves_room_for_small_requests(api, runtime):
     async def accept_together(*arguments):
         stream = await accept(*arguments)
         await barrier.wait()
@@ -80,23 +75,58 @@ def test_a_burst_of_batches_cannot_overfill_the_queue(api, runtime):
 
     accept = runtime.frontend.accept
     barrier = asyncio.Barrier(6)
-    with ThreadPoolExecutor(6) as pool, no_steps(), patch.object(runtime.frontend, "accept", accept_together):
-        responses = list(pool.map(lambda _: api.post("/v1/completions", LONG | {"n": 8}, stream=True), range(6)))
-        assert sorted(response.status_code for response in responses) == [200] + [429] * 5
+    with ThreadPoolExecutor(6) as pool, no_steps():
+        with patch.object(runtime.frontend, "accept", accept_together):
+            responses = list(pool.map(lambda _: api.post("/v1/completions", LONG | {"n": 32}, stream=True), range(6)))
+        wait_until(lambda: held(api) == 1)
+        responses += [api.post("/v1/completions", LONG | {"n": n}, stream=True) for n in (1, 5)]
+        assert sorted(response.status_code for response in responses) == [200] * 3 + [429] * 5
     for response in responses:
         response.close()
 
 
 def test_a_request_is_refused_for_the_images_of_others_and_never_for_its_own():
-    admission = Admission(ApiSettings(max_held_image_bytes=10), lambda: 8)
-    stream = Mock(choices=1, processors={"id": Mock(request=Mock(image_bytes=100))})
+    def stream(image_bytes):
+        request = Mock(image_bytes=image_bytes, owner=Owner())
+        return Mock(choices=1, processors={"id": Mock(request=request, echoed_logprobs=0)})
+
+    admission = Admission(ApiSettings(max_held_image_bytes=100, max_queued_requests=2), lambda: 8)
     body = b'{"url": "data:image/png;base64,%b"}' % (b"A" * 100)
-    with admission.slot(body), admission.running(stream):
-        for another in (admission.slot(body), admission.running(Mock(choices=1, processors=stream.processors))):
-            with pytest.raises(HTTPException, match="no room for more images"), another:
+    with admission.slot(OPERATOR, body), admission.running(OPERATOR, stream(1000)):
+        for another in (admission.slot(OPERATOR, body), admission.running(OPERATOR, stream(11))):
+            with pytest.raises(HTTPException, match="no room for more image"), another:
                 pass
-        with admission.slot(b"text"):
+        with admission.slot(OPERATOR, b"text"), admission.running(OPERATOR, stream(10)):
             assert admission.held == 2
+        with admission.slot(Tenant("other"), body), admission.running(Tenant("other"), stream(1000)):
+            assert admission.held == 2
+
+
+def test_flex_requests_get_only_the_first_half_of_the_queue(api):
+    with no_steps(), ExitStack() as streams:
+        statuses = [
+            streams.enter_context(api.post("/v1/completions", LONG | {"service_tier": tier}, stream=True)).status_code
+            for tier in ["flex"] * 4 + ["auto"]
+        ]
+    assert statuses == [200, 200, 200, 429, 200]
+
+
+def test_the_queues_limit_changes_in_a_running_ingress(tiny_model):
+    async def slots():
+        with surface.without_ray():
+            ingress = await surface.start_ingress(tiny_model, max_num_sequence=2)
+        (served,) = vars(ingress)["_registry"]
+        for config in ({"max_queued_requests": 5}, {}):
+            await ingress.reconfigure(config)
+            yield served.admission.max_slots
+        for wrong, cause in (({"quantization": "q4"}, "cannot set quantization"), ({"max_queued_requests": -1}, "0")):
+            with pytest.raises(ValueError, match=cause):
+                await ingress.reconfigure(wrong)
+
+    async def listed():
+        return [each async for each in slots()]
+
+    assert asyncio.run(listed()) == [7, 258]
 
 
 def test_a_fault_in_preparing_a_request_is_not_mistaken_for_a_lost_engine(api):
@@ -178,13 +208,24 @@ def test_chats_that_share_a_system_prompt_outlive_the_first(tiny_model):
         (f'"stop": "{"a" * 257}"', "256"),
         (f'"prompt": {json.dumps(["a"] * 257)}', "256"),
         (f'"metadata": {"[" * 201}{"]" * 201}', "recursion limit"),
-        (f'"metadata": {"[" * 1_000_000}', "recursion limit"),
+        (f'"metadata": {"[" * 1_000_000}', "100000 objects and arrays"),
+        (f'"metadata": [{"[]," * 1_390_000}0]', "100000 objects and arrays"),
+        ('"priority": 1.5', "priority"),
+        (f'"cache_salt": "{"a" * 1025}"', "1024"),
     ],
-    ids=["n", "stops", "stop", "batch", "nesting", "endless nesting"],
+    ids=["n", "stops", "stop", "batch", "nesting", "endless nesting", "empty lists", "priority", "salt"],
 )
 def test_input_past_a_limit_is_refused(api, fields, message):
     response = api.post("/v1/completions", data=f'{{"prompt": "a", {fields}}}')
     assert response.status_code == 400 and message in response.json()["error"]["message"]
+
+
+def test_brackets_count_only_outside_strings(api):
+    def status(metadata):
+        return api.post("/v1/completions", {"prompt": "a", "max_tokens": 1, "metadata": metadata}).status_code
+
+    texts = ['\\"[{' * 100_000 + "\\", "[" * 200_000]
+    assert [status([*texts, *[[]] * lists]) for lists in (99_998, 99_999)] == [200, 400]
 
 
 def test_a_body_that_is_too_large_is_refused_before_it_is_sent(api):
@@ -222,8 +263,10 @@ def test_bodies_being_received_share_a_bound(api, monkeypatch):
 
 
 def test_a_full_queue_refuses_before_the_body_has_come(api):
-    with no_steps(), api.post("/v1/completions", LONG | {"n": 8}, stream=True), half_sent(api, 10) as connection:
-        assert connection.getresponse().status == 429
+    with no_steps(), ExitStack() as streams:
+        for _ in range(6):
+            streams.enter_context(api.post("/v1/completions", LONG, stream=True))
+        assert streams.enter_context(half_sent(api, 10)).getresponse().status == 429
         assert "waiting_sequences" in api.metrics()
 
 
@@ -239,7 +282,7 @@ def test_the_key_guards_every_route(runtime, monkeypatch):
         assert requests.options(f"{api.url}/v1/completions", headers=preflight).ok
     monkeypatch.setenv(KEY_VARIABLE, "")
     with pytest.raises(ValueError, match="is empty"):
-        ApiSettings().required_key()
+        ApiSettings().required_keys()
 
 
 def test_several_models_are_chosen_by_name(runtime, tiny_model):

@@ -210,16 +210,17 @@ def test_a_step_that_fails_reaches_every_caller(engine):
     assert running.exception() is loop.call(Engine.json_metrics).exception()
 
 
-def test_other_requests_run_while_a_grammar_compiles(engine):
-    compile_grammar, other_has_ended = engine.compile_grammar, threading.Event()
-    engine.compile_grammar = lambda request: other_has_ended.wait(60) and compile_grammar(request)
+@pytest.mark.parametrize("slow", [{"has_slow_grammar": True}, {"produced": [[97] * 300]}])
+def test_other_requests_run_while_slow_ones_are_prepared(engine, slow):
+    prepare, other_has_ended = engine.prepare, threading.Event()
+    engine.prepare = lambda request: (request is other or other_has_ended.wait(60)) and prepare(request)
     ended = []
     loop = EngineLoop(engine, lambda outputs: ended.extend(each.request_id for each in outputs if each.usage))
     threading.Thread(target=loop.run, daemon=True).start()
-    held, other = engines.request([1], grammar='start: "a"'), engines.request([1])
+    *held, other = (engines.request([1], grammar="start: /a+/", max_tokens=301) for _ in range(4))
 
     async def both():
-        compiling = asyncio.create_task(loop.generate(held))
+        compiling = asyncio.gather(*(loop.generate(replace(each, **slow)) for each in held))
         await asyncio.sleep(0)
         await loop.generate(other)
         other_has_ended.set()
@@ -227,7 +228,7 @@ def test_other_requests_run_while_a_grammar_compiles(engine):
 
     asyncio.run(both())
     loop.stop()
-    assert ended == [other.id, held.id]
+    assert ended[0] == other.id and len(ended) == 4
 
 
 def test_copies_of_the_default_config_each_get_a_seed_of_their_own(tiny_model):

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 import tokenizers
+from llguidance import LLParserLimits
 from tokenizers import decoders, normalizers
 
 from engine_worker.generation_config import GenerationConfig
+from engine_worker.sampling import grammar as grammars
 from engine_worker.sampling.grammar import GrammarCompiler
 from engine_worker.sampling.logits_processor import LogitsProcessor
 from engine_worker.text.tokenizer import Tokenizer
@@ -41,3 +43,18 @@ def test_each_step_allows_every_spelling_and_no_silent_token(tokenizer):
 
 def test_markup_is_decoded_though_it_is_special(tokenizer):
     assert tokenizer.decode([0, 2, 4, 1]) == "<tool_call>a"
+
+
+def test_a_full_lexer_is_started_afresh_and_gives_the_same_masks(tokenizer, monkeypatch):
+    def masks(states):
+        monkeypatch.setattr(grammars, "_LIMITS", LLParserLimits(max_lexer_states=states))
+        grammar = GrammarCompiler(tokenizer, len(PIECES)).compile("start: /.*a.{20}/", [1])
+        for is_a in np.random.default_rng(0).integers(2, size=150):
+            grammar = grammar.fork()
+            grammar.follow(PIECES.index("a" if is_a else "▁"))
+            yield grammar.fault or allowed(grammar)
+
+    assert [*masks(600)] == [*masks(250_000)]
+    assert "too many states" in [*masks(100)][-1]
+    monkeypatch.setattr(grammars, "_TOKENS_BETWEEN_RESTARTS", 1000)
+    assert "too many states" in [*masks(600)][-1]

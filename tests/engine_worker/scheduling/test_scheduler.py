@@ -14,7 +14,17 @@ def actions(prompt_pages):
         st.lists(st.integers(0, 2), min_size=1, max_size=20),
     )
     images = st.lists(st.integers(0, 3), max_size=5)
+    owners = st.fixed_dictionaries(
+        {
+            "tenant": st.sampled_from("ab"),
+            "weight": st.sampled_from([1, 3]),
+            "request": st.sampled_from([None, "batch"]),
+            "priority": st.integers(0, 1),
+            "is_flex": st.sampled_from([False, False, True]),
+        }
+    )
     action = st.one_of(
+        st.tuples(st.just("add several"), prompts, st.integers(1, 60), st.integers(1, 5), owners),
         st.tuples(st.just("add"), prompts, st.integers(1, 60), st.booleans()),
         st.tuples(st.just("add"), prompts, st.integers(30, 60)),
         st.tuples(st.just("add"), prompts, st.integers(1, 30), st.booleans(), images),
@@ -37,6 +47,8 @@ def simulations(pages, step_tokens, **caches):
         st.lists(st.sampled_from([True, True, True, False, None]), max_size=20),
         st.sampled_from([[False], [True], [True], [True, False], [True, True, False]]),
         st.lists(st.sampled_from([*[None] * 20, "stop", "fail", "spoil"]), max_size=60),
+        turn=st.sampled_from([3, 1024]),
+        attention_break_even=st.sampled_from([20, 4096]),
         **caches,
     )
 
@@ -45,6 +57,10 @@ def play(simulation, actions):
     for action, *arguments in actions:
         if action == "add":
             simulation.add(*arguments)
+        elif action == "add several":
+            prompt, new_tokens, count, owner = arguments
+            for _ in range(count):
+                simulation.add(prompt, new_tokens, **owner)
         elif action == "step":
             for _ in range(*arguments):
                 simulation.step()
@@ -103,7 +119,7 @@ def test_a_step_takes_little_prefill_while_anyone_decodes():
     simulation.add([0] * 4, 3)
     simulation.add([1] * 150, 1)
     simulation.run_to_the_end()
-    assert simulation.chunk_sizes() == [[4, 60], [1, 8], [1, 8], [64], [10]]
+    assert simulation.chunk_sizes() == [[4, 4], [1, 8], [1, 8], [64], [64], [2]]
 
 
 def test_a_scored_prompt_is_computed_though_it_is_cached_in_steps_that_fit_the_logits():
@@ -129,7 +145,7 @@ def test_the_youngest_is_preempted():
     simulation = Simulation(pages=4)
     _, young = simulation.add([0] * 10, 40), simulation.add([1] * 10, 40)
     simulation.run_to_the_end()
-    assert [sequence for batch in simulation.batches for sequence in batch.preempted] == [young]
+    assert simulation.preempted() == [young]
 
 
 def test_the_least_recently_used_prefix_is_evicted_first():
