@@ -64,6 +64,7 @@ def format_explanation(explanation: dict[str, Any]) -> str:
         lines.append(f"The others waited for {name}, which took {held_up:,.1f} ms longer than they did.")
     elif len(shards) > 1:
         lines.append("No shard was much slower than the others.")
+    lines += filter(None, [explanation.get("early_end")])  # an older server sends none
     lines += explanation["notes"] + _no_answer_lines(explanation["missing"])
     return "\n".join(line.rstrip() for line in lines).rstrip()
 

@@ -157,7 +157,8 @@ class Shard:
         """Never waits for a step. The times are running totals, which grow only while tracing is on."""
         busy, waiting = self._runner.trace.seconds() if self._is_serving else (0, 0)
         state = {"is_serving": self._is_serving, "busy_s": busy, "waiting_s": waiting}
-        return await self.describe() | self._weights_info | state
+        engine = {"occupancy": self._loop.occupancy()} if self._is_serving and self._coord.is_leader else {}
+        return await self.describe() | self._weights_info | state | engine
 
     async def replica_if_serving(self) -> str | None:
         return self._replica if self._is_serving else None

@@ -17,7 +17,7 @@ MAX_UNREAD_STEPS = 512  # for each prompt
 
 
 class StreamObserver(Protocol):
-    def on_send(self) -> None: ...
+    def on_send(self, processors: list[OutputProcessor]) -> None: ...
 
     def on_output(self, processor: OutputProcessor, output: RequestOutput, replica: str | None) -> None:
         """Called on arrival, so that a slow reader is not measured as a slow engine."""
@@ -54,7 +54,7 @@ class DeltaStream:
             id_: asyncio.create_task(self._resumable(processor).run()) for id_, processor in self.processors.items()
         }
         if self.observer:
-            self.observer.on_send()
+            self.observer.on_send(list(self.processors.values()))
         try:
             with span(recorder, list(running), "generate"):
                 while running:

@@ -1,7 +1,5 @@
 """The HTTP application, with the routes that need no Ray."""
 
-import time
-
 from fastapi import FastAPI, Response
 from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -17,7 +15,6 @@ from deployments.observability.console.page import console_page
 from deployments.observability.metrics.families import application_families, engine_families
 from deployments.observability.metrics.monitor import Monitor
 from deployments.observability.metrics.prometheus import exposition
-from deployments.observability.metrics.totals import BOUNDS
 from deployments.protocols.openai.requests import ChatRequest, CompletionRequest
 from deployments.protocols.openai.responses_request import ResponsesRequest
 from deployments.protocols.openai.tokenize import DetokenizeRequest, TokenizeChat, TokenizeText
@@ -51,9 +48,7 @@ def http_app(registry: ModelRegistry, settings: ApiSettings, monitor: Monitor) -
 
     @app.get("/debug/status")
     async def status(since: float = 0) -> Response:
-        history = [each for each in monitor.history if each["now"] > since]
-        models = await monitor.stats()
-        return json_response({"now": time.time(), "bounds": BOUNDS, "models": models, "history": history})
+        return json_response(await monitor.status(since))
 
     app.include_router(openai_routes(registry, Intake(registry, settings.ingress_replicas)))
     return app

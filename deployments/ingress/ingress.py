@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import Counter
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import ray
 from fastapi import FastAPI, HTTPException, Response
@@ -23,6 +24,7 @@ from deployments.ingress.responses import json_response
 from deployments.ingress.trace_routes import TRACING_IS_OFF, trace_routes
 from deployments.observability.metrics.cluster_monitor import ClusterMonitor
 from deployments.observability.metrics.monitor import StatsByIngress
+from deployments.observability.traces.collect import collect_own
 from deployments.settings.logs import show_logs
 from deployments.settings.serve import ServeSettings
 from engine_worker.checkpoints.source import find_checkpoint
@@ -32,12 +34,17 @@ from engine_worker.trace import EventTraceRecorder
 from engine_worker.trace.mlc_view import merged_mlc_trace, mlc_query
 from engine_worker.trace.snapshot import TraceQuery, TraceSnapshot
 
+if TYPE_CHECKING:
+    from deployments.observability.otlp.exporter import RequestExporter
+
 STATUS_TIMEOUT_S = 3
 TRACE_TIMEOUT_S = 15
 
 
 class Ingress:
-    async def __init__(self, settings: ServeSettings, *groups: DeploymentHandle) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, settings: ServeSettings, *groups: DeploymentHandle, otlp: dict[str, str] | None = None
+    ) -> None:
         """`groups` has one handle for each model, in the order of `settings.each_model()`."""
         show_logs()
         self._settings = settings
@@ -49,6 +56,7 @@ class Ingress:
         }
         self._registry = ModelRegistry([self._load(name, client) for name, client in self._clients.items()])
         self._monitor = ClusterMonitor(self._clients, self._registry.stats)
+        self._exporter = self._start_exporter(otlp) if otlp else None
         self._receiver.start(self._deliver)
         keep_a_spare()
         favour_the_event_loop()
@@ -58,7 +66,9 @@ class Ingress:
         app.get("/health")(self.health)
         app.get("/debug/workers")(self.workers)
         app.post("/debug/dump_event_trace")(self.dump_event_trace)
-        app.include_router(trace_routes(self._settings.enable_tracing))
+        app.include_router(trace_routes(self._settings.enable_tracing, self._monitor.roster))
+        if self._exporter:
+            self._exporter.attach(app, [served.log for served in self._registry])
         if self._settings.enable_debug:
             app.post("/debug/reset_engine")(self.reset_engine)
             app.post("/debug/cuda_profiler_{action}")(self.cuda_profiler)
@@ -72,6 +82,8 @@ class Ingress:
     async def drain(self) -> None:
         """`shardserve serve` calls this before it deletes the application, or Serve would cut streams with no error."""
         await asyncio.gather(*(served.admission.drain(self._settings.grace_period_s) for served in self._registry))
+        if self._exporter:
+            await self._exporter.close()  # while the shards still have their records
 
     async def call_with_name(self, method: str, *arguments: Any) -> tuple[str, Any]:
         """Calls a method for `call_ingresses`, and returns this ingress's name with the result."""
@@ -129,6 +141,12 @@ class Ingress:
         inputs = InputProcessor(find_checkpoint(own), own.chat_template, own, self._settings.splits_special_tokens)
         frontend = Frontend(name, inputs, Dispatcher(client, own.engine_wait_s, self._recorder), own.enable_debug)
         return ServedModel(frontend, Admission(own, lambda: own.sequences * client.engine_count))
+
+    def _start_exporter(self, otlp: dict[str, str]) -> "RequestExporter":
+        from deployments.observability.otlp.exporter import RequestExporter  # the SDK is slow to import
+
+        collect = partial(collect_own, self._recorder, self._monitor.roster) if self._recorder else None
+        return RequestExporter(otlp, collect)
 
     def _deliver(self, outputs: list[RequestOutput]) -> None:
         for served in self._registry:

@@ -22,13 +22,13 @@ class ServedModel:
     def __init__(self, frontend: Frontend, admission: Admission) -> None:
         self.frontend = frontend
         self.admission = admission
-        self.log = RequestLog(frontend.name)
+        self.log = RequestLog(frontend.name, frontend.dispatcher.recorder)
         frontend.dispatcher.on_usage = self.log.count_usage
 
     def stats(self) -> ModelStats:
         totals = self.log.totals_so_far()
         totals.counts["turned_away"] = self.admission.refused  # unlike the log's count, this includes /tokenize
-        return ModelStats(totals, self.log.levels() + Counter(held=self.admission.held), self.log.recent())
+        return ModelStats(totals, Counter(held=self.admission.held), self.log.recent(), self.log.open_states())
 
 
 class _ModelField(msgspec.Struct):

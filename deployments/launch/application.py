@@ -8,6 +8,7 @@ from deployments.cluster.ray_compat import HEAD_NODE, with_version
 from deployments.cluster.replica import EngineGroup
 from deployments.ingress.ingress import Ingress
 from deployments.launch.versions import group_version
+from deployments.observability.otlp.environment import otlp_variables
 from deployments.settings.serve import ServeSettings
 
 # The ingress bounds the queue. Serve's default, 5, would limit the batch size and make health checks wait.
@@ -35,7 +36,7 @@ def application(settings: ServeSettings, start_attempts: int) -> serve.Applicati
         graceful_shutdown_timeout_s=INGRESS_DRAIN_S,
         **options,
     )
-    return ingress.bind(settings, *groups)
+    return ingress.bind(settings, *groups, otlp=otlp_variables(settings))
 
 
 def _groups(settings: ServeSettings, number: int, options: dict[str, Any]) -> serve.Application:

@@ -20,6 +20,9 @@ class ApiSettings(ImageSettings):
     served_model_name: str | None = Field(default=None, description="The model's name in the API. Unset, it is MODEL.")
     chat_template: str | None = Field(default=None, description="A Jinja chat template, or its file, for the model's.")
     enable_tracing: bool = Field(default=True, description="Record the event trace.")
+    otlp_traces_endpoint: str | None = Field(
+        default=None, min_length=1, description="An OpenTelemetry collector to send each request's spans to."
+    )
     enable_debug: bool = Field(default=False, description="Add the debug routes that change something, and timings.")
     allow_origins: list[str] = Field(default=["*"], description="Web origins whose pages may read replies (CORS).")
     allow_methods: list[str] = Field(default=["*"], description="HTTP methods that those pages may use.")

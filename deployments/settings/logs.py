@@ -5,7 +5,7 @@ import sys
 
 
 def show_logs() -> None:
-    for package in ("deployments", "engine_worker"):
+    for package in ("deployments", "engine_worker", "opentelemetry"):
         logger = logging.getLogger(package)
         # In a Serve replica, `sys.stderr` may be a wrapper that buffers a thousand lines and prints none.
         logger.handlers = [logging.StreamHandler(sys.__stderr__)]

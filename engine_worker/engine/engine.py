@@ -15,6 +15,7 @@ import tvm_ffi
 from engine_worker.config import EngineConfig
 from engine_worker.constants import PENDING_TOKEN
 from engine_worker.data import Request, RequestStreamCallback
+from engine_worker.data.occupancy import Occupancy
 from engine_worker.data.output import ChoiceOutput, OutputCallback, RequestOutput
 from engine_worker.data.request import check_progress, check_tokens
 from engine_worker.data.stream_output import stream_outputs
@@ -170,6 +171,15 @@ class Engine:
         return json.dumps(self.metrics())
 
     def metrics(self) -> dict[str, Any]:
+        return self._metrics.report() | self._levels()
+
+    def occupancy(self) -> Occupancy:
+        """It may run on any thread, even mid-step, and so it reads copies."""
+        running = {sequence.request_id for sequence in self._scheduler.running.copy()}
+        preempted = {id_ for id_, state in self._requests.copy().items() if state.metrics.preemptions}
+        return Occupancy(self._levels(), running, preempted - running)
+
+    def _levels(self) -> dict[str, int]:
         scheduler = self._scheduler
         state = {
             "running_sequences": len(scheduler.running),
@@ -179,7 +189,7 @@ class Engine:
         }
         for cache in scheduler.side_caches:
             state |= {f"{cache.name}_in_use": cache.pool.in_use, cache.name: cache.pool.size}
-        return self._metrics.report() | state
+        return state
 
     def debug_call_func_on_all_workers(self, name: str, args: abc.Sequence[Any] | None = None) -> list[Any]:
         """Calls a registered TVM global function on every shard. Results come by stage, then by rank."""

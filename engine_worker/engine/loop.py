@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from engine_worker.data import Request
+from engine_worker.data.occupancy import Occupancy
 from engine_worker.data.output import OutputCallback, RequestOutput
 from engine_worker.engine.engine import Engine
 from engine_worker.errors import PreparationError, RequestError, StepError
@@ -26,6 +27,7 @@ class EngineLoop:
         self._deliver = deliver
         self._calls: queue.SimpleQueue[tuple[Callable[[Engine], Any], Future[Any]]] = queue.SimpleQueue()
         self._finished: dict[str, Future[None]] = {}
+        self._arriving: dict[str, int] = {}  # the choices of each request that waits for a step to end
         self._error: Exception | None = None
         self._error_lock = threading.Lock()
         self._quick_work, self._slow_work = (
@@ -54,6 +56,7 @@ class EngineLoop:
                 state = await asyncio.wrap_future(pool.submit(self._engine.prepare, request))
 
         def add(engine: Engine) -> None:
+            self._arriving.pop(request.id, None)
             # Do all that can fail first: once the engine has the request, its outputs need a receiver.
             engine.check_id(request.id)
             with _preparing():
@@ -62,12 +65,19 @@ class EngineLoop:
             self._finished[request.id] = finished
             engine.start(prepared)
 
+        self._arriving[request.id] = request.generation_config.n
         try:
             await asyncio.wrap_future(self.call(add))
             await asyncio.wrap_future(finished)
         except asyncio.CancelledError:
             self.call(lambda engine: engine.abort_request(request.id))
             raise
+
+    def occupancy(self) -> Occupancy:
+        """Never waits for a step."""
+        occupancy = self._engine.occupancy()
+        occupancy.levels["waiting_sequences"] += sum(self._arriving.copy().values())
+        return occupancy
 
     def stop(self) -> None:
         """Makes `run` return."""

@@ -224,6 +224,9 @@ class ModelRunner:
         try:
             with self.device.in_use():
                 yield
+        except Exception:
+            self.trace.abandon()
+            raise
         finally:
             self._thread_clock = None
 

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from engine_worker.trace.mlc_view import CUSTOM, DEFAULT_CAPACITY, mlc_events, mlc_query
-from engine_worker.trace.records import TraceBuffer, TraceEvent
+from engine_worker.trace.records import StepRecord, TraceBuffer, TraceEvent
 from engine_worker.trace.snapshot import TraceQuery, TraceSnapshot, take_snapshot
 
 BYTES_PER_EVENT = 160  # enough for a request id of 80 characters
@@ -28,6 +28,7 @@ class EventTraceRecorder:
         self._capacity = capacity
         size = max(capacity, DEFAULT_CAPACITY) * BYTES_PER_EVENT
         self.events, self.token_events, self.steps = (TraceBuffer(size) for _ in range(3))
+        self.running_step: Callable[[], StepRecord | None] = lambda: None  # a shard's `StepTrace` sets it
         self._deferred: deque[Callable[[], None]] = deque()
         self._flushing = threading.Lock()
 
@@ -40,8 +41,9 @@ class EventTraceRecorder:
         return msgspec.json.encode(mlc_events(self.snapshot(mlc_query(self._capacity)), self._capacity)).decode()
 
     def snapshot(self, query: TraceQuery, node: str = "") -> TraceSnapshot:
+        running = self.running_step()  # first, so that a step that ends meanwhile is not missed
         self.flush()
-        return take_snapshot(self.events, self.token_events, self.steps, query, node)
+        return take_snapshot(self.events, self.token_events, self.steps, running, query, node)
 
     def defer(self, write: Callable[[], None]) -> None:
         """Calls `write` later, in a batch, and before anything is read."""

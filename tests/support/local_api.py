@@ -3,6 +3,7 @@
 import json
 import socket
 import threading
+import time
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -77,13 +78,14 @@ def serving(model, api_settings=None, **settings):
 
 
 @contextmanager
-def listening(runtime, api_settings, frontends):
-    """The frontends must be for the runtime's loop."""
+def listening(runtime, api_settings, frontends, extend=lambda app, registry: None):
+    """The frontends must be for the runtime's loop. `extend` may add to the application before it starts."""
     sequences = runtime.engine.info.config.max_num_sequence
     registry = ModelRegistry(
         [ServedModel(frontend, Admission(api_settings, lambda: sequences)) for frontend in frontends]
     )
     app = http_app(registry, api_settings, Monitor({each.name: each.engine for each in frontends}, registry.stats))
+    extend(app, registry)
     server, listener = uvicorn.Server(uvicorn.Config(app, log_level="error")), socket.create_server(("127.0.0.1", 0))
     running = runtime.submit(server.serve([listener]))
     try:
@@ -109,6 +111,14 @@ def saying(text):
         return replace(real, process_logits=process_logits)
 
     return patch.object(SamplingState, "sample_request", sample_request)
+
+
+@contextmanager
+def stepping_while(condition):
+    """The engine takes requests and answers calls throughout."""
+    step = Engine.step
+    with patch.object(Engine, "step", lambda engine: step(engine) if condition(engine) else time.sleep(0.005)):
+        yield
 
 
 def call_text(name, key="arguments", /, **arguments):

@@ -18,20 +18,29 @@ async function* streamedEvents(response) {
   throw new Error("The answer was cut off.");
 }
 
+function putBack(content) {
+  byId("chat-text").value = [content, byId("chat-text").value].filter(Boolean).join("\n");
+}
+
+// The messages in the log are exactly those of the next turn. One that gets no answer goes back into the box.
 async function answer(content, signal) {
   const log = byId("messages");
   const turns = conversation; // clearing the chat replaces `conversation`
   const question = { role: "user", content };
   const [reasoning, text] = [element("div", { class: "dim" }), element("div", { class: "text" })];
+  const asked = element("div", { class: "message user" }, content);
   const bubble = element("div", { class: "message assistant" }, reasoning, text);
   const grow = (change) => {
     const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
     change();
     if (isAtEnd) log.scrollTop = log.scrollHeight;
   };
-  log.append(element("div", { class: "message user" }, content), bubble);
+  const mark = (kind, note) => grow(() => bubble.append(element("div", { class: kind }, note)));
+  log.querySelector(".unsent")?.remove();
+  log.append(asked, bubble);
   log.scrollTop = log.scrollHeight;
   let id = null;
+  let hasFailed = false;
   try {
     const body = { model: byId("model").value, messages: [...turns, question], max_tokens: MAX_ANSWER_TOKENS, stream: true };
     const headers = { "Content-Type": "application/json" };
@@ -43,11 +52,21 @@ async function answer(content, signal) {
         reasoning.append(choices[0].delta.reasoning ?? "");
         text.append(choices[0].delta.content ?? "");
       });
+      if (choices[0].finish_reason === "length") mark("ending dim", "Cut off at the limit of tokens");
     }
   } catch (error) {
-    if (!signal.aborted) grow(() => bubble.append(element("div", { class: "failure" }, error.message)));
+    hasFailed = !signal.aborted;
+    if (hasFailed) mark("failure", inPlainWords(error));
+    else mark("ending dim", "Stopped");
   }
-  if (text.textContent) turns.push(question, { role: "assistant", content: text.textContent });
+  if (hasFailed && !text.textContent && !reasoning.textContent) {
+    asked.remove();
+    bubble.className = "unsent";
+    mark("dim", "Your message is back in the box.");
+    putBack(content);
+  } else {
+    turns.push(question, { role: "assistant", content: text.textContent, reasoning: reasoning.textContent || undefined });
+  }
   const show = () => explain(id).then(() => byId("waterfall").scrollIntoView({ block: "nearest", behavior: "smooth" }));
   if (id) grow(() => bubble.append(element("button", { class: "quiet", onclick: show }, "Where did the time go?")));
 }

@@ -33,7 +33,14 @@ function duration(seconds) {
 
 const amount = (value) => value?.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 }) ?? "–";
 const percent = (fraction) => (Number.isFinite(fraction) ? `${Math.round(100 * fraction)}%` : "–");
+const clockTime = (seconds) => new Date(seconds * 1000).toLocaleTimeString("en-GB");
 const sum = (values) => values.reduce((total, value) => total + value, 0);
+
+// The browser's own messages, such as "Failed to fetch", say nothing.
+function inPlainWords(error) {
+  if (error.name === "TimeoutError") return "The server took too long to answer.";
+  return error.name === "TypeError" ? "The server cannot be reached." : error.message;
+}
 
 // An HTTP error is thrown with its `status`.
 async function call(path, options = {}) {
@@ -63,11 +70,12 @@ function setAlerts(source, own) {
 // Uses fetch, because a plain link cannot send the API key.
 async function downloadTrace(query) {
   try {
-    const href = URL.createObjectURL(await (await call(`debug/trace?${new URLSearchParams(query)}`)).blob());
-    element("a", { href, download: "trace.json" }).click();
+    const response = await call(`debug/trace?${new URLSearchParams(query)}`);
+    const href = URL.createObjectURL(await response.blob());
+    element("a", { href, download: response.headers.get("Content-Disposition").split('"')[1] }).click();
     setTimeout(() => URL.revokeObjectURL(href), 60_000);
   } catch (error) {
-    setAlerts("download", [["bad", `No trace: ${error.message}`]]);
+    setAlerts("download", [["bad", `No trace: ${inPlainWords(error)}`]]);
     setTimeout(() => setAlerts("download", []), 10_000);
   }
 }

@@ -2,9 +2,11 @@
 
 const STATUS_PERIOD_MS = 2000;
 const LOADS_PERIOD_MS = 5000;
+const RESTART_NOTICE_MS = 300_000;
 
 let samples = []; // each has `now` and `models`, and the last is the latest status
 let waitedFor = [];
+let restartNotice = null; // the timer that removes it
 
 function setHealth(tone, text) {
   byId("health").dataset.tone = tone;
@@ -31,7 +33,21 @@ function show() {
   showRequests(stats.requests);
   setAlerts("shards", shardAlerts(models, waitedFor));
   const ready = stats.ready_replicas;
-  setHealth(ready ? "good" : "bad", ready ? `${ready} ${ready > 1 ? "replicas" : "replica"} ready` : "No replica ready");
+  if (ready) setHealth("good", `${ready} ${ready > 1 ? "replicas" : "replica"} ready`);
+  else if (isStarting(stats.shards)) setHealth("busy", "Starting");
+  else setHealth("bad", "No replica ready");
+}
+
+// The requests and figures on the page were those of a server that is gone.
+function startAfresh() {
+  samples = [];
+  waitedFor = [];
+  byId("rows").replaceChildren();
+  clearWaterfall();
+  for (const link of byId("messages").querySelectorAll("button")) link.remove();
+  setAlerts("restart", [["warn", `The server has restarted, as seen at ${clockTime(Date.now() / 1000)}. Its earlier requests are gone.`]]);
+  clearTimeout(restartNotice);
+  restartNotice = setTimeout(setAlerts, RESTART_NOTICE_MS, "restart", []);
 }
 
 function setLocked(isLocked) {
@@ -42,7 +58,10 @@ function setLocked(isLocked) {
 async function updateStatus() {
   try {
     const { history, ...status } = await getJson(`debug/status?since=${samples.at(-1)?.now ?? 0}`);
-    samples = [...samples, ...history, status].filter((each) => each.now > status.now - CHART_S).sort((a, b) => a.now - b.now);
+    const known = samples.at(-1)?.ingresses;
+    if (known && !known.some((name) => status.ingresses.includes(name))) startAfresh();
+    const earlier = [...samples, ...history].filter((each) => each.now > status.now - CHART_S && each.now < status.now);
+    samples = [...earlier.sort((a, b) => a.now - b.now), status];
     setLocked(false);
     setAlerts("status", []);
     document.querySelector("main").classList.remove("stale");
@@ -50,7 +69,9 @@ async function updateStatus() {
   } catch (error) {
     if (error.status === 401) return askForKey();
     setHealth("bad", "Not connected");
-    setAlerts("status", [["bad", `The server does not answer. ${error.message}`]]);
+    const since = samples.length ? ` The page shows how things stood at ${clockTime(samples.at(-1).now)}.` : "";
+    setAlerts("status", [["bad", inPlainWords(error) + since]]);
+    setAlerts("shards", []);
     document.querySelector("main").classList.add("stale");
   }
 }
@@ -93,5 +114,6 @@ byId("model").onchange = () => {
 };
 byId("order").onchange = show;
 
+clearWaterfall();
 poll(updateStatus, STATUS_PERIOD_MS);
 poll(updateLoads, LOADS_PERIOD_MS);

@@ -1,16 +1,20 @@
 // The layout of each replica, with the health and load of its shards.
 
+const POOLS = { kv_pages: "KV cache", window_pages: "Windows", states: "States" };
+
+const isStarting = (shards) => shards.some((shard) => shard.state === "starting");
+
 function shardState(shard, waitedFor) {
-  if (!shard.has_answered) return ["bad", "no answer"];
-  if (!shard.is_serving) return ["busy", "starting"];
+  if (shard.state === "silent") return ["bad", "no answer"];
+  if (shard.state === "starting") return ["busy", "starting"];
   return waitedFor.includes(shard.name) ? ["warn", "slow"] : ["good", "ok"];
 }
 
 // `earlier` is the same shard, `seconds` ago.
 function shardCard(shard, earlier, seconds, waitedFor) {
-  const fraction = (name) => Math.min(1, (shard[name] - earlier?.[name]) / seconds);
+  const fraction = (name) => Math.max(0, Math.min(1, (shard[name] - earlier?.[name]) / seconds));
   const [tone, state] = shardState(shard, waitedFor);
-  const facts = shard.has_answered ? [shard.device, `node ${shard.node.slice(0, 6)}`, `pid ${shard.pid}`] : [];
+  const facts = shard.pid ? [shard.device, `node ${shard.node.slice(0, 6)}`, `pid ${shard.pid}`] : [];
   if (shard.weight_bytes) facts.unshift(`${amount(shard.weight_bytes / 2 ** 20)} MiB`);
   const [busy, waiting] = [fraction("busy_s") || 0, fraction("waiting_s") || 0];
   return element("div", { class: "shard", "data-tone": tone, "data-name": shard.name },
@@ -22,14 +26,19 @@ function shardCard(shard, earlier, seconds, waitedFor) {
 }
 
 function engineLoad(engine) {
-  const use = engine.kv_pages_in_use / engine.kv_pages;
-  return element("div", { class: "row" },
-    dim(`${engine.running_sequences} running · ${engine.waiting_sequences} waiting · KV cache ${percent(use)}`),
-    bar([[use > 0.9 ? "wait" : "work", use]], { class: "bar cache" }));
+  const pool = ([name, label]) => {
+    const use = engine[`${name}_in_use`] / engine[name];
+    return element("div", { class: "row pool", title: `${amount(engine[`${name}_in_use`])} of ${amount(engine[name])}` },
+      dim(`${label} ${percent(use)}`), bar([[use > 0.9 ? "wait" : "work", use]]));
+  };
+  return element("div", { class: "row load" },
+    dim(`Sequences: ${engine.running_sequences} running · ${engine.waiting_sequences} waiting`),
+    Object.entries(POOLS).filter(([name]) => engine[name]).map(pool));
 }
 
 function showShards(stats, earlier, seconds, waitedFor) {
-  const card = (shard) => shardCard(shard, earlier?.shards?.find((each) => each.name === shard.name), seconds, waitedFor);
+  const before = ({ name, pid }) => earlier?.shards?.find((each) => each.name === name && each.pid === pid);
+  const card = (shard) => shardCard(shard, before(shard), seconds, waitedFor);
   const stage = ([number, shards]) => {
     const layers = shards.find((shard) => shard.layers)?.layers;
     return element("div", { class: "stage" },
@@ -46,9 +55,11 @@ function showShards(stats, earlier, seconds, waitedFor) {
 }
 
 function shardAlerts(models, waitedFor) {
+  const unready = (model, shards) =>
+    isStarting(shards) ? ["busy", `${model} is starting. Requests wait for it.`] : ["bad", `${model} has no replica that is ready. Requests wait for one.`];
   return Object.entries(models).flatMap(([model, { shards, ready_replicas }]) => [
-    ...(ready_replicas ? [] : [["bad", `${model} has no replica that is ready. Requests wait for one.`]]),
-    ...shards.filter((shard) => !shard.has_answered).map(({ name }) => ["bad", `${model}: ${name} does not answer.`]),
+    ...(ready_replicas ? [] : [unready(model, shards)]),
+    ...shards.filter((shard) => shard.state === "silent").map(({ name }) => ["bad", `${model}: ${name} does not answer.`]),
     ...shards.filter(({ name }) => waitedFor.includes(name)).map(({ name }) => ["warn", `${model}: the other shards wait for ${name}.`]),
   ]);
 }

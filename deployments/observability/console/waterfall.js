@@ -1,21 +1,14 @@
 // Where one request's time went, on the ingress and on each shard.
 
-const KINDS = [
-  [/lost|preempted|waiting for an engine/, "lost"],
-  [/beside/, "shared"],
-  [/queue|reaching|between steps/, "queue"],
-  [/wait|collective/, "wait"],
-  [/prefill|image/, "prefill"],
-  [/sampl|draft/, "sampling"],
-  [/decode|verify/, "decode"],
-  [/token|reading|grammar/, "text"],
-  [/generate/, "open"],
-];
-const kindOf = (name) => KINDS.find(([pattern]) => pattern.test(name))?.[1] ?? "other";
-
 const REFRESH_MS = 4000;
 
 let chosen = null;
+
+function clearWaterfall(note = "Choose a request to see where its time went.") {
+  chosen = null;
+  markChosenRow();
+  byId("waterfall").replaceChildren(element("p", { class: "empty" }, note));
+}
 
 async function explain(id) {
   const own = (chosen = { id });
@@ -31,7 +24,7 @@ async function explain(id) {
     const again = () => own === chosen && (document.hidden ? setTimeout(again, REFRESH_MS) : explain(report.id));
     if (!report.is_finished) setTimeout(again, Math.max(REFRESH_MS, 10 * (performance.now() - began)));
   } catch (error) {
-    if (own === chosen) byId("waterfall").replaceChildren(element("p", { class: "empty" }, error.message));
+    if (own === chosen) clearWaterfall(inPlainWords(error));
   }
 }
 
@@ -42,7 +35,7 @@ function waterfall(report) {
   const short = (process) => (replicas.size > 1 ? process : process.replace(/^replica \S+ /, ""));
   const span = ({ name, start_ms, duration_ms, count }) =>
     element("span", {
-      "data-kind": kindOf(name),
+      "data-kind": name,
       title: `${name}${count > 1 ? ` × ${count}` : ""}: ${time(duration_ms)}, from ${time(start_ms)}`,
       style: { left: width(fraction(start_ms)), width: width(fraction(duration_ms)) },
     });
@@ -55,9 +48,10 @@ function waterfall(report) {
       element("h2", {}, `${report.is_finished ? "This request took" : "This request has run for"} ${time(report.duration_ms)}`),
       element("button", { onclick: () => downloadTrace({ request_id: report.id }) }, "Download its trace")),
     dim(element("code", {}, report.id), report.client_id && [" · ", element("code", {}, report.client_id)]),
-    bar(report.parts.map(({ name, ms }) => [kindOf(name), fraction(ms), `${name} ${time(ms)}`])),
+    report.early_end && element("p", { class: "early-end" }, report.early_end),
+    bar(report.parts.map(({ name, ms }) => [name, fraction(ms), `${name} ${time(ms)}`])),
     element("div", { class: "legend" },
-      report.parts.map(({ name, ms }) => element("span", {}, swatch(kindOf(name)), `${name} `, element("b", {}, time(ms))))),
+      report.parts.map(({ name, ms }) => element("span", {}, swatch(name), `${name} `, element("b", {}, time(ms))))),
     element("div", { class: "lanes" },
       report.lanes.flatMap(lane),
       element("div", { class: "axis" }, [0, 1, 2, 3, 4].map((step) => element("span", {}, step ? time((report.duration_ms * step) / 4) : "0")))),
@@ -65,5 +59,5 @@ function waterfall(report) {
       report.waited_for && element("li", { "data-tone": "warn" }, `The other shards waited for ${report.waited_for}.`),
       report.missing.map((name) => element("li", { "data-tone": "bad" }, `${name} did not answer.`)),
       report.notes.map((note) => element("li", {}, note))),
-  ];
+  ].filter(Boolean);
 }

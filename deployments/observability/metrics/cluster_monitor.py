@@ -7,17 +7,21 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import asdict, replace
 from typing import NoReturn
 
-from deployments.cluster.directory import call_ingresses, find_shards, result_within
+from ray.actor import ActorHandle
+
+from deployments.cluster.directory import ShardName, call_ingresses, find_shards, result_within
 from deployments.cluster.serve_client import ServeClient
 from deployments.frontend.request import Json
 from deployments.observability.metrics.families import application_families
 from deployments.observability.metrics.monitor import ModelStats, Monitor, StatsByIngress
 from deployments.observability.metrics.ray_metrics import RayMetrics
+from deployments.observability.roster import Roster
 
 logger = logging.getLogger(__name__)
 
-ANSWER_TIMEOUT_S = 4  # for the shards, and again for the ingresses. Prometheus gives a scrape 10.
+# A scrape waits for the reports, then for the shards, and then for the ingresses. Prometheus gives it 10 s.
 REPORT_WAIT_S = 2
+ANSWER_TIMEOUT_S = 3
 LONGEST_STEP_S = 600
 EXPORT_PERIOD_S = 5  # Ray forgets a gauge that has not been set for two of its reports, which are 10 s apart
 
@@ -44,7 +48,8 @@ class ClusterMonitor(Monitor):
     def __init__(self, engines: Mapping[str, ServeClient], own_stats: Callable[[], dict[str, ModelStats]]) -> None:
         super().__init__(engines, own_stats)
         self._clients = engines
-        self._leaders: dict[str, dict[str, LatestReport]] = {name: {} for name in self._clients}
+        self._leaders: dict[str, dict[ActorHandle, LatestReport]] = {name: {} for name in self._clients}
+        self.roster = Roster()
         self._exporting = asyncio.create_task(self._export_to_ray())
 
     async def exchange_with_others(self, ingresses: StatsByIngress) -> list[StatsByIngress]:
@@ -53,27 +58,35 @@ class ClusterMonitor(Monitor):
     async def engine_stats(self, model: str) -> ModelStats:
         client = self._clients[model]
         actors = await find_shards(client.groups.deployment_name)
+        self.roster.forget_all_but(model, set(actors))
+        engines = await self._reports(model, actors)
+        # After the reports, which may wait for a step, so that the engines' levels are as new as the ingresses'.
+        shards = await asyncio.gather(*(self._status(name, actor) for name, actor in actors.items()))
+        occupancies = {shard["replica"]: shard.pop("occupancy") for shard in shards if "occupancy" in shard}
+        for replica, occupancy in occupancies.items():
+            engines[replica] = engines.get(replica, {}) | occupancy.levels
+        serving = Counter(shard["replica"] for shard in shards if shard["state"] == "serving")
+        ready = list(serving.values()).count(client.settings.shards)
+        return ModelStats(engines=engines, occupancies=list(occupancies.values()), shards=shards, ready_replicas=ready)
+
+    async def _status(self, name: ShardName, actor: ActorHandle) -> Json:
+        status = await result_within(actor.status.remote(), ANSWER_TIMEOUT_S)
+        if status and status["is_serving"]:
+            self.roster.note_serving(name, actor)
+            state = "serving"
+        else:
+            state = "starting" if status or self.roster.is_starting(name, actor) else "silent"
+        return asdict(name) | {"name": str(name), "has_answered": status is not None, "state": state} | (status or {})
+
+    async def _reports(self, model: str, actors: dict[ShardName, ActorHandle]) -> dict[str, Json]:
         known = self._leaders[model]
-        last_stage = client.settings.pipeline_parallel_stages - 1
-        leaders = self._leaders[model] = {
-            name.replica: known.get(name.replica) or LatestReport(actor.metrics_if_leading.remote)
-            for name, actor in actors.items()
-            if (name.stage, name.rank) == (last_stage, 0)
+        last_stage = self._clients[model].settings.pipeline_parallel_stages - 1
+        leaders = {name.replica: actor for name, actor in actors.items() if (name.stage, name.rank) == (last_stage, 0)}
+        latest = self._leaders[model] = {
+            actor: known.get(actor) or LatestReport(actor.metrics_if_leading.remote) for actor in leaders.values()
         }
-        statuses, reports = await asyncio.gather(
-            asyncio.gather(*(result_within(actor.status.remote(), ANSWER_TIMEOUT_S) for actor in actors.values())),
-            asyncio.gather(*(leader.get() for leader in leaders.values())),
-        )
-        shards = [
-            asdict(name) | {"name": str(name), "has_answered": status is not None} | (status or {})
-            for name, status in zip(actors, statuses, strict=True)
-        ]
-        serving = Counter(shard["replica"] for shard in shards if shard.get("is_serving"))
-        return ModelStats(
-            engines={replica: report for replica, report in zip(leaders, reports, strict=True) if report},
-            shards=shards,
-            ready_replicas=list(serving.values()).count(client.settings.shards),
-        )
+        reports = await asyncio.gather(*(each.get() for each in latest.values()))
+        return {replica: report for replica, report in zip(leaders, reports, strict=True) if report}
 
     async def _export_to_ray(self) -> NoReturn:
         """Exports only this ingress's request counts, because Ray keeps a separate series for each process."""
@@ -83,7 +96,8 @@ class ClusterMonitor(Monitor):
             try:
                 self.remember(models := await self.stats())
                 for model, own in self.own_stats().items():
-                    models[model] = replace(models[model], totals=own.totals, levels=own.levels)
+                    levels = models[model].levels_of(own.states)
+                    models[model] = replace(models[model], totals=own.totals, levels=levels)
                 metrics.update(application_families(models))
             except Exception:
                 logger.exception("Ray's metrics were not updated")

@@ -25,7 +25,8 @@ COUNTERS = {
     "completion_tokens": "Tokens generated, as in the usage.",
     "cached_tokens": "Tokens of prompts that came from the prefix cache.",
     "preemptions": "Times that a sequence gave up its KV pages.",
-    "resumes": "Times that an engine died under a prompt.",
+    "interruptions": "Times that an engine died under a prompt.",
+    "resumes": "Times that a prompt went on after its engine had died.",
     "draft_tokens": "Tokens that speculation proposed.",
     "accepted_tokens": "Tokens that speculation proposed and the model accepted.",
 }
@@ -36,8 +37,8 @@ LABELLED_COUNTERS = {
     "refusals": ("cause", REFUSAL_CAUSES, "Requests that were not accepted."),
 }
 LEVELS = {
-    "waiting": "Requests whose first output has not come.",
-    "running": "Requests that have begun to get output.",
+    "waiting": "Requests that no engine is computing: new, preempted or interrupted.",
+    "running": "Requests that an engine is computing, from their first step.",
 }
 
 
@@ -72,7 +73,8 @@ def engine_families(models: dict[str, ModelStats]) -> list[Metric]:
         labels = {"model": model} if len(models) > 1 else {}
         engines, counts = stats.engines, stats.totals.counts
         reports += [(labels | ({"replica": name} if len(engines) > 1 else {}), engines[name]) for name in engines]
-        requests = {"held": stats.levels["held"], "refused": counts["turned_away"], "interrupted": counts["resumes"]}
+        requests = {"held": stats.levels["held"], "refused": counts["turned_away"]}
+        requests["interrupted"] = counts["interruptions"]
         reports.append((labels, {f"{kind}_requests": count for kind, count in requests.items()}))
     return report_families(reports)
 
@@ -97,11 +99,18 @@ def _engine_gauges(models: dict[str, ModelStats]) -> Iterator[Metric]:
         yield _gauge(f"{state}_sequences", f"An engine's sequences {description}.", sequences)
     use = {key: report["kv_pages_in_use"] / report["kv_pages"] for key, report in engines.items()}
     yield _gauge("kv_usage_ratio", "The share of an engine's KV pages that running sequences hold.", use)
+    pools = {
+        (*key, pool): report[name] / report[pool]
+        for key, report in engines.items()
+        for name in report
+        if (pool := name.removesuffix("_in_use")) != name
+    }
+    yield _gauge("pool_usage_ratio", "The same for each pool: KV pages, and any window pages and states.", pools)
 
 
 def _gauge(name: str, description: str, values: Mapping[Any, float]) -> Metric:
-    """The keys are `(model,)` or `(model, replica)`."""
-    return _filled(GaugeMetricFamily(PREFIX + name, description, labels=["model", "replica"]), values)
+    """The keys are `(model,)`, `(model, replica)` or `(model, replica, pool)`."""
+    return _filled(GaugeMetricFamily(PREFIX + name, description, labels=["model", "replica", "pool"]), values)
 
 
 def _filled(family: CounterMetricFamily | GaugeMetricFamily, values: Mapping[Any, float]) -> Metric:

@@ -4,12 +4,14 @@ import asyncio
 import time
 import uuid
 from collections import Counter, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from deployments.client.engine_client import EngineClient
 from deployments.frontend.request import Json
-from deployments.observability.metrics.totals import Totals
+from deployments.observability.metrics.request_states import LEVELS, refined
+from deployments.observability.metrics.totals import BOUNDS, Totals
+from engine_worker.data.occupancy import Occupancy
 
 SILENCE_S = 15  # an ingress whose stats are older than this is considered gone
 HISTORY = 60  # samples
@@ -18,11 +20,18 @@ HISTORY = 60  # samples
 @dataclass
 class ModelStats:
     totals: Totals = field(default_factory=Totals)
-    levels: Counter[str] = field(default_factory=Counter)  # gauges: current requests, by state
+    levels: Counter[str] = field(default_factory=Counter)  # gauges: requests that are running, waiting and held
     requests: list[Json] = field(default_factory=list)
+    states: dict[str, str] = field(default_factory=dict)  # of every open request, by its id
     engines: dict[str, Json] = field(default_factory=dict)  # metrics by replica, for those that answered
+    occupancies: list[Occupancy] = field(default_factory=list)  # of the same engines
     shards: list[Json] = field(default_factory=list)
     ready_replicas: int = 0
+
+    def levels_of(self, ids: Iterable[str]) -> Counter[str]:
+        """How many of these requests are running, and how many waiting."""
+        states = Counter(self.states.get(id_) for id_ in ids)
+        return Counter({level: sum(states[each] for each in own) for level, own in LEVELS.items()})
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,13 @@ class Monitor:
         self._merge(ingresses)
         self._ingresses[self._name] = IngressStats(time.time(), self.own_stats())
         return dict(self._ingresses)
+
+    async def status(self, since: float) -> Json:
+        """What the console shows. If it knows none of the `ingresses`, the server has restarted."""
+        history = [each for each in self.history if each["now"] > since]
+        models = {name: replace(stats, states={}, occupancies=[]) for name, stats in (await self.stats()).items()}
+        ingresses = list(self._ingresses)
+        return {"now": time.time(), "ingresses": ingresses, "bounds": BOUNDS, "models": models, "history": history}
 
     async def stats(self) -> dict[str, ModelStats]:
         models = await asyncio.gather(*map(self.engine_stats, self._engines))
@@ -87,4 +103,8 @@ class Monitor:
                 stats.totals += own.totals
                 stats.levels += own.levels
                 stats.requests += own.requests
+                stats.states |= own.states
+        stats.states = refined(stats.states, stats.occupancies)
+        stats.levels.update(stats.levels_of(stats.states))
+        stats.requests = [each | {"state": stats.states.get(each["id"], each["state"])} for each in stats.requests]
         return stats

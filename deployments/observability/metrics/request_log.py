@@ -5,16 +5,19 @@ import logging
 import re
 import time
 from collections import Counter, OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from itertools import islice
 from typing import Any, Literal
 
-from deployments.client.engine_client import EngineLostError
+from deployments.client.engine_client import EngineLostError, GenerationError
 from deployments.frontend.output_processor import OutputProcessor
 from deployments.observability.metrics.totals import Totals
 from engine_worker.data.output import FinalUsage, RequestOutput
 from engine_worker.errors import RequestError
+from engine_worker.trace import EventTraceRecorder
+from engine_worker.trace.recorder import record as trace
 from engine_worker.trace.snapshot import reply_id
 
 logger = logging.getLogger(__name__)
@@ -24,7 +27,15 @@ REMEMBERED = 1024  # ended requests, kept because the final usage of a cancelled
 SHOWN = 50  # how many open requests the console lists, and how many ended ones
 ENGINE_COUNTS = ("preemptions", "draft_tokens", "accepted_tokens")  # only the final usage has these
 
-State = Literal["waiting", "running", "finished", "cancelled", "failed", "refused"]
+REASONS = {
+    None: "Its client hung up.",
+    "queue_full": "The queue was full.",
+    "invalid": "The request could not be served as it was written. Its reply says why.",
+    "unavailable": "The server could not take it just then.",
+    "fault": "The server failed; its log has the cause.",
+}
+
+State = Literal["waiting", "running", "interrupted", "finished", "cancelled", "failed", "refused"]
 
 
 @dataclass(eq=False)
@@ -38,23 +49,33 @@ class RequestRecord:
     tenant: str = ""
     state: State = "waiting"
     cause: str | None = None  # of a refusal or a failure
+    reason: str | None = None  # why it did not finish, in a sentence with no text of the user's
     replica: str | None = None  # the latest
-    resumes: int = 0
+    interruptions: int = 0  # times that an engine died under a prompt
+    resumes: int = 0  # times that such a prompt gave output again
     queue_s: float | None = None
     first_token_s: float | None = None
     duration_s: float | None = None
     began_at: float = field(default_factory=time.time)
     _received_at: float = field(default_factory=time.monotonic)
     _sent_at: float | None = None
+    _prompt_tokens: int = 0
+    _attempts: dict[OutputProcessor, str] = field(default_factory=dict)  # the id in each prompt's latest output
+    _unresumed: int = 0  # prompts
     # For each prompt that has had output, the time of each choice's latest token.
     _last_token_at: dict[OutputProcessor, list[float]] = field(default_factory=dict)
     _final_counts: Counter[str] = field(default_factory=Counter)  # set when it ends
 
-    def on_send(self) -> None:
+    def on_send(self, processors: list[OutputProcessor]) -> None:
         self._sent_at = time.monotonic()
+        self._attempts = {prompt: prompt.request.id for prompt in processors}
+        self._prompt_tokens = sum(prompt.usage["prompt_tokens"] for prompt in processors)
 
     def on_crash(self) -> None:
-        self.resumes += 1
+        if self.duration_s is None:
+            self.state = "interrupted"
+            self.interruptions += 1
+            self._unresumed = min(self._unresumed + 1, len(self._attempts))
 
     def on_finish(self) -> None:
         self.end("finished")
@@ -63,7 +84,12 @@ class RequestRecord:
         """Runs for every token."""
         if self.duration_s is not None:
             return
-        self.replica = replica
+        self.replica, self.state = replica, "running"
+        if self._attempts[prompt] != output.request_id:
+            self._attempts[prompt] = output.request_id
+            if self._unresumed:  # a prompt also gets a new attempt after a pause for a slow reader
+                self._unresumed -= 1
+                self.resumes += 1
         now = time.monotonic()
         last = self._last_token_at.get(prompt) or self._begin(prompt, output, now)
         for choice, choice_output in enumerate(output.choices):
@@ -75,24 +101,26 @@ class RequestRecord:
                     self.log.totals.first_token.add(self.first_token_s)
                 last[choice] = now
 
-    def end(self, state: State, cause: str | None = None) -> None:
+    def end(self, state: State, error: Exception | None = None) -> None:
         """Only the first call counts."""
         if self.duration_s is None:
             self._final_counts = self.counts()
-            self._last_token_at = {}  # frees the prompts
-            self.state, self.cause = state, cause
+            self.state, self.cause = state, None if error is None else _cause(error)
             self.duration_s = time.monotonic() - self._received_at
+            if state != "finished":
+                self.reason = _own_words(error) if isinstance(error, GenerationError) else REASONS[self.cause]
             self.log.close(self)
+            self._last_token_at, self._attempts = {}, {}  # frees the prompts
 
     def on_error(self, error: Exception) -> None:
-        self.end("refused" if self._sent_at is None else "failed", _cause(error))
+        self.end("refused" if self._sent_at is None else "failed", error)
 
     def counts(self) -> Counter[str]:
         if self.duration_s is not None:
             return self._final_counts
         names = "prompt_tokens", "cached_tokens", "completion_tokens"
         tokens = {name: sum(prompt.usage[name] for prompt in self._last_token_at) for name in names}
-        return Counter(**tokens, resumes=self.resumes)
+        return Counter(**tokens, resumes=self.resumes, interruptions=self.interruptions)
 
     def summary(self) -> dict[str, Any]:
         """Contains no text from the user, except the client's request id."""
@@ -109,22 +137,24 @@ class RequestRecord:
             "duration_s": self.duration_s or time.monotonic() - self._received_at,
             "replica": self.replica,
             **self.counts(),
+            "prompt_tokens": self._prompt_tokens,  # the totals count a prompt only once it has been computed
         }
 
     def _begin(self, prompt: OutputProcessor, output: RequestOutput, now: float) -> list[float]:
-        if self._sent_at and self.state == "waiting":
+        if self._sent_at and self.queue_s is None:
             # Measured here, it includes routing and the wait for a step to end, and needs no clock synchronization.
             self.queue_s = max(0, now - self._sent_at - (output.choices[0].prefill_s or 0))
             self.log.totals.queue.add(self.queue_s)
-            self.state = "running"
         return self._last_token_at.setdefault(prompt, [0] * prompt.request.generation_config.n)
 
 
 class RequestLog:
     """Not thread-safe: use it from one event loop."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, recorder: EventTraceRecorder | None = None) -> None:
         self.model = model
+        self.on_close: Callable[[RequestRecord], None] = lambda record: None
+        self._recorder = recorder
         self.totals = Totals()
         self._open: dict[str, RequestRecord] = {}
         self._closed: OrderedDict[str, RequestRecord] = OrderedDict()
@@ -145,7 +175,10 @@ class RequestLog:
             self._closed[record.id] = record
             if len(self._closed) > REMEMBERED:
                 self._closed.popitem(last=False)
+        if record.reason and record.cause != "queue_full":  # nor must an overload flood the trace
+            trace(self._recorder, record.id, "request ended early", state=record.state, reason=record.reason)
         logger.info("%s", _log_line(record.summary()))
+        self.on_close(record)
 
     def count_usage(self, attempt_id: str, usage: FinalUsage) -> None:
         """Counts an attempt's final usage, unless the attempt belongs to another model's log."""
@@ -160,8 +193,8 @@ class RequestLog:
             running.count(record.tenant, record.counts())
         return self.totals + running
 
-    def levels(self) -> Counter[str]:
-        return Counter(record.state for record in self._open.values())
+    def open_states(self) -> dict[str, str]:
+        return {id_: record.state for id_, record in self._open.items()}
 
     def recent(self) -> list[dict[str, Any]]:
         """Summaries of the oldest open requests, and of the most recently ended."""
@@ -175,6 +208,11 @@ def _cause(error: Exception) -> str:
     if status == 429:
         return getattr(error, "cause", "queue_full")
     return "invalid" if status < 500 or isinstance(error, RequestError) else "unavailable" if status == 503 else "fault"
+
+
+def _own_words(error: GenerationError) -> str:
+    """The message without what follows a colon, which is a library's error and may quote the request."""
+    return str(error).partition(": ")[0].removesuffix(".") + "."
 
 
 def _log_line(summary: dict[str, Any]) -> str:

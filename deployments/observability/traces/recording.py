@@ -48,6 +48,8 @@ class Process:
     is_truncated: bool = False
     steps_since: int = 0  # no step after this time is missing
     steps: dict[int, StepRecord] = field(default_factory=dict)  # by number
+    running_step: StepRecord | None = None  # kept apart, since it has not sent or received all that it will
+    is_stepping: bool = False  # even if not for the requests that were asked about
     spans: list[Span] = field(default_factory=list)
     instants: list[TraceEvent] = field(default_factory=list)
     pings: list[Ping] = field(default_factory=list)
@@ -59,6 +61,7 @@ class Process:
         process = cls(str(name), shard, snapshot.node, snapshot.now, snapshot.since, snapshot.is_truncated, pings=pings)
         process.steps_since = max(snapshot.since, snapshot.dropped_until)
         process.steps = {step.number: step for step in map(decode_step, snapshot.steps)}
+        process.running_step, process.is_stepping = snapshot.running_step, snapshot.is_stepping
         started: dict[tuple[str, str], Span] = {}
         for entry in map(decode_event, snapshot.events):
             edge, _, what = entry.event.partition(" ")
@@ -73,6 +76,17 @@ class Process:
                 begun.details |= entry.details
         return process
 
+    def all_steps(self) -> list[StepRecord]:
+        return [*self.steps.values(), *filter(None, [self.running_step])]
+
+    def step_spans(self, is_wanted: Callable[[str], bool]) -> Iterator[Span]:
+        """The phases of steps, as spans of their requests."""
+        for step in self.all_steps():
+            for span in _request_spans(step, is_wanted):
+                if step is self.running_step and span.end == step.at:
+                    span.details["unfinished"] = True
+                yield span
+
 
 Group = dict[tuple[int, int], Process]  # by stage and rank
 
@@ -84,6 +98,7 @@ class Recording:
     processes: list[Process]
     missing: list[str | ShardName] = field(default_factory=list)  # those that did not answer
     reply_ids: tuple[str, ...] = ()  # empty means all requests
+    starting: list[ShardName] = field(default_factory=list)  # silent too, but they have nothing on record yet
 
     def is_about(self, request_id: str) -> bool:
         return not self.reply_ids or reply_id(request_id) in self.reply_ids
@@ -97,13 +112,13 @@ class Recording:
         return groups
 
     def leader(self, replica: str) -> Process | None:
-        names = [*self.missing, *(process.shard for process in self.processes)]
+        names = [*self.missing, *self.starting, *(process.shard for process in self.processes)]
         stages = [name.stage for name in names if isinstance(name, ShardName) and name.replica == replica]
         return self.groups()[replica].get((max(stages, default=0), 0))
 
 
-def request_spans(step: StepRecord, is_wanted: Callable[[str], bool]) -> Iterator[Span]:
-    """A step's phases as spans of its requests. A request's choices share one span."""
+def _request_spans(step: StepRecord, is_wanted: Callable[[str], bool]) -> Iterator[Span]:
+    """A request's choices share one span."""
     for phase, end in step.timed_phases():
         if phase.name == FORWARD:
             passes: dict[tuple[str, str], dict[str, Any]] = {}

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from deployments.cluster.directory import ShardName
-from deployments.observability.traces.recording import Process, Recording, Span, request_spans, transfers
+from deployments.observability.traces.recording import Process, Recording, Span, transfers
 from engine_worker.constants import LOAD_COUNTERS
 from engine_worker.trace.records import FORWARD, StepRecord, TraceEvent
 
@@ -67,9 +67,10 @@ class _Timeline:
         pid = self._pids[process]
         drafts = _drafts_by_step(process)
         spans = []
-        for step in process.steps.values():
+        for step in process.all_steps():
             tokens = _tokens_by_kind(step)
-            spans.append(Span("", "step", step.began_at, step.at, _step_details(step) | drafts[step.number]))
+            outcome = {"unfinished": True} if step is process.running_step else drafts[step.number]
+            spans.append(Span("", "step", step.began_at, step.at, _step_details(step) | outcome))
             for phase, end in step.timed_phases():
                 name = " + ".join(sorted(tokens)) if phase.name == FORWARD else phase.name
                 spans.append(Span("", name or phase.name, phase.at, end, {}))
@@ -87,15 +88,9 @@ class _Timeline:
 
         spans: dict[str, list[Span]] = defaultdict(list)
         instants: dict[str, list[TraceEvent]] = defaultdict(list)
-        of_steps = (request_spans(step, self._recording.is_about) for step in process.steps.values())
-        attempts: dict[str, Span] = {}  # the latest in each lane
-        for span in itertools.chain(process.spans, *of_steps):
-            spans[name := lane(span.request_id)].append(span)
-            if span.name == "attempt":
-                if name in attempts and attempts[name].is_lost:
-                    instants[name].append(TraceEvent(span.start, span.request_id, "resume", {}))
-                attempts[name] = span
-        for event in process.instants:
+        for span in itertools.chain(process.spans, process.step_spans(self._recording.is_about)):
+            spans[lane(span.request_id)].append(span)
+        for event in itertools.chain(process.instants, _interruptions(self._recording, process)):
             instants[lane(event.request_id)].append(event)
         for name in filter(self._recording.is_about, list(spans | instants)):
             yield from self._lane(process, next(self._next_ids), name, spans[name], instants[name])
@@ -134,7 +129,28 @@ class _Timeline:
 def _first_time(process: Process) -> int:
     """Spans of requests are cut off where the queried period begins. Steps are kept whole."""
     of_requests = [*(span.start for span in process.spans), *(event.at for event in process.instants), process.now]
-    return min([max(process.since, min(of_requests)), *(step.began_at for step in process.steps.values())])
+    return min([max(process.since, min(of_requests)), *(step.began_at for step in process.all_steps())])
+
+
+def _interruptions(recording: Recording, ingress: Process) -> Iterator[TraceEvent]:
+    """Where a prompt lost its engine, and the attempt with which it went on, if one did."""
+    interrupted: set[str] = set()
+    for span in (span for span in ingress.spans if span.name == "attempt"):
+        prompt = span.request_id.partition("~")[0]
+        if prompt in interrupted and _has_run(recording, span):
+            interrupted.remove(prompt)
+            yield TraceEvent(span.start, span.request_id, "resume", {})
+        if span.is_lost:
+            interrupted.add(prompt)
+            yield TraceEvent(span.end, span.request_id, "interrupt", {})
+
+
+def _has_run(recording: Recording, attempt: Span) -> bool:
+    if attempt.is_finished:
+        return bool(attempt.details["steps"])
+    return any(
+        span.request_id == attempt.request_id for each in recording.processes if each.shard for span in each.spans
+    )
 
 
 def _drafts_by_step(leader: Process) -> dict[int, Counter[str]]:

@@ -12,6 +12,7 @@ from deployments.client.resumable import Dispatcher
 from deployments.frontend import stream
 from deployments.frontend.frontend import Frontend
 from deployments.frontend.input_processor import InputProcessor
+from deployments.observability.metrics.request_log import RequestLog
 from deployments.protocols.openai.requests import ChatRequest, CompletionRequest
 from engine_worker.checkpoints.source import find_checkpoint
 from engine_worker.config import EngineConfig
@@ -187,6 +188,25 @@ def test_with_no_engine_a_request_ends_with_an_error(replicas):
 
     with pytest.raises(EngineLostError, match=r"No engine could take this request for 0\.5 s"):
         reply_to(replicas(dies, wait_s=0.5), BODIES["batch"])
+
+
+@pytest.mark.parametrize(("is_replaced", "outcome"), [(True, ("finished", 2, 2)), (False, ("failed", 2, 0))])
+def test_a_prompt_counts_as_resumed_only_once_it_goes_on(replicas, is_replaced, outcome):
+    def dies(client):
+        if is_due := (client.deaths, client.steps) == (0, 3):
+            client.refusal = None if is_replaced else ConnectionError()
+        return is_due
+
+    async def read():
+        body = BODIES["batch"] | {"ignore_eos": True}
+        reply = await CompletionRequest.accept(json.dumps(body).encode(), client.frontend, "id")
+        reply.stream.observer = logged
+        await asyncio.gather(reply.collect(), return_exceptions=True)
+
+    logged = (log := RequestLog("tiny")).open("id", None)
+    client = replicas(dies, wait_s=5 if is_replaced else 0.3)
+    client.run(read())
+    assert (logged.state, log.totals.counts["interruptions"], log.totals.counts["resumes"]) == outcome
 
 
 def test_an_engine_that_is_busy_with_a_quarantined_request_is_waited_for(replicas):

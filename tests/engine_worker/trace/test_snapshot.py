@@ -65,3 +65,31 @@ def test_the_limit_keeps_the_newest_steps_and_counts_only_what_was_asked_for():
     assert [step.number for step in chosen(recorder, max_chunks=4)] == [8, 9]
     assert [step.number for step in chosen(recorder, ids=("a",), max_chunks=4)] == [6, 7, 8, 9]
     assert [recorder.snapshot(TraceQuery(max_chunks=most)).is_truncated for most in (19, 20)] == [True, False]
+
+
+def test_a_step_is_shown_while_it_runs_and_never_twice():
+    def steps(*ids):
+        snapshot = recorder.snapshot(TraceQuery(ids))
+        return len(snapshot.steps), snapshot.running_step and snapshot.running_step.number, snapshot.is_stepping
+
+    recorder = EventTraceRecorder()
+    trace = StepTrace(recorder, device := CpuDevice(threads=1))
+    trace.begin(Step([Chunk("a", 0, [1, 2], [0], 1, False)], number=7))
+    trace.enter_forward()
+    assert (steps("a"), steps("b")) == ((0, 7, True), (0, None, True))
+    busy, _ = trace.seconds()
+    trace.end(device.record())
+    assert steps("a") == (0, 7, True)  # as on a GPU that is still at it
+    trace.collect()
+    assert steps("a") == (1, None, False) and trace.seconds()[0] >= busy > 0
+    trace.begin(Step([Chunk("a", 2, [3], [0], 1, True)], number=8))
+    trace.abandon()
+    assert steps("a") == (1, None, False)
+
+
+def test_with_an_age_older_records_are_not_read():
+    recorder = EventTraceRecorder()
+    now = time.monotonic_ns()
+    for id_, age_s in [("a", 2000), ("b", 1500), ("a.1", 500), ("c", 400), ("b~1", 0)]:
+        recorder.events.add(TraceEvent(now - age_s * 10**9, id_, "cache hit", {}))
+    assert [event.request_id for event in chosen(recorder, ids=("a", "b"), max_age_s=1000)] == ["a.1", "b~1"]

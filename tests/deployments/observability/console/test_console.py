@@ -1,7 +1,11 @@
-"""The console, over an engine in this process. What needs shards is in traces/test_served.py."""
+"""The console, over an engine in this process. What needs shards is in test_lifecycle.py and traces/test_served.py."""
 
 import json
+import re
+import threading
+import uuid
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
@@ -11,9 +15,12 @@ from deployments.settings.api import ApiSettings
 from engine_worker.config import EngineConfig
 from tests.support import local_api
 from tests.support.browser import needs_chromium
-from tests.support.console import MARKUP, console, enter, total
+from tests.support.console import MARKUP, assert_fits, console, enter, row, total
+from tests.support.servers import wait_until
 
 KEY = "sécret"
+HEADERS = {"Authorization": f"Bearer {KEY}".encode()}
+TRACES_PAGE = Path(__file__).parents[4] / "docs" / "traces.md"
 
 pytestmark = needs_chromium
 
@@ -47,7 +54,7 @@ def test_a_chat_keeps_its_turns_and_what_others_wrote_stays_text(api, page):
     assert page.locator(".message.user, .message .text").all_inner_texts() == said
     assert [message["content"] for message in json.loads(sent.value.post_data)["messages"]] == said[:3]
 
-    headers = {"Authorization": f"Bearer {KEY}".encode(), "X-Request-Id": MARKUP}
+    headers = HEADERS | {"X-Request-Id": MARKUP}
     api.post("/v1/completions", {"prompt": "a", "max_tokens": 1}, headers=headers)
     expect(page.locator("#rows code").first).to_have_text(MARKUP)
     expect(total(page, "Finished")).to_have_text("3")
@@ -61,10 +68,67 @@ def test_a_chat_keeps_its_turns_and_what_others_wrote_stays_text(api, page):
 def test_a_refusal_is_shown_and_left_out_of_the_conversation(page):
     enter(page, "Message", "x" * 3000)
     expect(page.locator(".failure")).to_contain_text("maximum context length")
+    expect(page.get_by_label("Message", exact=True)).to_have_value("x" * 3000)
+    expect(page.locator(".message")).to_have_count(0)
     with local_api.saying("ok"), page.expect_request("**/v1/chat/completions") as sent:
         enter(page, "Message", "Hi")
         expect(page.get_by_text("Where did the time go?")).to_be_visible()
     assert json.loads(sent.value.post_data)["messages"] == local_api.HI
+
+
+def test_a_reply_that_is_stopped_is_marked_and_what_is_shown_is_what_is_sent(page):
+    stopped = page.get_by_text("Stopped", exact=True)
+    with local_api.stepping_while(lambda engine: False):
+        page.get_by_label("Message", exact=True).fill("One")
+        page.get_by_role("button", name="Send").dblclick()
+        expect(stopped).to_have_count(1)
+    may_step = threading.Semaphore(0)
+    with local_api.saying("a" * 500), local_api.stepping_while(lambda engine: may_step.acquire(blocking=False)):
+        enter(page, "Message", "Two")
+        wait_until(lambda: may_step.release() or "".join(page.locator(".message .text").all_inner_texts()))
+        page.get_by_role("button", name="Stop").click()
+        expect(stopped).to_have_count(2)
+    begun = page.locator(".message .text").last.inner_text()
+    with local_api.saying("ok"), page.expect_request("**/v1/chat/completions") as sent:
+        enter(page, "Message", "Three")
+        expect(page.locator(".message .text").last).to_have_text("ok")
+    shown = page.locator(".message.user, .message .text").all_inner_texts()
+    assert shown == ["One", "", "Two", begun, "Three", "ok"] and begun.startswith("a")
+    assert [message["content"] for message in json.loads(sent.value.post_data)["messages"]] == shown[:-1]
+
+
+def test_the_list_shows_any_id_fits_and_says_when_it_is_paused(api, page):
+    def send(id_):
+        api.post("/v1/completions", {"prompt": "a" * 1500, "max_tokens": 1}, headers=HEADERS | {"X-Request-Id": id_})
+
+    paused = page.get_by_text("The list is paused")
+    for id_ in (first := str(uuid.uuid4()), "W" * 128):
+        send(id_)
+    expect(page.locator("#rows tr")).to_have_count(2)
+    assert_fits(page)
+    expect(paused).to_be_hidden()
+    row(page, first).hover()
+    expect(paused).to_be_visible()
+    send("later")
+    expect(total(page, "Finished")).to_have_text("3")
+    assert page.locator("#rows tr").count() == 2
+    page.mouse.move(0, 0)
+    expect(row(page, "later")).to_be_visible()
+    expect(paused).to_be_hidden()
+
+
+def test_each_part_of_a_requests_time_has_a_look_of_its_own(page):
+    table = TRACES_PAGE.read_text().partition("| Part | Time spent |")[2].partition("\n\n")[0]
+    parts = [name for line in table.splitlines()[2:] for name in re.findall("`(.*?)`", line.split("|")[1])]
+    assert {"queue", "preempted", "waiting for an engine"} < set(parts)
+    looks = """names => names.map(name => {
+        const span = document.querySelector(".legend").appendChild(document.createElement("i"));
+        span.dataset.kind = name;
+        return getComputedStyle(span).background;
+    })"""
+    for scheme in ("light", "dark"):
+        page.emulate_media(color_scheme=scheme)
+        assert len(set(page.evaluate(looks, parts))) == len(parts)
 
 
 def test_rates_and_percentiles_come_from_what_changed(api, page):
@@ -75,7 +139,7 @@ def test_rates_and_percentiles_come_from_what_changed(api, page):
         stats["totals"]["first_token"]["counts"] = [buckets.get(bound, 0) for bound in [*real["bounds"], None]]
         return real | {"now": real["now"] + 1000 + now, "models": {MARKUP: stats}}
 
-    real = api.get("/debug/status", headers={"Authorization": f"Bearer {KEY}".encode()}).json()
+    real = api.get("/debug/status", headers=HEADERS).json()
     status = sample(10, tokens=1500, slow=20) | {"history": [sample(0, tokens=300, slow=0)]}
     with page.route("**/debug/status*", lambda route: route.fulfill(json=status)):
         expect(page.locator("#cards .figures").first).to_contain_text("120 output")

@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import pytest
 
+from deployments.client.engine_client import GenerationError
 from deployments.client.resumable import Dispatcher
 from deployments.embedded.runtime import EmbeddedRuntime
 from deployments.frontend.frontend import Frontend
@@ -17,13 +18,17 @@ from deployments.ingress.admission import Admission
 from deployments.ingress.registry import ModelRegistry, ServedModel
 from deployments.observability.metrics import monitor
 from deployments.observability.metrics import request_log as request_log
+from deployments.observability.metrics.request_states import refined
 from deployments.observability.metrics.totals import BOUNDS, Histogram
 from deployments.protocols.openai.requests import CompletionRequest
 from deployments.settings.api import METRICS_KEY_VARIABLE, ApiSettings
 from engine_worker.config import EngineConfig
-from engine_worker.engine import Engine
+from engine_worker.data.occupancy import Occupancy
 from engine_worker.executor.executor import Executor
+from engine_worker.trace import EventTraceRecorder
+from engine_worker.trace.snapshot import TraceQuery, decode_event
 from tests.support import local_api, tiny
+from tests.support.local_api import stepping_while
 from tests.support.monitoring import Scrape, assert_ten_requests_are_counted, grafana_queries, scrape
 from tests.support.servers import events, wait_until
 
@@ -49,14 +54,6 @@ def lines():
     logged = []
     with patch.object(request_log.logger, "info", lambda text, *values: logged.append(text % values)):
         yield logged
-
-
-@contextmanager
-def stepping_while(condition):
-    """The engine takes requests and answers calls throughout."""
-    step = Engine.step
-    with patch.object(Engine, "step", lambda engine: step(engine) if condition(engine) else time.sleep(0.005)):
-        yield
 
 
 @contextmanager
@@ -133,8 +130,29 @@ def test_preemptions_count_though_the_client_hangs_up(api):
         with api.post("/v1/completions", LONG | {"n": 3, "logit_bias": {tiny.POISON_TOKEN: -100}}, stream=True):
             wait_until(lambda: api.metrics()["preemptions"] > before)
             wait_until(lambda: grown("running_requests") == 1 and grown("completion_tokens_total") > 200)
-            assert grown("kv_usage_ratio") > 0.5
+            assert grown("pool_usage_ratio", pool="kv_pages") == grown("kv_usage_ratio") > 0.5
         wait_until(lambda: grown("preemptions_total") == api.metrics()["preemptions"] - before)
+
+
+def test_why_a_request_failed_is_traced_without_what_a_library_says_of_it():
+    log = request_log.RequestLog("tiny", recorder := EventTraceRecorder())
+    log.open("failed", None).end("failed", GenerationError("The grammar cannot be enforced: a secret"))
+    log.open("crashed", None).end("failed", KeyError("a secret"))
+    log.open("finished", None).on_finish()
+    events = map(decode_event, recorder.snapshot(TraceQuery()).events)
+    assert {event.request_id: event.details["reason"] for event in events} == {
+        "failed": "The grammar cannot be enforced.",
+        "crashed": "The server failed; its log has the cause.",
+    }
+
+
+def test_the_engines_say_which_open_requests_run():
+    seen = {"new": "waiting", "long": "waiting", "again": "interrupted", "lost": "interrupted"}
+    seen |= {"decoding": "running", "evicted": "running"}
+    engines = [Occupancy({}, {"long.1", "again~1"}, {"long", "evicted"}), Occupancy({}, {"decoding"}, set())]
+    stats = monitor.ModelStats(states=refined(seen, engines))
+    assert stats.states == seen | {"long": "prefilling", "again": "prefilling", "evicted": "preempted"}
+    assert stats.levels_of(seen) == {"running": 3, "waiting": 3}
 
 
 def test_a_request_logs_one_line_with_both_ids_and_no_text(api, lines):

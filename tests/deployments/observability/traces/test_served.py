@@ -1,6 +1,7 @@
 """Three stages on two nodes whose clocks are 5 s apart, behind two ingresses and a key."""
 
 import json
+import re
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,8 @@ from playwright.sync_api import expect
 from deployments.launch.private_ray import free_port
 from tests.support.browser import needs_chromium
 from tests.support.clusters import several_nodes
-from tests.support.console import MARKUP, console, enter
+from tests.support.collector import CALLERS_SPAN, collecting, traceparent
+from tests.support.console import MARKUP, assert_fits, console, enter
 from tests.support.monitoring import Scrape, assert_ten_requests_are_counted, grafana_queries, scrape
 from tests.support.servers import BIN, START_TIMEOUT_S, events, wait_until
 from tests.support.traces import Trace, slowed
@@ -34,10 +36,13 @@ for name, shift in {"time": 5, "monotonic": 5, "time_ns": 5 * 10**9, "monotonic_
 def shared_server(tiny_model, tmp_path_factory):
     (start_up := tmp_path_factory.mktemp("shifted")).joinpath("sitecustomize.py").write_text(SHIFTED_CLOCKS)
     options = ["--pipeline-parallel-stages", 3, "--cpus-per-shard", 1, "--ingress-replicas", 2, "--engine-wait-s", 2]
-    with several_nodes() as nodes:
+    with collecting() as collector, several_nodes() as nodes:
         nodes.add(num_cpus=1)
         shifted = nodes.add(num_cpus=2, env={"PYTHONPATH": str(start_up)})
+        options += ["--otlp-traces-endpoint", collector.grpc_url]
+        nodes.environment["OTEL_EXPORTER_OTLP_HEADERS"] = "x-team=blue"  # for the command, and not for the nodes
         with nodes.serve(tiny_model, *options, "--served-model-name", "tiny", "--api-key", KEY) as server:
+            server.collector = collector
             server.headers = {"Authorization": f"Bearer {KEY}"}
             server.shifted = shifted
             server.wait_for_output("Press Ctrl-C")
@@ -93,6 +98,25 @@ def test_ten_requests_on_three_shards_are_counted_and_logged(server):
     assert len(line) == 1 and "client_id=logged " in line[0] and f"replica={replica} " in line[0]
 
 
+def test_requests_go_to_the_collector_under_their_callers_spans_and_on_one_clock(server):
+    def send(trace_id):
+        body = {"prompt": "swordfish", "max_tokens": 5, "ignore_eos": True}
+        return server.post("/v1/completions", body, headers=server.headers | traceparent(trace_id)).json()["id"]
+
+    trace_ids = [f"{number:032x}" for number in range(1, 7)]
+    with ThreadPoolExecutor(6) as pool:
+        ids = list(pool.map(send, trace_ids))
+    for id_, trace_id in zip(ids, trace_ids, strict=True):
+        request, children = server.collector.wait_for(id_)
+        assert (request.trace, request.parent) == (trace_id, CALLERS_SPAN)
+        spans = {child.name: child for child in children}
+        assert [spans[stage].attributes["shardserve.steps"] for stage in STAGES] == [5] * 3
+        for stage in STAGES:  # one that was 5 s off would have been clipped to nothing
+            assert request.start < spans[stage].start < spans[stage].end
+        assert request.start < spans["prefill"].start < spans["decode"].start < spans["decode"].end <= request.end
+    assert server.collector.headers["x-team"] == "blue"
+
+
 def test_a_clients_id_finds_every_prompt_on_whichever_ingress(server):
     with ThreadPoolExecutor(8) as pool:
         ids = list(pool.map(lambda number: complete(server, f"mine-{number}", prompt=[[1], [2]]), range(8)))
@@ -137,8 +161,10 @@ def test_the_console_names_a_slowed_shard_draws_a_request_and_saves_traces(serve
     def saved_by(button):
         with page.expect_download() as download:
             page.get_by_role("button", name=button).click()
+        file_names.append(download.value.suggested_filename)
         return Trace(json.loads(download.value.path().read_text()))
 
+    file_names = []
     with console(server.url) as page:
         enter(page, "API key", KEY)
         expect(page.locator(".shard .pill")).to_have_count(3)
@@ -156,6 +182,8 @@ def test_the_console_names_a_slowed_shard_draws_a_request_and_saves_traces(serve
         assert waterfall.locator(".lane:has([data-kind=prefill]):has([data-kind=decode])").count() == 3
         assert set(saved_by("Download its trace").lanes.values()) == {"steps", id_}
         assert saved_by("Download trace").find(STAGES[0], id_, "decode")
+        assert re.fullmatch(rf"trace-\d{{8}}T\d{{6}}Z-{id_}\.json trace-\d{{8}}T\d{{6}}Z\.json", " ".join(file_names))
+        assert_fits(page)
 
         enter(page, "Request id", "nobody")
         expect(waterfall).to_contain_text("No request with this id")
@@ -198,6 +226,7 @@ def test_a_shard_that_does_not_answer_is_named_and_its_loss_is_explained(server)
     explanation = server.get("/debug/explain?request_id=doomed").json()
     assert explanation["is_finished"] and "on a lost replica" in [part["name"] for part in explanation["parts"]]
     assert explanation["notes"][0].startswith(f"Replica {silent.split()[1]} was lost after")
-    assert download(server, "request_id=doomed").find(name="resume")
+    assert download(server, "request_id=doomed").find(name="interrupt")
     after = scrape(server)
-    assert after.total("resumes_total") == 1 and all(after.counters()[series] >= before[series] for series in before)
+    assert after.total("interruptions_total") == 1
+    assert all(after.counters()[series] >= before[series] for series in before)

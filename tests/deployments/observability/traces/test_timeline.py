@@ -8,8 +8,9 @@ import pytest
 
 from deployments.cluster.directory import ShardName
 from deployments.observability.traces.clocks import align_clocks
-from deployments.observability.traces.explanation import explain
+from deployments.observability.traces.explanation import Explanation, explain
 from deployments.observability.traces.loads import shard_loads
+from deployments.observability.traces.narrowing import by_reply
 from deployments.observability.traces.recording import Ping, Process, Recording, transfers
 from deployments.observability.traces.timeline import trace_file
 from engine_worker.config import EngineConfig
@@ -24,6 +25,7 @@ from engine_worker.trace.records import TraceBuffer
 from engine_worker.trace.snapshot import TraceQuery
 from tests.support import engines, tiny
 from tests.support.browser import chromium, needs_chromium
+from tests.support.servers import wait_until
 from tests.support.trace_viewers import as_it_should_be_read, read_by_chromium, read_by_perfetto
 from tests.support.traces import Trace
 
@@ -33,12 +35,14 @@ LEADER = "stage 1 rank 0"
 
 class SlowableCpu(CpuDevice):
     delay_s = 0
+    before_step = staticmethod(lambda: None)
 
     def load_library(self, spec, libraries):
         library = super().load_library(spec, libraries)
 
         def step(*arguments):
             time.sleep(self.delay_s)
+            self.before_step()
             library.vm["step"](*arguments)
 
         return replace(library, vm={"step": step} | {name: library.vm[name] for name in ("step_buffers", "toolchain")})
@@ -68,6 +72,9 @@ class Rig:
             self._finish(f"slow {coord}")
             device.delay_s = 0
 
+        for coord, device in zip(COORDS[::2], self.devices[::2], strict=True):
+            self._look_during_prefill(f"during {coord}", device)
+
         # The buffers wrap at different steps.
         for number, recorder in enumerate(self.recorders):
             recorder.steps, recorder.events = TraceBuffer(25_000 + 5_000 * number), TraceBuffer(10_000)
@@ -80,6 +87,19 @@ class Rig:
         self.scenes["load"] = self._snapshots(TraceQuery())
         self.engine.abort_all_requests()
         self._finish("load")
+
+    def _look_during_prefill(self, id_, device):
+        def look():
+            record(self.ingress, f"behind {id_}", "receive request")
+            record(self.ingress, f"behind {id_}", "start attempt")
+            wait_until(lambda: self.recorders[2].running_step())  # the leader has sent the step out
+            for each in (id_, f"behind {id_}"):
+                self.scenes[each] = self._snapshots(TraceQuery((each,)))
+
+        device.before_step = look
+        self._send(id_, [5] * 10, max_tokens=1)
+        self._finish(id_)
+        del device.before_step
 
     def _send(self, id_, prompt, **options):
         record(self.ingress, id_, "receive request", client_id=f"my {id_}")
@@ -168,6 +188,56 @@ def test_the_slow_shard_is_named(rig, coord):
     assert explanation["waited_for"] == f"replica r {coord}"
     assert sum(part["ms"] for part in explanation["parts"]) == pytest.approx(explanation["duration_ms"], abs=0.02)
     assert max(explanation["parts"], key=lambda part: part["ms"])["name"] == "decode"
+
+
+def last_part(recording):
+    return Explanation(recording).parts[-1].name
+
+
+@pytest.mark.parametrize("coord", COORDS[::2], ids=str)
+def test_a_step_that_is_running_counts_as_what_it_is(rig, coord):
+    recording = rig.recording(f"during {coord}")
+    assert not any(process.steps for process in recording.processes if process.name.endswith(LEADER))
+    assert last_part(recording) == "prefill" and not explain(recording)["is_finished"]
+    (chunk,) = written(recording).find(str(coord), f"during {coord}", "prefill")
+    assert chunk["args"]["unfinished"] and chunk["args"]["tokens"] == 10
+    assert last_part(rig.recording(f"behind during {coord}")) == "reaching the engine"
+
+
+def test_a_step_that_the_leader_has_not_begun_counts_too(rig):
+    recording = rig.recording("during stage 0 rank 0")
+    recording.leader("r").running_step = None
+    assert last_part(recording) == "prefill"
+
+
+def test_a_leader_that_outlives_a_shard_does_not_hide_the_loss(rig):
+    recording = rig.recording("during stage 0 rank 0")
+    (attempt,) = recording.processes[0].spans
+    attempt.details = {"ending": "lost", "replica": "r", "steps": 0}
+    assert last_part(by_reply(recording, recording.reply_ids)[attempt.request_id]) == "on a lost replica"
+    assert {"interrupt", "resume"} & set(written(recording).count("i")) == {"interrupt"}
+
+
+def test_an_explanation_names_only_silent_shards_that_the_request_may_have_run_on(rig):
+    def missing(scene):
+        return explain(replace(rig.recording(scene), missing=[own, other]))["missing"]
+
+    own, other = ShardName("tiny", "r", 0, 2), ShardName("tiny", "other", 0, 0)
+    assert missing("first") == missing(f"during {LEADER}") == [str(own)]
+    assert missing(f"behind during {LEADER}") == [str(own), str(other)]
+
+
+def test_a_request_among_many_is_explained_as_from_whole_steps(rig):
+    recording = rig.recording("load")
+    ids = [f"load{step}" for step in range(100, 300, 10)]
+    names = set()
+    for own in by_reply(recording, ids).values():
+        narrow = Explanation(own)
+        pairs = zip(own.processes, recording.processes, strict=True)
+        own.processes = [replace(ours, steps={n: theirs.steps[n] for n in ours.steps}) for ours, theirs in pairs]
+        assert (narrow.parts, narrow.loads) == ((whole := Explanation(own)).parts, whole.loads)
+        names |= {part.name for part in narrow.parts}
+    assert {"decode beside others' prefill", "preempted", "sampling"} <= names
 
 
 def test_steps_that_have_been_dropped_are_not_taken_for_time_between_steps(rig):
