@@ -21,18 +21,37 @@ namespace {
 namespace ffi = tvm::ffi;
 
 constexpr std::chrono::microseconds kSpin{500};
+constexpr timespec kNap{0, 20'000'000};  // how long a wait may take to notice an abort
 
 int64_t NowNs() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+
+// Lets another thread end a shard's waits. It leaves the shared memory alone, so no peer reads anything false.
+class AbortFlag {
+ public:
+  void Set() { is_set_ = true; }
+
+  void Check() const { TVM_FFI_CHECK(!is_set_, RuntimeError) << "the collectives have been aborted"; }
+
+  uint32_t WaitPast(Counter& counter, uint32_t seen) const {
+    for (uint32_t value = counter.WaitPast(seen, kSpin, &kNap);; value = counter.WaitPast(seen, {}, &kNap)) {
+      Check();
+      if (value != seen) return value;
+    }
+  }
+
+ private:
+  std::atomic<bool> is_set_{false};
+};
 
 // One writer and one reader. The counters wrap, which is harmless because the capacity divides 2^32.
 class Pipe {
  public:
   static constexpr uint32_t kCapacity = 1 << 20;  // floats
 
-  void Write(const float* source, size_t count) {
+  void Write(const float* source, size_t count, const AbortFlag& abort) {
     while (count > 0) {
       const uint32_t at = written_.Value();
-      const uint32_t space = kCapacity - (at - read_.WaitPast(at - kCapacity, kSpin));
+      const uint32_t space = kCapacity - (at - abort.WaitPast(read_, at - kCapacity));
       const uint32_t piece = Piece(at, space, count);
       std::copy_n(source, piece, ring_ + at % kCapacity);
       written_at_.store(NowNs(), std::memory_order_relaxed);
@@ -43,12 +62,12 @@ class Pipe {
   }
 
   // Returns the nanoseconds spent waiting for the writer, without the time that the reader took to wake up.
-  int64_t Read(float* target, size_t count) {
+  int64_t Read(float* target, size_t count, const AbortFlag& abort) {
     int64_t waited = 0;
     while (count > 0) {
       const uint32_t at = read_.Value();
       const int64_t asked_at = NowNs();
-      const uint32_t piece = Piece(at, written_.WaitPast(at, kSpin) - at, count);
+      const uint32_t piece = Piece(at, abort.WaitPast(written_, at) - at, count);
       waited += std::max<int64_t>(0, written_at_.load(std::memory_order_relaxed) - asked_at);
       std::copy_n(ring_ + at % kCapacity, piece, target);
       read_.Advance(piece);
@@ -91,9 +110,10 @@ struct Transfer {
 };
 
 // Advances all of them together, so shards that send each other more than a socket holds cannot deadlock.
-void Complete(std::vector<Transfer>& transfers, std::chrono::microseconds spin) {
+void Complete(std::vector<Transfer>& transfers, std::chrono::microseconds spin, const AbortFlag& abort) {
   std::vector<pollfd> blocked;
   for (auto sleep_at = std::chrono::steady_clock::now() + spin;; blocked.clear()) {
+    abort.Check();
     for (Transfer& transfer : transfers) {
       if (transfer.left > 0 && transfer.Advance()) sleep_at = std::chrono::steady_clock::now() + spin;
       if (transfer.left > 0) blocked.push_back({transfer.socket, transfer.direction, 0});
@@ -102,7 +122,7 @@ void Complete(std::vector<Transfer>& transfers, std::chrono::microseconds spin) 
     if (std::chrono::steady_clock::now() < sleep_at) {
       sched_yield();
     } else {
-      poll(blocked.data(), blocked.size(), -1);
+      ppoll(blocked.data(), blocked.size(), &kNap, nullptr);
     }
   }
 }
@@ -171,6 +191,9 @@ class Communicator : public ffi::Object {
   // Nanoseconds that AllGather has waited for other ranks since the last call of this.
   int64_t TakeWait() { return std::exchange(waited_, 0); }
 
+  // From any thread. The call that is waiting raises, and so does every later one.
+  void Abort() { abort_.Set(); }
+
   static constexpr bool _type_mutable = true;
   TVM_FFI_DECLARE_OBJECT_INFO_FINAL("shardserve.Communicator", Communicator, ffi::Object);
 
@@ -186,7 +209,7 @@ class Communicator : public ffi::Object {
 
   // A transfer through a pipe is done on return, and one through a socket after CompleteTransfers.
   void BeginSending(int to, float* source, size_t count) {
-    if (!IsRemote(to)) return pipes_[shard_ * shards_ + to].Write(source, count);
+    if (!IsRemote(to)) return pipes_[shard_ * shards_ + to].Write(source, count, abort_);
     Transfer transfer{to, sockets_[to], POLLOUT, reinterpret_cast<char*>(source), count * sizeof(float)};
     // The peer should not have to wait while this shard reads its pipes.
     if (count > 0) transfer.Advance();
@@ -195,7 +218,7 @@ class Communicator : public ffi::Object {
 
   // This and CompleteTransfers return the nanoseconds that they have waited.
   int64_t BeginReceiving(int from, float* target, size_t count) {
-    if (!IsRemote(from)) return pipes_[from * shards_ + shard_].Read(target, count);
+    if (!IsRemote(from)) return pipes_[from * shards_ + shard_].Read(target, count, abort_);
     transfers_.push_back({from, sockets_[from], POLLIN, reinterpret_cast<char*>(target), count * sizeof(float)});
     return 0;
   }
@@ -204,7 +227,7 @@ class Communicator : public ffi::Object {
     if (transfers_.empty()) return 0;
     const int64_t began_at = NowNs();
     std::vector<Transfer> transfers = std::exchange(transfers_, {});
-    Complete(transfers, kSpin);
+    Complete(transfers, kSpin, abort_);
     return NowNs() - began_at;
   }
 
@@ -214,6 +237,7 @@ class Communicator : public ffi::Object {
   const std::vector<int> sockets_;
   std::vector<Transfer> transfers_;
   Pipe* pipes_;
+  AbortFlag abort_;
   int64_t waited_ = 0;
 };
 
@@ -224,6 +248,7 @@ TVM_FFI_STATIC_INIT_BLOCK() {
       .def(ffi::reflection::init<int, ffi::Array<int>, int, int>())
       .def("send", &Communicator::Send)
       .def("receive", &Communicator::Receive)
+      .def("abort", &Communicator::Abort)
       .def("take_wait", &Communicator::TakeWait);
   ffi::reflection::GlobalDef().def_method("shardserve.all_gather", &Communicator::AllGather);
 }

@@ -10,6 +10,7 @@
 #include <chrono>
 #include <climits>
 #include <cstdint>
+#include <ctime>
 
 namespace shardserve {
 
@@ -23,8 +24,8 @@ class alignas(64) Counter {
     if (sleepers_.load() > 0) Futex(FUTEX_WAKE, INT_MAX);
   }
 
-  // Returns the first value that differs from `seen`.
-  uint32_t WaitPast(uint32_t seen, std::chrono::microseconds spin) {
+  // Returns the first value that differs from `seen`. Given a `nap`, it sleeps once at most, and may return `seen`.
+  uint32_t WaitPast(uint32_t seen, std::chrono::microseconds spin, const timespec* nap = nullptr) {
     const auto sleep_at = std::chrono::steady_clock::now() + spin;
     while (Value() == seen) {
       if (std::chrono::steady_clock::now() < sleep_at) {
@@ -32,16 +33,17 @@ class alignas(64) Counter {
         sched_yield();
       } else {
         sleepers_.fetch_add(1);
-        Futex(FUTEX_WAIT, seen);
+        Futex(FUTEX_WAIT, seen, nap);
         sleepers_.fetch_sub(1);
+        if (nap != nullptr) break;
       }
     }
     return Value();
   }
 
  private:
-  void Futex(int operation, uint32_t argument) {
-    syscall(SYS_futex, &value_, operation, argument, nullptr, nullptr, 0);
+  void Futex(int operation, uint32_t argument, const timespec* timeout = nullptr) {
+    syscall(SYS_futex, &value_, operation, argument, timeout, nullptr, 0);
   }
 
   std::atomic<uint32_t> value_{0};

@@ -19,7 +19,8 @@ from rich.table import Column, Table
 from deployments.cli.bench import WORKLOADS, BenchError, measure
 from deployments.cli.flags import takes_settings
 from deployments.cli.trace import TraceError, fetch, format_explanation, omissions
-from deployments.launch.server import StartupError, serve_until_signalled
+from deployments.launch.errors import StartupError
+from deployments.launch.server import serve_until_signalled
 from deployments.settings.api import KEY_VARIABLE
 from deployments.settings.logs import show_logs
 from deployments.settings.serve import ServeSettings

@@ -20,6 +20,14 @@ class EngineBusyError(RuntimeError):
     """The engine is healthy, but is already running another quarantined request."""
 
 
+class EngineCrashedError(RuntimeError):
+    """The engine lost a shard while it ran this request. Its replica may live on."""
+
+
+class EngineRestartingError(RuntimeError):
+    """The replica is replacing a shard, and has not run this request."""
+
+
 @dataclass(frozen=True)
 class EngineProfile:
     model: str  # if two engines agree on this, they accept the same token ids
@@ -57,7 +65,7 @@ class Attempt:
 
     wait_s: float  # how long to wait for an engine to accept it
     begun_on: EngineProfile | None = None  # the engine that gave the request's first output
-    lost: tuple[str, ...] = ()  # the replicas that have crashed while running this request
+    lost: tuple[str, ...] = ()  # the replicas that this request has found without an engine, the latest last
     is_quarantined: bool = False  # engines keep crashing while they run this request
 
     replica: str | None = None

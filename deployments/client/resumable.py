@@ -14,8 +14,10 @@ from deployments.client.engine_client import (
     Attempt,
     EngineBusyError,
     EngineClient,
+    EngineCrashedError,
     EngineLostError,
     EngineProfile,
+    EngineRestartingError,
     GenerationError,
 )
 from deployments.client.produced import ProducedTokens
@@ -39,6 +41,7 @@ class _Ending(Enum):
     FINISHED = auto()
     LOST = auto()
     BUSY = auto()
+    RESTARTING = auto()
     SET_ASIDE = auto()  # paused here, for a slow reader or to leave quarantine; resumes once the reader catches up
 
 
@@ -87,6 +90,7 @@ class ResumableRequest:
         self._lost: tuple[str, ...] = ()
         self._crashes = 0
         self._steps = 0  # in the current attempt
+        self._has_crashed = False  # whether the current attempt's replica has said so
         self._last_served = time.monotonic()
 
     async def run(self) -> None:
@@ -119,7 +123,7 @@ class ResumableRequest:
                 logger.exception("Request %s could not take its output", request.id)
                 ending.set_exception(GenerationError(f"The server could not read an output: {error!r}"))
 
-        self._steps = 0
+        self._steps, self._has_crashed = 0, False
         dispatcher.receivers[request.id] = receive
         dispatcher.calls.add(call := asyncio.create_task(self._call(request, attempt, ending)))
         call.add_done_callback(dispatcher.calls.discard)
@@ -132,7 +136,7 @@ class ResumableRequest:
             if reason is not _Ending.FINISHED:
                 call.cancel()
             how = reason.name.lower() if reason else "abandoned"
-            replica = attempt.replica if attempt.is_accepted else None
+            replica = attempt.replica if attempt.is_accepted and reason is not _Ending.RESTARTING else None
             record(dispatcher.recorder, request.id, "finish attempt", ending=how, replica=replica, steps=self._steps)
 
     async def _call(self, request: Request, attempt: Attempt, ending: asyncio.Future[_Ending]) -> None:
@@ -146,7 +150,10 @@ class ResumableRequest:
                 ending.set_exception(error if isinstance(error, RequestError) else GenerationError(str(error)))
         except EngineBusyError:
             reason = _Ending.BUSY
+        except EngineRestartingError:
+            reason = _Ending.RESTARTING
         except Exception as error:
+            self._has_crashed = isinstance(error, EngineCrashedError)
             logger.warning("Request %s has no engine: %s", request.id, str(error) or type(error).__name__)
         finally:
             if not ending.done():
@@ -169,12 +176,14 @@ class ResumableRequest:
 
     async def _prepare_retry(self, attempt: Attempt, ending: _Ending) -> None:
         """Counts a crash, or pauses if no engine ran the attempt. Raises if the request is to be given up."""
-        # A replica goes on accepting requests for a moment after its engine has died, which is not a second crash.
-        is_crash = ending is _Ending.LOST and attempt.is_accepted and attempt.replica not in self._lost
+        # A replica goes on accepting requests for a moment after it has died, which is not a second crash.
+        is_news = self._has_crashed or self._steps > 0 or attempt.replica not in self._lost
+        is_crash = ending is _Ending.LOST and attempt.is_accepted and is_news
         if is_crash or self._steps or ending is _Ending.BUSY:
             self._last_served = self._dispatcher.last_served = time.monotonic()
+        if is_crash or ending is _Ending.RESTARTING:
+            self._lost = (*(each for each in self._lost if each != attempt.replica), str(attempt.replica))
         if is_crash:
-            self._lost += (str(attempt.replica),)
             self._crashes += 1
             self._sink.count_crash()
         if self._crashes >= MAX_CRASHES:
@@ -184,7 +193,8 @@ class ResumableRequest:
                 wait_s = self._dispatcher.wait_s
                 cause = f"No engine could take this request for {wait_s:g} s." if wait_s else "The engine has stopped."
                 raise EngineLostError(cause)
-            await asyncio.sleep(RETRY_PAUSE_S)
+            if ending is not _Ending.RESTARTING:  # the next attempt goes elsewhere, or is held by that replica
+                await asyncio.sleep(RETRY_PAUSE_S)
 
     def _wait_left(self) -> float:
         return self._last_served + self._dispatcher.wait_s - time.monotonic()

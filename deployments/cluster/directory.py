@@ -15,7 +15,7 @@ from ray.actor import ActorHandle
 from deployments.cluster.ray_compat import broadcast_calls
 from engine_worker.coord import ShardCoord
 
-_NAME = re.compile(r"[^:]*: (.*): replica (\S+) stage (\d+) rank (\d+)", re.DOTALL)
+_NAME = re.compile(r"[^:]*: (.*): replica (\S+) stage (\d+) rank (\d+)(?: #(\d+))?", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,10 @@ class ShardName:
         return f"replica {self.replica} stage {self.stage} rank {self.rank}"
 
 
-def shard_name(replica: str, coord: ShardCoord, model: str = "") -> str:
-    return f"{_prefix()}{serve.get_replica_context().deployment}: {model}: replica {replica} {coord}"
+def shard_name(replica: str, coord: ShardCoord, model: str = "", generation: int = 0) -> str:
+    """Ray cannot rename an actor, so a spare has its shard's name with a higher generation. The lowest is the shard."""
+    suffix = f" #{generation}" if generation else ""
+    return f"{_prefix()}{serve.get_replica_context().deployment}: {model}: replica {replica} {coord}{suffix}"
 
 
 async def find_shards(deployment: str = "") -> dict[ShardName, ActorHandle]:
@@ -74,9 +76,11 @@ def _prefix() -> str:
 
 
 def _find_shards(prefix: str, deployment: str) -> dict[ShardName, ActorHandle]:
+    own = (name for name in ray.util.list_named_actors() if name.startswith(prefix + deployment))
+    names = filter(None, (_NAME.fullmatch(name, len(prefix)) for name in own))
     shards = {}
-    for name in sorted(ray.util.list_named_actors()):
-        if name.startswith(prefix + deployment) and (parts := _NAME.fullmatch(name, len(prefix))):
+    for parts in sorted(names, key=lambda parts: (parts.string[: parts.end(4)], int(parts[5] or 0))):
+        if (shard := ShardName(parts[1], parts[2], int(parts[3]), int(parts[4]))) not in shards:
             with suppress(ValueError):  # it has just died
-                shards[ShardName(parts[1], parts[2], int(parts[3]), int(parts[4]))] = ray.get_actor(name)
+                shards[shard] = ray.get_actor(parts.string)
     return shards

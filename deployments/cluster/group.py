@@ -1,22 +1,23 @@
-"""One group of shards: starting, watching and stopping them."""
+"""One group of shards: starting, watching, repairing and stopping them."""
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Sequence
+import time
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
 import ray
+from ray.exceptions import RayError
 from ray.util.placement_group import remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from deployments.client.engine_client import EngineInfo
-from deployments.cluster.directory import shard_name
-from deployments.cluster.placement import choose_device, reserve
-from deployments.cluster.shard import Shard
+from deployments.cluster.actors import ANSWER_TIMEOUT_S, ShardActors, as_future
+from deployments.cluster.placement import choose_device, reserve, watch_hosts
 from deployments.settings.serve import ServeSettings
 from engine_worker.coord import ShardCoord, shard_coords
 from engine_worker.errors import LoadError
+from engine_worker.executor.restart import Restart
 from engine_worker.executor.watchdog import HungError, Watchdog
 from engine_worker.trace.snapshot import TraceQuery, TraceSnapshot
 
@@ -24,6 +25,8 @@ logger = logging.getLogger(__name__)
 
 ACTOR_START_TIMEOUT_S = 600  # a node may first have to install a runtime environment
 ABORT_TIMEOUT_S = 0.5  # the shard that is lost may never answer
+LAST_STEP_TIMEOUT_S = 30  # a stage of one rank has no collective to interrupt, and computes its step to the end
+SPARES_DELAY_S = 5  # they would slow the first requests, and the prefill of those that have just resumed
 
 
 class ShardGroup:
@@ -33,30 +36,44 @@ class ShardGroup:
         """Given a Serve `replica`, the shards become named actors, so that an ingress can find them."""
         self._device = device = choose_device(settings)
         self._placement = await reserve(settings, device)
+        self._actors = ShardActors(settings, replica, device, self._placement)
         coords = shard_coords(settings.pipeline_parallel_stages, settings.tensor_parallel_shards)
-        self._shards = {coord: self._create_shard(settings, replica, coord, device) for coord in coords}
-        self.leader: Any = next(shard for coord, shard in self._shards.items() if coord.is_leader)
+        self._shards = {coord: self._actors.create(coord) for coord in coords}
         own_node = ray.get_runtime_context().get_node_id()
         self._is_spread = any(host.id != own_node for host in self._placement.hosts)
-        watchdog = Watchdog(list(self._shards), ray.util.get_node_ip_address() if self._is_spread else None)
-        self._loss = asyncio.create_task(self._watch(watchdog))
         try:
-            self.info = await _first(self._load(), asyncio.shield(self._loss))
+            await self._under_watch(self._start_shards)
         except BaseException:
-            self._loss.cancel()
             self._stop_shards()
             raise
-        watchdog.is_starting = False
         return self.info
 
     async def wait_for_loss(self) -> None:
-        """Waits until a shard is lost, and then stops the others, which are useless without it."""
+        """Waits until a shard is lost, and then stops the others."""
+        await self.stop(str(await self.next_loss()))
+
+    async def next_loss(self) -> Exception:
+        """Waits until a shard dies, fails or hangs. Then the group must `repair` or `stop`."""
         try:
             await asyncio.shield(self._loss)
         except Exception as error:
-            logger.error("This group stops: %s", error)
-            if self._device == "cuda" and len(self._shards) > 1:
-                await self._abort_collectives(str(error))
+            return error
+        raise AssertionError("the watch never returns")
+
+    async def start_spares(self) -> None:
+        await asyncio.sleep(SPARES_DELAY_S)
+        await self._actors.start_spares(self._shards)
+
+    async def repair(self, loss: Exception) -> None:
+        """Replaces the lost shards, and starts a new engine. The others keep their processes and their weights."""
+        await _first(self._repair(loss), watch_hosts(self._placement))
+
+    async def stop(self, reason: str) -> None:
+        logger.error("This group stops: %s", reason)
+        if self._device == "cuda" and len(self._shards) > 1:
+            # This stops the kernels that wait for a lost shard, so that no process is killed while its GPU spins.
+            calls = [as_future(shard.interrupt.remote(reason)) for shard in self._shards.values()]
+            await asyncio.wait(calls, timeout=ABORT_TIMEOUT_S)
         self._stop_shards()
 
     async def metrics(self) -> dict[str, Any]:
@@ -71,18 +88,16 @@ class ShardGroup:
     async def snapshots(self, query: TraceQuery) -> dict[str, TraceSnapshot]:
         return {str(coord): await shard.snapshot.remote(query) for coord, shard in self._shards.items()}
 
-    def _create_shard(self, settings: ServeSettings, replica: str | None, coord: ShardCoord, device: str) -> Any:
-        """Returns the handle of an actor that has loaded nothing yet."""
-        group = self._placement.group
-        bundle = group.bundle_specs[0]
-        actor = ray.remote(Shard).options(
-            name=replica and shard_name(replica, coord, settings.served_model_name or settings.model),
-            num_cpus=bundle["CPU"],
-            num_gpus=bundle.get("GPU", 0),
-            max_concurrency=10_000,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(group, self._placement.bundles[coord.index]),
-        )
-        return actor.remote(settings, replica, coord, device, max(1, int(bundle["CPU"])))
+    async def _under_watch(self, bring_up: Callable[[], Awaitable[None]]) -> None:
+        """Starts a watchdog for the present shards, which goes on after `bring_up` has returned."""
+        watchdog = Watchdog(list(self._shards), ray.util.get_node_ip_address() if self._is_spread else None)
+        self._loss = asyncio.create_task(self._watch(watchdog))
+        try:
+            await _first(bring_up(), asyncio.shield(self._loss))
+        except BaseException:
+            self._loss.cancel()
+            raise
+        watchdog.is_starting = False
 
     async def _watch(self, watchdog: Watchdog) -> None:
         """Raises when a shard dies, fails or hangs."""
@@ -92,26 +107,64 @@ class ShardGroup:
             raise HungError(f"Ray did not start every shard within {ACTOR_START_TIMEOUT_S} s") from None
         await _first(watchdog.watch(), self._ask_all("watch"))
 
-    async def _load(self) -> EngineInfo:
+    async def _start_shards(self) -> None:
         hosts = self._placement.hosts
-        found = await self._ask_all("find_model", hosts, wait_all=True)
-        if odd := {str(host) for host, each in zip(hosts, found, strict=True) if each.identity != found[0].identity}:
+        self._identity, *others = await self._ask_all("find_model", hosts, wait_all=True)
+        if odd := {str(host) for host, each in zip(hosts[1:], others, strict=True) if each != self._identity}:
             cause = f"the model's config or shardserve's build on {', '.join(sorted(odd))} is not that on {hosts[0]}"
             raise LoadError("model discovery", cause, "give every node the same")
-        loaded = await self._ask_all("load", [each.peer_info for each in found])
-        followers = [shard for shard in self._shards.values() if shard is not self.leader]
-        addresses = [each.step_address for each in loaded if each.step_address]
-        capacities = await asyncio.gather(*(follower.cache_capacity.remote() for follower in followers))
-        config = await self.leader.lead.remote(followers, addresses, capacities)
-        return EngineInfo.of(config, [each.fingerprint for each in loaded])
+        await self._connect()
+        self._fingerprints = await self._ask_all("load")
+        config, self._limits = await self._start_engine(None)
+        self.info = EngineInfo.of(config, self._fingerprints)
 
-    async def _ask_all(self, method: str, *arguments: Any, wait_all: bool = False) -> list[Any]:
+    async def _repair(self, loss: Exception) -> None:
+        began = time.monotonic()
+        next_steps = await asyncio.gather(*(self._keep_or_replace(coord, loss) for coord in self._shards))
+        new = [coord for coord, step in zip(self._shards, next_steps, strict=True) if step is None]
+
+        async def bring_up() -> None:
+            await self._connect()
+            if await self._ask_all("load", only=new) != [self._fingerprints[coord.index] for coord in new]:
+                raise LoadError("weights", "a new shard has other weights or kernels than the one that it replaces")
+            await self._start_engine(Restart(self._limits, max(step or 0 for step in next_steps)))
+
+        await self._under_watch(bring_up)
+        replaced = ", ".join(map(str, new)) or "no shard"
+        logger.info("This group serves again after %.1f s, having replaced %s", time.monotonic() - began, replaced)
+
+    async def _keep_or_replace(self, coord: ShardCoord, loss: Exception) -> int | None:
+        """Keeps a shard that can end its steps, and returns a step number that it has not used. Else returns None."""
+        shard = self._shards[coord]
+        if not (isinstance(loss, HungError) and loss.lost == coord):
+            with suppress(RayError, TimeoutError):
+                await asyncio.wait_for(shard.interrupt.remote(str(loss)), ANSWER_TIMEOUT_S)
+                return await asyncio.wait_for(shard.leave.remote(), LAST_STEP_TIMEOUT_S)
+        ray.kill(shard)
+        self._shards[coord], identity = await self._actors.replacement(coord)
+        if identity != self._identity:
+            raise LoadError("model discovery", "the model's config or shardserve's build has changed since start-up")
+        return None
+
+    async def _connect(self) -> None:
+        if len(self._shards) > 1:
+            await self._ask_all("join", await self._ask_all("peer_info"))
+
+    async def _start_engine(self, restart: Restart | None) -> Any:
+        self.leader: Any = next(shard for coord, shard in self._shards.items() if coord.is_leader)
+        followers = {coord: shard for coord, shard in self._shards.items() if not coord.is_leader}
+        following = await self._ask_all("follow", only=followers)
+        return await self.leader.lead.remote(list(followers.values()), following, restart)
+
+    async def _ask_all(
+        self, method: str, *arguments: Any, only: Collection[ShardCoord] | None = None, wait_all: bool = False
+    ) -> list[Any]:
         """Calls every shard. A `LoadError` names the nodes that raised it; `wait_all` makes that list complete."""
-        calls = [asyncio.ensure_future(getattr(shard, method).remote(*arguments)) for shard in self._shards.values()]
-        for call in calls:
-            call.add_done_callback(lambda call: call.cancelled() or call.exception())  # or asyncio logs late errors
-        await asyncio.wait(calls, return_when=asyncio.ALL_COMPLETED if wait_all else asyncio.FIRST_EXCEPTION)
-        by_host = zip(self._placement.hosts, calls, strict=True)
+        coords = self._shards if only is None else only
+        calls = [as_future(getattr(self._shards[coord], method).remote(*arguments)) for coord in coords]
+        if calls:
+            await asyncio.wait(calls, return_when=asyncio.ALL_COMPLETED if wait_all else asyncio.FIRST_EXCEPTION)
+        by_host = zip((self._placement.hosts[coord.index] for coord in coords), calls, strict=True)
         errors = [(host, error) for host, call in by_host if call.done() and (error := call.exception())]
         if not errors:
             return [call.result() for call in calls]
@@ -120,12 +173,6 @@ class ShardGroup:
         stage, cause, remedy = first.args
         nodes = {str(host) for host, error in errors if str(getattr(error, "cause", None)) == str(first)}
         raise LoadError(stage, f"on {', '.join(sorted(nodes))}: {cause}", remedy)
-
-    async def _abort_collectives(self, reason: str) -> None:
-        """Stops the kernels that wait for the lost shard, so that no process is killed while its GPU spins."""
-        calls = [shard.abort_collectives.remote(reason) for shard in self._shards.values()]
-        with suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), ABORT_TIMEOUT_S)
 
     def _stop_shards(self) -> None:
         """Removing the placement group makes Ray kill every shard, even a suspended one or one in a collective."""

@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 from itertools import compress
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
@@ -85,6 +85,16 @@ async def reserve(settings: ServeSettings, device: str) -> Placement:
             is_met = await asyncio.to_thread(demand.wait, PLACEMENT_WAIT_S)
         else:
             await asyncio.sleep(0.25)
+
+
+async def watch_hosts(placement: Placement) -> NoReturn:
+    """Raises when a node of the placement is lost."""
+    while True:
+        own = {host.id for host in placement.hosts}
+        left = await _reachable([node for node in ray.nodes() if node["Alive"] and node["NodeID"] in own])
+        if lost := {str(host) for host in placement.hosts if host.id not in left}:
+            raise PlacementError(f"it has lost {', '.join(sorted(lost))}")
+        await asyncio.sleep(1)
 
 
 async def _reachable(nodes: list[Node]) -> dict[str, Node]:

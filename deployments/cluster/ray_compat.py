@@ -1,13 +1,31 @@
 """Every use of Ray's private interfaces. Check these when Ray is upgraded."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
+import ray
 from ray import serve
+from ray._private import parameter
 from ray._private.state import available_resources_per_node
+from ray.actor import ActorHandle
+from ray.serve._private.common import REPLICA_ID_FULL_ID_STR_PREFIX
+from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE, SERVE_PROXY_NAME
 from ray.serve.handle import DeploymentBroadcastResponse
 
 HEAD_NODE = "node:__internal_head__"  # a resource that only the head node has
+CONTROLLER = SERVE_CONTROLLER_NAME
+
+
+def start_local_ray(choose_port: Callable[[], int]) -> str | None:
+    """Returns the dashboard's address.
+
+    A node that is not given its agents' ports dies if they have not reported theirs in 15 s. `ray.init` takes only one.
+    """
+    ports = {"metrics_agent_port": choose_port(), "runtime_env_agent_port": choose_port()}
+    with patch.object(parameter, "RayParams", partial(parameter.RayParams, **ports)):
+        return ray.init(address="local", _metrics_export_port=choose_port()).dashboard_url
 
 
 def free_resources_by_node() -> dict[str, dict[str, float]]:
@@ -26,3 +44,28 @@ def with_version(deployment: serve.Deployment, version: str) -> serve.Deployment
 
 def begin_deleting(application: str) -> None:
     serve.delete(application, _blocking=False)
+
+
+def replica_names(application: str, deployment: str = "") -> list[str]:
+    """The names of the replicas' actors, whatever their state."""
+    return _serve_actors(f"{REPLICA_ID_FULL_ID_STR_PREFIX}{application}#{deployment and deployment + '#'}")
+
+
+def controller_and_proxy_names() -> list[str]:
+    return _serve_actors(CONTROLLER, SERVE_PROXY_NAME)
+
+
+def find_serve_actor(name: str) -> ActorHandle:
+    return ray.get_actor(name, SERVE_NAMESPACE)
+
+
+def ping(actor: ActorHandle) -> ray.ObjectRef:
+    """Every actor has this method, which an async actor runs on its event loop."""
+    return actor.__ray_ready__.remote()
+
+
+def _serve_actors(*prefixes: str) -> list[str]:
+    actors: list[Any] = ray.util.list_named_actors(all_namespaces=True)
+    return [
+        each["name"] for each in actors if each["namespace"] == SERVE_NAMESPACE and each["name"].startswith(prefixes)
+    ]

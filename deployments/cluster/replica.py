@@ -5,19 +5,30 @@ import json
 import logging
 import os
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NoReturn
 
 from ray import serve
 
-from deployments.client.engine_client import Attempt, EngineBusyError, EngineProfile
+from deployments.client.engine_client import (
+    Attempt,
+    EngineBusyError,
+    EngineCrashedError,
+    EngineProfile,
+    EngineRestartingError,
+)
 from deployments.cluster.group import ShardGroup, cancellable
 from deployments.cluster.output_sockets import ReturnAddress
 from deployments.settings.logs import show_logs
 from deployments.settings.serve import ServeSettings
 from engine_worker.data import Request
+from engine_worker.errors import PreparationError, RequestError
 
 logger = logging.getLogger(__name__)
+
+HOLD_S = 2  # how long a request waits here during a repair, before it is routed again
+NOTICE_TIMEOUT_S = 10  # for the watchdog to confirm a fault that a request has met first
 
 
 class EngineGroup(ShardGroup):
@@ -27,8 +38,11 @@ class EngineGroup(ShardGroup):
 
     async def __init__(self, settings: ServeSettings) -> None:  # type: ignore[misc]  # Serve awaits it
         show_logs()
-        await self.start(settings, serve.get_replica_context().replica_id.unique_id)
-        self._watcher = asyncio.create_task(self._exit_on_loss())
+        self._name = serve.get_replica_context().replica_id.unique_id
+        await self.start(settings, self._name)
+        self._has_engine = asyncio.Event()
+        self._open()
+        self._keeper = asyncio.create_task(self._repair_or_exit())
 
     async def record_replica_metadata(self) -> dict[str, Any]:
         """Serve passes this to every router, as the replica's `replica_metadata`."""
@@ -47,21 +61,61 @@ class EngineGroup(ShardGroup):
 
         It is a generator because, over gRPC, a router learns that a unary call was accepted only when it returns.
         """
+        await self._wait_for_engine(attempt)
         if attempt.is_quarantined:
             if self._quarantined is not None:
                 raise EngineBusyError
             self._quarantined = request.id
         try:
-            await cancellable(self.leader.generate.remote(request, reply_to))
+            await self._run(request, reply_to)
         finally:
             if self._quarantined == request.id:
                 self._quarantined = None
         yield
 
-    async def _exit_on_loss(self) -> None:
-        """Exits when a shard is lost, because Serve replaces a dead replica sooner than an unhealthy one."""
+    async def _wait_for_engine(self, attempt: Attempt) -> None:
+        """During a repair, turns a request away. One that comes back has found no better replica, and is held."""
+        if not self._has_engine.is_set() and self._name in attempt.lost:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._has_engine.wait(), min(HOLD_S, attempt.wait_s))
+        if not self._has_engine.is_set():
+            raise EngineRestartingError
+
+    async def _run(self, request: Request, reply_to: ReturnAddress) -> None:
+        crash = self._crash
+        call = asyncio.create_task(cancellable(self.leader.generate.remote(request, reply_to)))
         try:
-            await self.wait_for_loss()
-        except Exception:
-            logger.exception("Its shards are left for Ray to stop")
-        os._exit(1)
+            await asyncio.wait([call, crash], return_when=asyncio.FIRST_COMPLETED)
+            if not call.done() or _is_engine_fault(call.exception()):
+                # Otherwise the next attempt could reach the same dead engine, and count as a second crash.
+                await asyncio.wait([crash], timeout=NOTICE_TIMEOUT_S)
+                if crash.done():
+                    raise EngineCrashedError(crash.result())
+            await call
+        finally:
+            call.cancel()
+
+    def _open(self) -> None:
+        self._crash: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._has_engine.set()
+
+    async def _repair_or_exit(self) -> NoReturn:
+        """Exits if a repair fails, because Serve replaces a dead replica sooner than an unhealthy one."""
+        try:
+            while True:
+                spares = asyncio.create_task(self.start_spares())
+                loss = await self.next_loss()
+                spares.cancel()
+                logger.error("This group has lost its engine: %s", loss)
+                self._has_engine.clear()
+                self._crash.set_result(f"replica {self._name} has lost a shard")
+                await self.repair(loss)
+                self._open()
+        except Exception as error:
+            await self.stop(f"it cannot be repaired: {str(error) or type(error).__name__}")
+        finally:
+            os._exit(1)
+
+
+def _is_engine_fault(error: BaseException | None) -> bool:
+    return error is not None and not isinstance(getattr(error, "cause", None), RequestError | PreparationError)

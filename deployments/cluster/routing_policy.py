@@ -62,14 +62,16 @@ def _may_serve(engine: EngineProfile, model: str, attempt: Attempt) -> bool:
     return engine.model == model and (attempt.begun_on is None or engine.weights == attempt.begun_on.weights)
 
 
-def _drawbacks(candidate: Candidate, attempt: Attempt) -> tuple[bool, ...]:
+def _drawbacks(candidate: Candidate, attempt: Attempt) -> tuple[int, ...]:
     """Returns reasons to avoid a replica, the most serious first, so that the smallest tuple is the best."""
     is_unresponsive = candidate.replica == attempt.replica and attempt.times_routed >= UNRESPONSIVE_AFTER
     has_other_fingerprint = (
         attempt.begun_on is not None and candidate.engine.fingerprint != attempt.begun_on.fingerprint
     )
     has_shorter_context = attempt.begun_on is not None and candidate.engine.context < attempt.begun_on.context
-    return candidate.replica in attempt.lost, is_unresponsive, has_shorter_context, has_other_fingerprint
+    # Of the replicas that have lost a shard, the one that did so longest ago is the likeliest to have replaced it.
+    how_lately_lost = attempt.lost.index(candidate.replica) if candidate.replica in attempt.lost else -1
+    return how_lately_lost, is_unresponsive, has_shorter_context, has_other_fingerprint
 
 
 def _prefixes(prompt: Sequence[int]) -> list[int]:

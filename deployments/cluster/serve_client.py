@@ -7,7 +7,15 @@ from typing import Any
 from ray.exceptions import RayTaskError
 from ray.serve.handle import DeploymentHandle, DeploymentResponse
 
-from deployments.client.engine_client import Attempt, EngineBusyError, EngineLostError, EngineProfile, model_version
+from deployments.client.engine_client import (
+    Attempt,
+    EngineBusyError,
+    EngineCrashedError,
+    EngineLostError,
+    EngineProfile,
+    EngineRestartingError,
+    model_version,
+)
 from deployments.cluster.directory import ShardName, call_shards
 from deployments.cluster.output_sockets import ReturnAddress
 from deployments.settings.serve import ServeSettings
@@ -15,6 +23,7 @@ from engine_worker.data import Request
 from engine_worker.errors import PreparationError, RequestError
 
 METRICS_TIMEOUT_S = 30  # long, because a leader responds only between steps
+_REPLIES = RequestError, PreparationError, EngineBusyError, EngineCrashedError, EngineRestartingError
 
 
 class ServeClient:
@@ -44,7 +53,7 @@ class ServeClient:
         try:
             await self._call(self._generate, attempt, request, self._reply_to)
         except RayTaskError as error:
-            if isinstance(error.cause, RequestError | PreparationError | EngineBusyError):
+            if isinstance(error.cause, _REPLIES):
                 raise error.cause from None
             raise
         finally:

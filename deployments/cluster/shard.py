@@ -6,17 +6,17 @@ processes that only start shards should not spend seconds loading TVM.
 
 import asyncio
 import os
-import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass
+from contextlib import closing
+from functools import partial
 from typing import Any
 
 import ray
 from ray.actor import ActorHandle
 
 from deployments.cluster.output_sockets import OutputSender, ReturnAddress
+from deployments.cluster.step_thread import StepThread
 from deployments.settings.logs import show_logs
 from deployments.settings.serve import ServeSettings
 from engine_worker.compiler.cache import CacheKey
@@ -24,24 +24,12 @@ from engine_worker.config import EngineConfig
 from engine_worker.coord import ShardCoord
 from engine_worker.data import Request
 from engine_worker.data.output import RequestOutput
-from engine_worker.distributed.lost_peers import PeerWatch
 from engine_worker.distributed.sockets import Address, Host
+from engine_worker.executor.restart import Restart
 from engine_worker.executor.watchdog import HeartbeatSender, LoopProgress, StepProgress
-from engine_worker.scheduling.limits import CacheCapacity
+from engine_worker.scheduling.limits import CacheCapacity, Limits
 from engine_worker.trace import EventTraceRecorder
 from engine_worker.trace.snapshot import TraceQuery, TraceSnapshot
-
-
-@dataclass(frozen=True)
-class FoundModel:
-    identity: str  # a digest of the model's config and of this package's code; every node must have the same
-    peer_info: object
-
-
-@dataclass(frozen=True)
-class LoadedShard:
-    fingerprint: str
-    step_address: Address | None  # the leader has none
 
 
 class Shard:
@@ -56,22 +44,24 @@ class Shard:
         self._threads = threads
         self._node_id = ray.get_runtime_context().get_node_id()
         self._recorder = EventTraceRecorder() if settings.enable_tracing else None
-        self._failure: Future[None] = Future()
-        self._peers = PeerWatch()
+        self._steps = StepThread()
+        self._heartbeats: HeartbeatSender | None = None
         self._progress: Callable[[], StepProgress | None] = lambda: None
-        self._is_serving = False
         self._weights_info: dict[str, Any] = {}
 
     def __repr__(self) -> str:
         """Ray puts this before each log line, and in the dashboard."""
         return f"Shard {self._replica} {self._coord}" if self._replica else f"Shard {self._coord}"
 
-    # Start-up, in the order of the calls.
+    # Start-up, in the order of the calls. When another shard is replaced, all but `find_model` and `load` come again.
 
     async def report_to(self, watchdog: Address) -> None:
-        HeartbeatSender(watchdog, self._coord.index, lambda: self._progress())
+        if self._heartbeats:
+            self._heartbeats.stopped.set()
+        self._heartbeats = HeartbeatSender(watchdog, self._coord.index, lambda: self._progress())
 
-    async def find_model(self, hosts: list[Host]) -> FoundModel:
+    async def find_model(self, hosts: list[Host], is_replacement: bool = False) -> str:
+        """Returns a digest of the model's config and of this package's code. Every node must have the same."""
         from engine_worker.compiler.library import build_digest
         from engine_worker.devices.selection import open_device
         from engine_worker.executor.model_runner import ModelRunner, sampling_digest
@@ -79,31 +69,35 @@ class Shard:
         config = self._settings.engine_config()
         # Ray shows an actor only its own GPU, so that is always the first.
         device = open_device(self._device, config, self._threads, self._settings.most_groups)
-        self._runner = runner = await asyncio.to_thread(ModelRunner, config, self._coord, device, self._recorder, hosts)
+        arguments = config, self._coord, device, self._recorder, hosts, is_replacement
+        self._runner = runner = await asyncio.to_thread(ModelRunner, *arguments)
         self._progress = runner.progress
-        identity = CacheKey((runner.checkpoint.model, runner.quantization, build_digest(), sampling_digest())).digest
-        return FoundModel(identity, runner.peer_info() if len(hosts) > 1 else None)
+        return CacheKey((runner.checkpoint.model, runner.quantization, build_digest(), sampling_digest())).digest
 
-    async def load(self, peer_infos: list[object]) -> LoadedShard:
-        from engine_worker.executor.executor import Follower
+    async def peer_info(self) -> object:
+        return self._runner.peer_info()
 
-        if len(peer_infos) > 1:
-            await asyncio.to_thread(self._runner.join, peer_infos)
+    async def join(self, peer_infos: list[object]) -> None:
+        self._steps.peers.communicator = await asyncio.to_thread(self._runner.join, peer_infos)
+
+    async def load(self) -> str:
+        """Returns the shard's fingerprint."""
         await asyncio.to_thread(self._runner.load)
         layers = self._runner.model.layers
         self._weights_info = {"layers": [layers[0], layers[-1]], "weight_bytes": self._runner.model.weight_bytes}
-        if self._coord.is_leader:
-            return LoadedShard(self._runner.fingerprint, None)
-        follower = Follower(self._runner)
-        self._run_in_background(follower.run_forever)
-        return LoadedShard(self._runner.fingerprint, follower.address)
+        return self._runner.fingerprint
 
-    async def cache_capacity(self) -> CacheCapacity:
-        return self._runner.cache_capacity()
+    async def follow(self) -> tuple[Address, CacheCapacity]:
+        """Call it only after every shard has loaded, since the capacity is what they have left."""
+        from engine_worker.executor.executor import Follower
+
+        follower = Follower(self._runner)
+        self._steps.start(follower.run_forever, follower.stop)
+        return follower.address, self._runner.cache_capacity()
 
     async def lead(
-        self, followers: list[ActorHandle], step_addresses: list[Address], capacities: list[CacheCapacity]
-    ) -> EngineConfig:
+        self, followers: list[ActorHandle], following: list[tuple[Address, CacheCapacity]], restart: Restart | None
+    ) -> tuple[EngineConfig, Limits]:
         """Starts the engine, and returns its completed config."""
         from engine_worker.engine import Engine
         from engine_worker.engine.loop import EngineLoop
@@ -112,20 +106,36 @@ class Shard:
         def call_followers(name: str, args: Sequence[Any]) -> list[Any]:
             return ray.get([follower.call_global_func.remote(name, args) for follower in followers])
 
-        executor = Executor(self._runner, step_addresses, call_followers, capacities)
+        def run() -> None:
+            with closing(executor):
+                loop.run()
+
+        addresses, capacities = [each[0] for each in following], [each[1] for each in following]
+        executor = Executor(self._runner, addresses, call_followers, capacities, restart)
         engine = await asyncio.to_thread(Engine, self._settings.engine_config(), executor, self._recorder)
         self._outputs = OutputSender(self._node_id)
-        self._loop = await asyncio.to_thread(EngineLoop, engine, self._deliver)
-        self._run_in_background(self._loop.run)
-        self._progress = LoopProgress(self._runner.progress, lambda: self._loop.call(lambda engine: None))
-        return engine.config
+        self._loop = loop = await asyncio.to_thread(EngineLoop, engine, self._deliver)
+        self._steps.start(run, loop.stop)
+        self._progress = LoopProgress(self._runner.progress, partial(loop.call, lambda engine: None))
+        return engine.config, executor.limits
 
     async def watch(self) -> None:
         """Never returns. It raises when the shard can no longer work."""
-        await asyncio.gather(asyncio.wrap_future(self._failure), self._peers.watch())
+        await self._steps.watch()
 
-    async def abort_collectives(self, reason: str) -> None:
-        self._peers.abort(reason)
+    # When another shard is lost, in the order of the calls.
+
+    async def interrupt(self, reason: str) -> None:
+        self._steps.interrupt(reason)
+
+    async def leave(self) -> int:
+        """Waits for its last step, and keeps only its library and weights. Returns a step number that is unused."""
+        await self._steps.wait_until_ended()
+        self._steps, self._progress = StepThread(), self._runner.progress
+        if self._coord.is_leader:
+            del self._loop, self._outputs
+        await asyncio.to_thread(self._runner.leave)
+        return self._runner.next_step_number
 
     # On the leader.
 
@@ -155,16 +165,17 @@ class Shard:
 
     async def status(self) -> dict[str, Any]:
         """Never waits for a step. The times are running totals, which grow only while tracing is on."""
-        busy, waiting = self._runner.trace.seconds() if self._is_serving else (0, 0)
-        state = {"is_serving": self._is_serving, "busy_s": busy, "waiting_s": waiting}
-        engine = {"occupancy": self._loop.occupancy()} if self._is_serving and self._coord.is_leader else {}
+        is_serving = self._steps.is_running
+        busy, waiting = self._runner.trace.seconds() if is_serving else (0, 0)
+        state = {"is_serving": is_serving, "busy_s": busy, "waiting_s": waiting}
+        engine = {"occupancy": self._loop.occupancy()} if is_serving and self._coord.is_leader else {}
         return await self.describe() | self._weights_info | state | engine
 
     async def replica_if_serving(self) -> str | None:
-        return self._replica if self._is_serving else None
+        return self._replica if self._steps.is_running else None
 
     async def metrics_if_leading(self) -> dict[str, Any] | None:
-        return await self.call_engine("metrics") if self._is_serving and self._coord.is_leader else None
+        return await self.call_engine("metrics") if self._steps.is_running and self._coord.is_leader else None
 
     async def snapshot(self, query: TraceQuery) -> TraceSnapshot | None:
         return await asyncio.to_thread(self._recorder.snapshot, query, self._node_id) if self._recorder else None
@@ -173,16 +184,5 @@ class Shard:
         return time.monotonic_ns()
 
     def _deliver(self, outputs: list[RequestOutput]) -> None:
-        self._peers.check()  # a step whose collective was aborted has sampled from garbage
+        self._steps.peers.check()  # a step whose collective was aborted has sampled from garbage
         self._outputs.send(outputs)
-
-    def _run_in_background(self, loop: Callable[[], None]) -> None:
-        def run() -> None:
-            try:
-                loop()
-            except Exception as error:
-                self._is_serving = False
-                self._failure.set_exception(error)
-
-        self._is_serving = True
-        threading.Thread(target=run, name="steps", daemon=True).start()

@@ -11,6 +11,7 @@ from ray.serve.handle import DeploymentHandle
 
 from deployments.client.resumable import Dispatcher
 from deployments.cluster.directory import call_shards, ingress_name
+from deployments.cluster.disconnects import ProxyErrorsAsDisconnects
 from deployments.cluster.output_sockets import OutputReceiver
 from deployments.cluster.serve_client import ServeClient
 from deployments.frontend.frontend import Frontend
@@ -63,6 +64,7 @@ class Ingress:
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         app = http_app(self._registry, self._settings, self._monitor)
+        app.add_middleware(ProxyErrorsAsDisconnects)
         app.get("/health")(self.health)
         app.get("/debug/workers")(self.workers)
         app.post("/debug/dump_event_trace")(self.dump_event_trace)

@@ -21,6 +21,7 @@ _SHARED_OPTIONS: dict[str, Any] = {
     "ray_actor_options": {"num_cpus": 0, "resources": {HEAD_NODE: 0.001}},
     "max_ongoing_requests": MAX_ONGOING_REQUESTS,
     "graceful_shutdown_wait_loop_s": 0.2,
+    "health_check_period_s": 1,  # Serve learns that a replica has exited only from a health check
     "logging_config": {"enable_access_log": False},
 }
 
@@ -49,7 +50,6 @@ def _groups(settings: ServeSettings, number: int, options: dict[str, Any]) -> se
         name="EngineGroup" if number == 1 else f"EngineGroup{number}",
         request_router_config={"request_router_class": "deployments.cluster.router:EngineRouter"},
         graceful_shutdown_timeout_s=settings.grace_period_s,
-        health_check_period_s=1,  # Serve learns that a group has exited only from a health check
         health_check_timeout_s=10,
         **options | size,
     )

@@ -4,7 +4,6 @@ import asyncio
 import json
 import logging
 import os
-import re
 import shlex
 import signal
 import socket
@@ -12,8 +11,11 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import NoReturn
 from urllib.request import ProxyHandler, build_opener
 
+from deployments.launch.errors import StartupError, root_cause
+from deployments.launch.failed_starts import FailedStarts
 from deployments.launch.private_ray import prepare_driver, private_cluster, running_cluster
 from deployments.launch.reaper import if_killed
 from deployments.settings.api import KEY_VARIABLE
@@ -24,14 +26,11 @@ logger = logging.getLogger(__name__)
 APP_NAME = "shardserve"
 PROXY_TIMEOUT_S = 30
 STOP_MARGIN_S = 10
-
-
-class StartupError(RuntimeError):
-    pass
+STATUS_PERIOD_S = 3
 
 
 def serve_until_signalled(settings: ServeSettings, host: str, port: int) -> None:
-    """Never returns. SIGINT, SIGTERM and SIGHUP all end it with `KeyboardInterrupt`."""
+    """Never returns. A failure raises `StartupError`, and SIGINT, SIGTERM and SIGHUP raise `KeyboardInterrupt`."""
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     settings = settings.with_keys()
     address = running_cluster()
@@ -40,12 +39,17 @@ def serve_until_signalled(settings: ServeSettings, host: str, port: int) -> None
         _check_port_is_free(host, port)
         settings = _restrict_visible_gpus(settings)
     with _joined_cluster(address, settings.grace_period_s) if address else private_cluster() as dashboard:
+        from ray import serve
+
+        from deployments.launch.supervisor import supervised
+
         _interrupt_on_signals()  # only now, because connecting to Ray sets a handler of its own
-        with _deployed(settings, host, port):
+        owns_serve = not serve.status().proxies
+        with supervised(APP_NAME, url, owns_serve) as has_started, _deployed(settings, host, port):
             _wait_for_proxy(url)
+            has_started.set()
             print(_greeting(settings, url, dashboard), flush=True)
-            while True:
-                signal.pause()
+            _keep_deployed(settings)
 
 
 def _restrict_visible_gpus(settings: ServeSettings) -> ServeSettings:
@@ -73,24 +77,51 @@ def _deployed(settings: ServeSettings, host: str, port: int) -> Iterator[None]:
     from ray import serve
     from ray.exceptions import RayError
 
-    from deployments.launch.application import application
-
     try:
         serve.start(http_options={"host": host, "port": port})
-    except RayError as error:
-        raise StartupError(f"Serve's proxy did not start: {error}") from error
+    except (RayError, TimeoutError) as error:
+        raise StartupError(f"Serve did not start: {root_cause(error)}") from error
     has_started = False
     try:
-        try:
-            # One attempt, since a user is waiting for the error. Once a group has run, Serve retries without limit.
-            serve.run(application(settings, start_attempts=1), name=APP_NAME)
-        except RuntimeError as error:
-            deployments = serve.status().applications[APP_NAME].deployments.values()
-            raise StartupError(_root_cause([each.message for each in deployments]) or str(error)) from error
+        _deploy(settings)
         has_started = True
         yield
     finally:
         asyncio.run(_take_down(settings.grace_period_s, has_started))
+
+
+def _deploy(settings: ServeSettings) -> None:
+    from ray import serve
+    from ray.exceptions import RayError
+
+    from deployments.launch.application import application
+
+    try:
+        # One attempt, since a user is waiting for the error. Once a group has run, Serve retries without limit.
+        serve.run(application(settings, start_attempts=1), name=APP_NAME)
+    except (RuntimeError, RayError, TimeoutError) as error:
+        deployments = status.deployments.values() if (status := serve.status().applications.get(APP_NAME)) else []
+        raise StartupError(root_cause(error, *(each.message for each in deployments))) from error
+
+
+def _keep_deployed(settings: ServeSettings) -> NoReturn:
+    from ray import serve
+
+    from deployments.cluster.ray_compat import replica_names
+
+    failed_starts = FailedStarts()
+    while True:
+        time.sleep(STATUS_PERIOD_S)
+        if (status := serve.status().applications.get(APP_NAME)) is None:
+            raise StartupError(f"the application {APP_NAME} has been deleted from the cluster")
+        for name, each in status.deployments.items():
+            is_running = any(state == "RUNNING" and count for state, count in each.replica_states.items())
+            if failed_starts.is_hopeless(name, set(replica_names(APP_NAME, name)), is_running, each.message):
+                raise StartupError(f"{name} was lost, and fails to start again: {root_cause(each.message)}")
+        # A new controller has seen no replica start, and so gives up at the first that fails.
+        if failed := [each.message for each in status.deployments.values() if each.status == "DEPLOY_FAILED"]:
+            logger.error("Serve has given up, so the application is deployed again: %s", root_cause(*failed))
+            _deploy(settings)
 
 
 async def _take_down(grace_s: float, has_started: bool) -> None:
@@ -106,7 +137,8 @@ async def _take_down(grace_s: float, has_started: bool) -> None:
                 async with asyncio.timeout(grace_s + STOP_MARGIN_S):
                     await serve.get_app_handle(APP_NAME).broadcast("drain").results_async(return_exceptions=True)
     finally:
-        begin_deleting(APP_NAME)
+        with suppress(RayServeException):  # Serve has been shut down
+            begin_deleting(APP_NAME)
     # Serve gives a group that is still starting the grace period too, and a stalled client far longer.
     deadline = time.monotonic() + grace_s + STOP_MARGIN_S
     while APP_NAME in serve.status().applications and time.monotonic() < deadline:
@@ -157,12 +189,6 @@ def _check_port_is_free(host: str, port: int) -> None:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:
         raise StartupError(f"cannot listen on {host} port {port}: {error.strerror}") from error
-
-
-def _root_cause(reports: list[str]) -> str | None:
-    """Serve reports a failed replica as nested tracebacks, which end with the exception that we raised."""
-    causes = re.findall(r"^[\w.]+(?:Error|Exception): (.+)$", "\n".join(reports), re.MULTILINE)
-    return causes[-1] if causes else None
 
 
 def _wait_for_proxy(url: str) -> None:

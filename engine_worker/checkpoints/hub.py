@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,8 +59,9 @@ def fetch_revision(repository: str, revision: str | None, wanted: list[str], cac
     names = [file.rfilename for file in files if file.rfilename in wanted]
     for name in names:
         hub_revision.download(name)
-    _file_list(hub_revision, cache_root).parent.mkdir(parents=True, exist_ok=True)
-    _file_list(hub_revision, cache_root).write_text(" ".join(names))
+    with suppress(OSError):  # the cache may be read-only, and the list only saves asking the Hub again
+        _file_list(hub_revision, cache_root).parent.mkdir(parents=True, exist_ok=True)
+        _file_list(hub_revision, cache_root).write_text(" ".join(names))
     return hub_revision
 
 

@@ -54,15 +54,15 @@ def cached_file(root: Path, name: str, key: CacheKey, build: Callable[[Path], No
     """The file that `build(path)` writes. It is built only if no intact copy exists for the key."""
     folder = root / f"v{FORMAT_VERSION}" / f"{Path(name).stem}-{key.digest}"
     path = folder / name
-    checksum_file = folder / "checksum"
     scratch = folder / "building"
+    if not os.access(folder, os.W_OK) and (entry := _intact_entry(path)):
+        return entry  # a read-only cache can take no lock, and needs none: a file gets its name only when whole
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):
         (folder / "used").write_text(" ".join([code_digest(*key.modules), *key.modules]))
+        if entry := _intact_entry(path):
+            return entry
         if path.exists():
-            checksum = file_checksum(path)
-            if checksum_file.exists() and checksum_file.read_bytes() == checksum.encode():
-                return CacheEntry(path, checksum)
             logger.warning("%s is damaged, and will be rebuilt", path)
         _evict(folder.parent)
         # A rename leaves the old file whole for any process that has it open.
@@ -71,11 +71,18 @@ def cached_file(root: Path, name: str, key: CacheKey, build: Callable[[Path], No
         try:
             build(scratch / name)
             checksum = file_checksum(scratch / name)
-            checksum_file.write_text(checksum)
+            (folder / "checksum").write_text(checksum)
             (scratch / name).replace(path)
         finally:
             shutil.rmtree(scratch)
         return CacheEntry(path, checksum)
+
+
+def _intact_entry(path: Path) -> CacheEntry | None:
+    with suppress(FileNotFoundError):
+        if path.with_name("checksum").read_bytes() == (checksum := file_checksum(path)).encode():
+            return CacheEntry(path, checksum)
+    return None
 
 
 def _evict(entries: Path) -> None:

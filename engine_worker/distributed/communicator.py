@@ -16,6 +16,15 @@ class Communicator(Protocol):
     def take_wait(self) -> int | None:
         """Nanoseconds spent waiting in `all_gather` since the last call, if the host can tell."""
 
+    def error(self) -> str | None:
+        """What has gone wrong in the work that was queued, if anything."""
+
+    def abort(self) -> None:
+        """Must not block. A call that waits raises, as do later ones. Queued work ends with garbage for results."""
+
+    def close(self) -> None:
+        """Waits for an abort to end. No graph that uses this may be left."""
+
 
 class Rendezvous(Protocol):
     """One shard's part in connecting a group. Peer info holds keys, so it must be sent over a trusted channel."""

@@ -23,6 +23,12 @@ class CpuCommunicator(tvm_ffi.Object):
         with Path(memory_path).open("r+b") as file:
             self.__ffi_init__(file.fileno(), sockets, coord.ranks, coord.index)
 
+    def error(self) -> None:
+        """Nothing is queued, so each call raises its own error."""
+
+    def close(self) -> None:
+        """An abort is over at once."""
+
 
 @dataclass(frozen=True)
 class PeerInfo:

@@ -12,7 +12,6 @@ from tvm_ffi import Tensor
 
 from engine_worker.constants import EXCHANGE_PARTS, GATHER_SUMS, GATHERED_ROWS
 from engine_worker.coord import ShardCoord
-from engine_worker.distributed import lost_peers
 from engine_worker.distributed.sockets import Host
 from engine_worker.distributed.tcp import interface_with
 
@@ -20,11 +19,12 @@ WORD = int(calls.DataType.Int32)  # every tensor that travels has 32-bit element
 
 
 class NcclCommunicator:
-    """Each call only queues its work on the stream. A shard that waits for ever is killed with its group."""
+    """Each call only queues its work on the stream. Only `abort` ends a wait for a shard that is lost."""
 
     def __init__(self, unique_id: bytes, coord: ShardCoord, stream: int) -> None:
         self._coord = coord
         self._stream = stream
+        self._aborts: list[threading.Thread] = []
         self._group = calls.comm_init_rank_scalable(coord.stages * coord.ranks, coord.index, 1, bytearray(unique_id), 0)
         self._stage = calls.comm_split(self._group, coord.stage, coord.rank, 0)
 
@@ -70,7 +70,12 @@ class NcclCommunicator:
         self._group = self._stage = calls.Comm()  # NCCL refuses a null handle, but would use a freed one
         # An abort stops its own kernels at once, but may then wait for the other's, and for graphs to be destroyed.
         for handle in filter(None, handles):
-            threading.Thread(target=calls.comm_abort, args=(handle,), name="NCCL abort", daemon=True).start()
+            self._aborts.append(threading.Thread(target=calls.comm_abort, args=[handle], name="abort", daemon=True))
+            self._aborts[-1].start()
+
+    def close(self) -> None:
+        for thread in self._aborts:
+            thread.join()
 
 
 class NcclRendezvous:
@@ -86,9 +91,7 @@ class NcclRendezvous:
         self.peer_info = bytes(nccl.get_unique_id().as_bytes) if coord.index == 0 else b""
 
     def join(self, peer_infos: Sequence[bytes]) -> NcclCommunicator:
-        communicator = NcclCommunicator(peer_infos[0], self._coord, self._stream)
-        lost_peers.communicators.add(communicator)
-        return communicator
+        return NcclCommunicator(peer_infos[0], self._coord, self._stream)
 
 
 tvm_ffi.register_global_func(EXCHANGE_PARTS, NcclCommunicator.exchange_parts)

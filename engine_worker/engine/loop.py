@@ -30,10 +30,8 @@ class EngineLoop:
         self._arriving: dict[str, int] = {}  # the choices of each request that waits for a step to end
         self._error: Exception | None = None
         self._error_lock = threading.Lock()
-        self._quick_work, self._slow_work = (
-            ThreadPoolExecutor(2, "preparing"),
-            ThreadPoolExecutor(2, "preparing slowly"),
-        )
+        self._quick_work = ThreadPoolExecutor(2, "preparing")
+        self._slow_work = ThreadPoolExecutor(2, "preparing slowly")
         engine.on_outputs = self._on_outputs
         _ = engine.grammars.vocabulary  # build it now, while there is no stream for it to stall
 

@@ -29,11 +29,7 @@ def start_up(
         draft = DraftModelProposer(draft_config(config, runner.checkpoint), runner, wanted_sequences(config), recorder)
 
     with loading("KV cache"):
-        capacities = executor.cache_capacities
-        if draft:
-            capacities = [*capacities, runner.cache_capacity().beside(draft.runner.model.cache_cost, draft.states)]
-        context = runner.checkpoint.model.max_position_embeddings
-        limits = choose_limits(config, context, capacities, runner.device.step_tokens, runner.largest_window)
+        limits = executor.restart.limits if executor.restart else _limits(config, executor, draft)
         executor.allocate_cache(limits, _decode_rows(config, limits))
         if draft:
             draft.allocate_cache(limits)
@@ -45,6 +41,14 @@ def start_up(
             return limits, None
         costs = StepCosts.measure(executor.run, limits.max_single_sequence_length, "model")
     return limits, Speculator(draft or NgramProposer(), costs, config.spec_draft_length)
+
+
+def _limits(config: EngineConfig, executor: Executor, draft: DraftModelProposer | None) -> Limits:
+    runner, capacities = executor.runner, executor.cache_capacities
+    if draft:
+        capacities = [*capacities, runner.cache_capacity().beside(draft.runner.model.cache_cost, draft.states)]
+    context = runner.checkpoint.model.max_position_embeddings
+    return choose_limits(config, context, capacities, runner.device.step_tokens, runner.largest_window)
 
 
 def _decode_rows(config: EngineConfig, limits: Limits) -> int:

@@ -15,6 +15,7 @@ from tvm_ffi import Tensor
 
 from engine_worker.distributed.sockets import Address, connect_pusher, listen
 from engine_worker.executor.model_runner import ModelRunner
+from engine_worker.executor.restart import Restart
 from engine_worker.sampling.sampler import Sample, SampleRequest
 from engine_worker.scheduling.limits import CacheCapacity, Limits
 from engine_worker.scheduling.step import Step
@@ -59,13 +60,19 @@ class Follower:
         self.address = listen(self._socket, None if own_host == leader_host else own_host.ip)
 
     def run_forever(self) -> None:
-        """Returns only if the leader closes its executor."""
+        """Returns only on `stop`, or if the leader closes its executor."""
         decoder = msgspec.msgpack.Decoder(Command)
-        while not isinstance(message := decoder.decode(self._socket.recv()), Stop):
-            if isinstance(message, Step):
-                self._runner.follow(message, partial(self._socket.poll, POLL_MS))
-            else:
-                self._runner.allocate_cache(*msgspec.structs.astuple(message))
+        with self._socket:
+            while not isinstance(message := decoder.decode(self._socket.recv()), Stop):
+                if isinstance(message, Step):
+                    self._runner.follow(message, partial(self._socket.poll, POLL_MS))
+                else:
+                    self._runner.allocate_cache(*msgspec.structs.astuple(message))
+
+    def stop(self) -> None:
+        """Thread-safe."""
+        with connect_pusher(*self.address) as socket:
+            socket.send(msgspec.msgpack.encode(Stop()))
 
 
 class Executor:
@@ -80,18 +87,21 @@ class Executor:
         follower_addresses: Sequence[Address] = (),
         call_followers: FollowerCall = lambda name, args: [],
         follower_capacities: Sequence[CacheCapacity] = (),
+        restart: Restart | None = None,
     ) -> None:
         if len(follower_capacities) != len(follower_addresses):
             raise ValueError("each follower must give its capacity, since it may have a cache that the leader lacks")
         self.cache_capacities = [runner.cache_capacity(), *follower_capacities]
         self.runner = runner
+        self.restart = restart
         self._call_followers = call_followers
         self._followers = [connect_pusher(*address) for address in follower_addresses]
         self._submitted: deque[Step] = deque()
         self._logits: list[Tensor] | None = None  # of the oldest of those, once the leader has begun it
-        self._numbers = itertools.count()
+        self._numbers = itertools.count(restart.first_step if restart else 0)
 
     def allocate_cache(self, limits: Limits, graph_rows: int) -> None:
+        self.limits = limits
         sizes = limits.pages, limits.max_single_sequence_length, graph_rows, limits.window_pages, limits.states
         self._broadcast(AllocateCache(*sizes))
         self.runner.allocate_cache(*sizes)
@@ -140,6 +150,8 @@ class Executor:
 
     def close(self) -> None:
         self._broadcast(Stop())
+        for follower in self._followers:
+            follower.close()
 
     def _broadcast(self, message: Command) -> None:
         if self._followers:

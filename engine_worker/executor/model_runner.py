@@ -1,5 +1,6 @@
 """Loads one shard's slice of a model, and runs steps on it."""
 
+import gc
 import logging
 import threading
 import time
@@ -55,8 +56,12 @@ class ModelRunner:
         device: Device,
         recorder: EventTraceRecorder | None = None,
         hosts: Sequence[Host] = (),
+        is_replacement: bool = False,
     ) -> None:
-        """Finds the model, and checks that its weights fit. No shard may `load` before all have done this."""
+        """Finds the model, and checks that its weights fit. No shard may `load` before all have done this.
+
+        A replacement skips the check: the group's weights are in memory, and it gets the room of the shard it replaces.
+        """
         self.coord = coord
         self.device = device
         self._cache_root = config.cache_root
@@ -64,6 +69,7 @@ class ModelRunner:
         self.hosts = hosts or [Host()] * (coord.stages * coord.ranks)  # by shard
         self._communicator: Communicator | None = None
         self._steps = 0
+        self.next_step_number = 0
         self._samples: PendingSamples = FinishedSamples([])
         self._thread_clock: int | None = None  # the CPU clock of the thread that is inside a step
         self.checkpoint = checkpoint = find_checkpoint(config)
@@ -79,8 +85,10 @@ class ModelRunner:
             self.library = next(filter(self._libraries.is_precompiled, specs), specs[0])
         self.largest_window = max((shard.window for shard in self._shards if shard.window), default=None)
         self._on_this_host = [s for s in self._shards if self.hosts[s.coord.index] == self.hosts[coord.index]]
-        with loading("weights"), device.in_use():
-            device.check_weights_fit(self.model.weight_bytes, sum(shard.weight_bytes for shard in self._on_this_host))
+        if not is_replacement:
+            with loading("weights"), device.in_use():
+                on_this_host = sum(shard.weight_bytes for shard in self._on_this_host)
+                device.check_weights_fit(self.model.weight_bytes, on_this_host)
 
     def peer_info(self) -> object:
         """What the others need to connect to this shard. In a group, each must `join` with the peer info of all."""
@@ -88,11 +96,21 @@ class ModelRunner:
             self._rendezvous = self.device.rendezvous(self.coord, self.hosts)
         return self._rendezvous.peer_info
 
-    def join(self, peer_infos: Sequence[object]) -> None:
+    def join(self, peer_infos: Sequence[object]) -> Communicator:
         """This may wait for the other shards."""
         with loading("library"), self._stepping():
             self._communicator = self._rendezvous.join(peer_infos)
         self.trace.take_collective_wait = self._communicator.take_wait
+        return self._communicator
+
+    def leave(self) -> None:
+        """Once its collectives are aborted, frees all but the library and the weights. It can then `join` again."""
+        with self.device.in_use():
+            self.device.wait()  # this raises if the garbage of an aborted step has broken a GPU's context
+            del self._graphs, self._caches
+            gc.collect()  # an engine's cycles may hold a draft model, and so a part of the device's memory
+            if self._communicator is not None:
+                self._communicator.close()
 
     def load(self) -> None:
         model = self.model
@@ -157,6 +175,7 @@ class ModelRunner:
         It does `send_tokens` as well, once it has received its activations.
         """
         coord = self.coord
+        self.next_step_number = step.number + 1
         with self._stepping():
             self.trace.begin(step)
             if work := step.encoder_work:

@@ -40,7 +40,9 @@ class Heartbeat(msgspec.Struct, array_like=True):
 
 
 class HungError(RuntimeError):
-    pass
+    def __init__(self, message: str, lost: ShardCoord | None = None) -> None:
+        super().__init__(message)
+        self.lost = lost  # the shard at fault, if that is known
 
 
 class LoopProgress:
@@ -105,7 +107,7 @@ class Watchdog:
             self._progress[heartbeat.shard] = heartbeat.progress
         if (silence := max(self._silences)) >= max(SILENT_HEARTBEATS, min_limit):
             coord = self._coords[self._silences.index(silence)]
-            raise HungError(f"{coord} has been silent for {silence * HEARTBEAT_S:g} s")
+            raise HungError(f"{coord} has been silent for {silence * HEARTBEAT_S:g} s", coord)
         # The leader takes part in every step, so if any shard is stuck, the leader soon is too.
         leader = self._progress[self._leader]
         self._stall = self._stall + 1 if leader and self._progress == before else 0
@@ -130,4 +132,4 @@ class Watchdog:
                     closed = parse_monitor_message(await self._disconnects.recv_multipart())["value"]
                     # At start-up no stream is waiting, so wait for Ray's report, which may say that memory ran out.
                     if (coord := self._connections.pop(closed, None)) and not self.is_starting:
-                        raise HungError(f"{coord} has died, or its connection has been cut")
+                        raise HungError(f"{coord} has died, or its connection has been cut", coord)

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from collections import Counter
 
 import psutil
 import pytest
@@ -12,7 +13,6 @@ from tests.support.servers import (
     START_TIMEOUT_S,
     assert_hanging_up_aborts,
     events,
-    is_running,
     metric,
     serve_run,
     wait_until,
@@ -76,6 +76,20 @@ def test_hanging_up_aborts_the_request(server, stream):
     assert_hanging_up_aborts(server, stream, max_tokens=30_000)
 
 
+def test_streams_that_are_closed_after_their_first_token_count_as_cancelled(server):
+    def outcomes():
+        counts = server.get("/debug/status").json()["models"]["tiny"]["totals"]["counts"]
+        return Counter({name: counts.get(name, 0) for name in ("cancelled", "failed")})
+
+    before = outcomes()
+    for _ in range(40):
+        with server.post("/v1/completions", LONG, stream=True) as response:
+            next(response.iter_lines())
+    wait_until(lambda: (outcomes() - before).total() == 40)
+    assert outcomes() - before == Counter(cancelled=40)
+    wait_until(lambda: server.metrics()["running_sequences"] == 0)
+
+
 def test_reset_ends_running_streams(server):
     response = server.post("/v1/completions", LONG, stream=True)
     wait_until(lambda: server.metrics()["running_sequences"] == 1)
@@ -117,18 +131,28 @@ def test_the_cuda_profiler_is_refused_on_cpus(server):
     assert server.post("/debug/cuda_profiler_start").status_code == 400
 
 
-def test_a_group_that_loses_a_shard_is_replaced_whole_and_its_stream_goes_on(server):
+@pytest.mark.parametrize("victims", [[0], [1, 2]], ids=["a follower", "the leader and a follower"])
+def test_only_lost_shards_are_replaced_and_their_streams_go_on(server, victims):
     def run(response):
-        return [(event["choices"], event["system_fingerprint"]) for event in events(response)]
+        answer = [(event["choices"], event["system_fingerprint"]) for event in events(response)]
+        return sorted(answer, key=lambda event: event[0][0]["index"])
+
+    def shards():
+        return [psutil.Process(worker["pid"]) for worker in server.get("/debug/workers").json()]
 
     body = LONG | {"prompt": [[1], [2]], "max_tokens": 500, "temperature": 1, "seed": 3}
     body |= {"logit_bias": {tiny.POISON_TOKEN: -100}}
-    expected = sorted(run(server.post("/v1/completions", body)), key=lambda event: event[0][0]["index"])
-    shards = [psutil.Process(worker["pid"]) for worker in server.get("/debug/workers").json()]
+    expected = run(server.post("/v1/completions", body))
+    old, earlier, before = shards(), server.output, server.get("/metrics")
     response = server.post("/v1/completions", body, stream=True)
     wait_until(lambda: server.metrics()["running_sequences"] == 2)
-    shards[0].kill()
-    wait_until(lambda: server.get("/health").status_code == 503)
-    assert sorted(run(response), key=lambda event: event[0][0]["index"]) == expected
-    assert metric(server.get("/metrics"), "interrupted_requests") == [2]
-    assert server.get("/health").ok and not any(map(is_running, shards))
+    for victim in victims:
+        old[victim].kill()
+    assert run(response) == expected
+    after = server.get("/metrics")
+    assert metric(after, "interrupted_requests")[0] - metric(before, "interrupted_requests")[0] == 2
+    assert metric(after, "kv_pages") == metric(before, "kv_pages") != []
+    assert server.get("/health").ok
+    assert [number for number, shard in enumerate(shards()) if shard != old[number]] == victims
+    wait_until(lambda: "serves again" in server.output.removeprefix(earlier))
+    wait_until(lambda: server.output.removeprefix(earlier).count("Loaded stage") == len(victims))

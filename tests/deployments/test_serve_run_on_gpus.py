@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from tests import cudasim
-from tests.support.servers import START_TIMEOUT_S, events, is_running, metric, serve_run, wait_until
+from tests.support.servers import START_TIMEOUT_S, events, metric, serve_run, wait_until
 from tests.support.traces import Trace
 
 pytestmark = [pytest.mark.ray, pytest.mark.cudasim]
@@ -37,16 +37,21 @@ def test_two_actors_stream_and_the_trace_shows_both(server):
     wait_until(has_steps_of_both)  # a follower learns its times only when its GPU has finished
 
 
-def test_a_stream_survives_a_killed_shard_unchanged(server):
+@pytest.mark.parametrize("victim", [1, pytest.param(0, marks=pytest.mark.large)], ids=["follower", "leader"])
+def test_a_stream_survives_a_killed_shard_unchanged_and_so_does_the_other_shard(server, victim):
     def run(response):
         return [(event["choices"], event["system_fingerprint"]) for event in events(response)]
 
     expected = run(server.post("/v1/completions", BODY))
     shards = [psutil.Process(worker["pid"]) for worker in server.get("/debug/workers").json()]
+    (interrupted,) = metric(server.get("/metrics"), "interrupted_requests")
     steps_before = server.metrics()["decode_tokens_sum"]
     response = server.post("/v1/completions", BODY, stream=True)
     wait_until(lambda: server.metrics()["decode_tokens_sum"] > steps_before + 5)
-    shards[1].kill()  # the leader is left waiting in a collective
+    shards[victim].kill()  # the other is left waiting in a collective
     assert run(response) == expected
-    assert metric(server.get("/metrics"), "interrupted_requests") == [1]
-    assert server.get("/health").ok and not any(map(is_running, shards))
+    assert metric(server.get("/metrics"), "interrupted_requests") == [interrupted + 1]
+    assert server.get("/health").ok
+    workers = server.get("/debug/workers").json()
+    assert workers[1 - victim]["pid"] == shards[1 - victim].pid and workers[victim]["pid"] != shards[victim].pid
+    assert {worker["device"] for worker in workers} == {"cuda:0", "cuda:1"}

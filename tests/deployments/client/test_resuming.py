@@ -7,7 +7,14 @@ from dataclasses import replace
 import pytest
 
 from deployments.client import resumable
-from deployments.client.engine_client import EngineBusyError, EngineLostError, EngineProfile, GenerationError
+from deployments.client.engine_client import (
+    EngineBusyError,
+    EngineCrashedError,
+    EngineLostError,
+    EngineProfile,
+    EngineRestartingError,
+    GenerationError,
+)
 from deployments.client.resumable import Dispatcher
 from deployments.frontend import stream
 from deployments.frontend.frontend import Frontend
@@ -39,7 +46,8 @@ CRASHING_TOKEN = 255
 class Replicas:
     """An `EngineClient` whose engine dies when `dies(self)` after a step, and is replaced at once."""
 
-    def __init__(self, engine, model, dies=lambda replicas: False, wait_s=5):
+    def __init__(self, engine, model, dies=lambda replicas: False, wait_s=5, is_repaired=False):
+        self.is_repaired = is_repaired  # whether the replica outlives its engines
         self.engine = engine
         self.dies = dies
         self.engine_profile = EngineProfile("m", "w", "fp_a", 512)
@@ -58,9 +66,11 @@ class Replicas:
         return self.engine_profile
 
     async def generate(self, request, attempt):
+        attempt.replica = "0" if self.is_repaired else str(self.deaths)
         if self.refusal:
+            await asyncio.sleep(0.001)
             raise self.refusal
-        attempt.replica, attempt.engine = str(self.deaths), self.engine_profile
+        attempt.engine = self.engine_profile
         attempt.is_accepted = True
         self.attempts.append(attempt)
         self.engine.add_request(request)
@@ -96,7 +106,7 @@ class Replicas:
             self.deaths += 1
             self.engine.reset()
             for end in ends.values():
-                end.set_exception(ConnectionError())
+                end.set_exception(EngineCrashedError() if self.is_repaired else ConnectionError())
         else:
             self.frontend.dispatcher.deliver(self.edit(self._outputs))
             for output in self._outputs:
@@ -160,7 +170,8 @@ def test_a_fault_in_the_outputs_neither_skips_nor_repeats_a_token(replicas, faul
 
 
 @pytest.mark.parametrize("fatal_step", [1, 3])
-def test_a_request_that_crashes_engines_is_given_up_and_the_others_finish(replicas, fatal_step):
+@pytest.mark.parametrize("is_repaired", [False, True])
+def test_a_request_that_crashes_engines_is_given_up_and_the_others_finish(replicas, fatal_step, is_repaired):
     def dies(client):
         prompts = [request.inputs[0].token_ids for request, _ in client.running.values()]
         ages.append(ages[-1] % fatal_step + 1 if [CRASHING_TOKEN] in prompts else 0)
@@ -173,7 +184,7 @@ def test_a_request_that_crashes_engines_is_given_up_and_the_others_finish(replic
     ages = [0]
     calm = replicas()
     expected = calm.run(ask_all(calm, bodies))
-    client = replicas(dies)
+    client = replicas(dies, is_repaired=is_repaired)
     replies = client.run(ask_all(client, bodies))
     error = replies.pop(2)
     del expected[2]
@@ -181,9 +192,10 @@ def test_a_request_that_crashes_engines_is_given_up_and_the_others_finish(replic
     assert type(error) is GenerationError and "4 engines in a row died" in str(error)
 
 
-def test_with_no_engine_a_request_ends_with_an_error(replicas):
+@pytest.mark.parametrize("refusal", [ConnectionError, EngineRestartingError])
+def test_with_no_engine_a_request_ends_with_an_error(replicas, refusal):
     def dies(client):
-        client.refusal = ConnectionError()
+        client.refusal = refusal()
         return True
 
     with pytest.raises(EngineLostError, match=r"No engine could take this request for 0\.5 s"):

@@ -64,10 +64,6 @@ def shards(server):
     return [psutil.Process(worker["pid"]) for worker in server.get("/debug/workers").json()]
 
 
-def is_replaced(server, old):
-    return server.get("/health").ok and not set(old) & set(shards(server)) and not any(map(is_running, old))
-
-
 def test_ranks_on_two_nodes_give_one_hosts_bits_and_their_streams_outlive_a_hang_and_a_node(nodes, tiny_model):
     expected = on_one_host(tiny_model, 1, 2)
     with nodes.serve(tiny_model, "--tensor-parallel-shards", 2, "--engine-wait-s", START_TIMEOUT_S) as server:
@@ -87,10 +83,12 @@ def test_ranks_on_two_nodes_give_one_hosts_bits_and_their_streams_outlive_a_hang
         with (crowd := chaos.Crowd(server, streams=4, tokens=100)).running():
             assert chaos.strike(server, crowd, replicas=1, rank=1, kill=lambda _: second.send_signal(signal.SIGSTOP))
             server.wait_for_output("stage 0 rank 1 has been silent")
-            wait_until(lambda: is_replaced(server, old))
+            assert shards(server)[0] == first and shards(server)[1] != second
+            wait_until(lambda: not is_running(second))
             assert chaos.strike(server, crowd, replicas=1, rank=0, kill=replace_node)
         assert set(crowd.outcomes) == {"same"}
         server.wait_for_output("stage 0 rank 0 has died")
+        server.wait_for_output("This group stops: it cannot be repaired: it has lost node")
         assert logprobs(server) == expected
 
         started = [*shards(server), *server.descendants()]

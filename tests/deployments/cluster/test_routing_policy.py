@@ -46,6 +46,10 @@ def test_resuming_avoids_lost_replicas_prefers_the_same_fingerprint_and_needs_th
     assert resume(alien=0) is None
 
 
+def test_of_two_replicas_that_have_lost_a_shard_the_earlier_is_tried():
+    assert choose(PrefixAwarePolicy(), {"a": 50, "b": 0}, attempt=Attempt(1, lost=("a", "b"))) == "a"
+
+
 def test_an_unresponsive_replica_is_eventually_skipped():
     policy, attempt = PrefixAwarePolicy(), Attempt(1)
     assert [choose(policy, {"a": 0, "b": 1}, SHARED, attempt) for _ in range(4)] == ["a", "a", "a", "b"]

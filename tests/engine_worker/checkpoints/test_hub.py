@@ -72,6 +72,11 @@ def test_a_pinned_commit_is_fetched_once(hub, tiny_model):
     assert hub.requests == []
 
 
+def test_a_cache_that_cannot_be_written_is_no_obstacle(hub, tmp_path):
+    (tmp_path / "file").touch()
+    assert fetch(cache_dir=tmp_path / "file" / "cache")[0] == COMMIT
+
+
 @pytest.mark.parametrize("outage", [time_out, lambda _: httpx2.Response(503), lambda _: httpx2.Response(429)])
 def test_a_warm_start_tries_an_unreachable_hub_only_once(hub, outage):
     expected = fetch()

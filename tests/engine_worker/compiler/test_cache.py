@@ -1,5 +1,7 @@
 import gc
 import os
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +9,7 @@ import pytest
 from filelock import FileLock
 
 from engine_worker.compiler.cache import DAY_S, CacheKey, cached_file
+from engine_worker.config import EngineConfig
 from tests.support import engines, tiny
 
 
@@ -77,6 +80,20 @@ def test_a_build_evicts_what_has_long_been_unused(tmp_path):
         cached_file(tmp_path, "a.bin", CacheKey("new"), Builder())
     assert [path.exists() for path in kept + evicted] == [True] * 4 + [False] * 2
     assert cached_file(tmp_path, "a.bin", CacheKey("old"), Builder()).path.read_text() == "whole"
+
+
+def test_an_engine_starts_from_a_warm_cache_on_a_read_only_file_system(tiny_model):
+    def read_only(*command):
+        script = 'mount --bind "$0" "$0" && mount -o remount,bind,ro "$0" && ! touch "$0/file" && exec "$@"'
+        cache = EngineConfig(model=str(tiny_model)).cache_root
+        return subprocess.run(["unshare", "-rm", "sh", "-c", script, cache, *command], capture_output=True, text=True)
+
+    expected = engines.generate_one(engines.create(tiny_model), [1, 2]).tokens
+    if read_only("true").returncode:
+        pytest.skip("this user cannot mount")
+    code = f"from tests.support.engines import *; print(generate_one(create({str(tiny_model)!r}), [1, 2]).tokens)"
+    result = read_only(sys.executable, "-c", code)
+    assert result.stdout == f"{expected}\n", result.stderr
 
 
 def test_changed_weights_are_converted_again(tmp_path):

@@ -74,6 +74,21 @@ def test_a_closed_link_ends_the_wait():
         survivor.receive(0, np.empty(4, np.float32))
 
 
+@pytest.mark.parametrize("hosts", ["aa", "ab"])
+@pytest.mark.parametrize("call", ["receive", "send"])
+def test_an_abort_ends_the_wait_and_every_later_call(hosts, call):
+    survivor, _silent = communicators(2, 1, hosts)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(getattr(survivor, call), 1, np.zeros(8 * LARGER_THAN_A_PIPE, np.float32))
+        with pytest.raises(TimeoutError):
+            waiting.result(0.1)
+        survivor.abort()
+        with pytest.raises(RuntimeError, match="aborted"):
+            waiting.result()
+    with pytest.raises(RuntimeError, match="aborted"):
+        survivor.send(1, np.zeros(1, np.float32))
+
+
 def test_only_a_caller_with_the_key_is_admitted_and_then_the_port_closes():
     listener = Listener("127.0.0.1")
     endpoint = listener.endpoint

@@ -32,6 +32,7 @@ def test_a_lost_peer_ends_the_wait_for_it(noticed_by, monkeypatch):
     command, environment = [sys.executable, "-c", PEER, rendezvous.peer_info.hex()], os.environ | cudasim.environment()
     with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE) as peer, ThreadPoolExecutor() as threads:
         communicator, tensor = rendezvous.join([rendezvous.peer_info]), device.allocate((4,), "float32")
+        watch.communicator = communicator
         communicator.receive(1, tensor)
         waiting = threads.submit(device.wait)
         try:

@@ -1,0 +1,13 @@
+"""Why `shardserve serve` has to exit, in one line."""
+
+import re
+
+
+class StartupError(RuntimeError):
+    pass
+
+
+def root_cause(*reports: str | Exception) -> str:
+    """Serve reports a failed replica as nested tracebacks, which end with the exception that we raised."""
+    causes = re.findall(r"^[\w.]+(?:Error|Exception): (.+)$", "\n".join(map(str, reports)), re.MULTILINE)
+    return causes[-1] if causes else " ".join(str(reports[0]).split()) or repr(reports[0])
