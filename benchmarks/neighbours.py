@@ -138,7 +138,7 @@ def _memory(server: Server) -> int:
 
 
 @app.command()
-def latency(model: str = MODEL, heavy: list[str] = [*HEAVY][:-1], seconds: float = 25) -> None:  # noqa: B008
+def latency(model: str = MODEL, heavy: list[str] = [*HEAVY][:-1], seconds: float = 25) -> None:
     """The light client's time to its first token, beside each heavy one in turn."""
     with shardserve_serve(model) as server:
         server.wait_for_output("Press Ctrl-C")

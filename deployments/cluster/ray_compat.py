@@ -23,7 +23,7 @@ def start_local_ray(choose_port: Callable[[], int]) -> str | None:
 
     A node that is not given its agents' ports dies if they have not reported theirs in 15 s. `ray.init` takes only one.
     """
-    ports = {"metrics_agent_port": choose_port(), "runtime_env_agent_port": choose_port()}
+    ports: dict[str, Any] = {"metrics_agent_port": choose_port(), "runtime_env_agent_port": choose_port()}
     with patch.object(parameter, "RayParams", partial(parameter.RayParams, **ports)):
         return ray.init(address="local", _metrics_export_port=choose_port()).dashboard_url
 

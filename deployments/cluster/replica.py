@@ -82,7 +82,7 @@ class EngineGroup(ShardGroup):
             raise EngineRestartingError
 
     async def _run(self, request: Request, reply_to: ReturnAddress) -> None:
-        crash = self._crash
+        crash: asyncio.Future[Any] = self._crash
         call = asyncio.create_task(cancellable(self.leader.generate.remote(request, reply_to)))
         try:
             await asyncio.wait([call, crash], return_when=asyncio.FIRST_COMPLETED)

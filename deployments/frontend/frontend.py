@@ -69,7 +69,8 @@ class Frontend:
 
     async def _check_grammar(self, processors: list[OutputProcessor], load: Load) -> None:
         format = processors[0].format
-        verdict = await self._grammars.check(load.tenant, await self.workers.run(load, trial_grammar, format) or "")
+        lark = await self.workers.run(load, trial_grammar, format)
+        verdict = await self._grammars.check(load.tenant, lark or "")
         if verdict.fault:
             raise schema_error(format, verdict.fault)
         for processor in processors:

@@ -9,8 +9,8 @@ from PIL import Image
 from pydantic import BaseModel, BeforeValidator, PositiveInt
 
 from engine_worker.checkpoints.json_files import validate_settings
-from engine_worker.models.architectures.config_fields import Fields
 from engine_worker.images.decoding import EncodedImage
+from engine_worker.models.architectures.config_fields import Fields
 from engine_worker.models.vision.config import VisionConfig
 
 Size = tuple[int, int]  # width and height

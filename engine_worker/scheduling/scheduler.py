@@ -144,7 +144,7 @@ class Scheduler:
 
     def _allocate_or_preempt(self, pending: dict[Sequence, int]) -> list[Sequence]:
         """Gives each running sequence pages for all its tokens, preempting some if needed."""
-        preempted = []
+        preempted: list[Sequence] = []
         for sequence in [
             each for each in self.running if len(each.pages) * PAGE < len(each.tokens) + (each in pending)
         ]:
@@ -158,7 +158,7 @@ class Scheduler:
 
     def _reserve_or_preempt(self, cache: SideCache, pending: dict[Sequence, int]) -> list[Sequence]:
         cache.begin_step()
-        preempted = []
+        preempted: list[Sequence] = []
         for sequence in list(self.running):
             while sequence.pages and not cache.reserve(sequence, len(sequence.tokens) + (sequence in pending)):
                 self._preempt(self._shares.victim(), preempted)

@@ -13,6 +13,7 @@ from tests.support.servers import (
     START_TIMEOUT_S,
     assert_hanging_up_aborts,
     events,
+    is_running,
     metric,
     serve_run,
     wait_until,

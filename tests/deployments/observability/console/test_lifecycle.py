@@ -88,10 +88,6 @@ def a_long_prefill_and_a_request_behind_it(server, page):
 
 
 def a_resume(server, page):
-    def watch(response):
-        if "/debug/status" in response.url and response.ok:
-            statuses.append(response)
-
     expect(state(page, "survivor")).to_have_text("running")
     (shard,) = server.get("/debug/workers").json()
     psutil.Process(shard["pid"]).kill()
