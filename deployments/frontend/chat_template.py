@@ -1,5 +1,6 @@
 """Renders messages with a model's own Jinja template, as Transformers does."""
 
+import io
 import json
 import secrets
 from datetime import datetime
@@ -19,6 +20,7 @@ from engine_worker.errors import RequestError
 
 # Replaces the image placeholder in a template's source. It is random, so a user's text cannot contain it.
 IMAGE_MARK = f"<{secrets.token_hex(16)}>"
+MAX_INDENTED_GROWTH = 16
 
 
 class _AddedToken(BaseModel):
@@ -101,13 +103,26 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().getitem(obj, argument)
 
 
+def _to_json(value: Any, indent: int | str | None = None, ensure_ascii: bool = False, **options: Any) -> str:
+    text = json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    if indent is None:
+        return text
+    # Indenting a deep value can make it hundreds of times as long.
+    indented, most = io.StringIO(), MAX_INDENTED_GROWTH * len(text) + 2**16
+    for part in json.JSONEncoder(indent=indent, ensure_ascii=ensure_ascii, **options).iterencode(value):
+        check_job()
+        indented.write(part)
+        if indented.tell() > most:
+            raise ValueError(f"JSON is nested so deeply that indenting makes it {MAX_INDENTED_GROWTH} times as long")
+    return indented.getvalue()
+
+
 def compile_template(source: str) -> jinja2.Template:
     def raise_exception(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)
 
     environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag])
-    # Jinja's own tojson escapes for HTML.
-    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+    environment.filters["tojson"] = _to_json  # Jinja's own escapes for HTML
     environment.globals["raise_exception"] = raise_exception
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     try:

@@ -1,5 +1,6 @@
 """Turns a `GenerationRequest` into token requests for the engine."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from deployments.frontend.chat_format import ChatFormat
@@ -23,6 +24,7 @@ from engine_worker.text.tokenizer import Tokenizer
 
 COUNTING_CHARACTERS = 100_000  # a longer text has its tokens counted in parts of this size
 MAX_TOKENIZED_CHARACTERS = 1_000_000
+MAX_DETOKENIZED_BYTES = 8 * 2**20
 MAX_ECHOED_LOGPROBS = 4_000_000
 
 
@@ -89,6 +91,9 @@ class InputProcessor:
 
     def detokenize(self, tokens: list[int]) -> str:
         check_tokens(tokens, self._vocab_size, "tokens")
+        size = sum(count * len(self.tokenizer.token_bytes(token)) for token, count in Counter(tokens).items())
+        if size > MAX_DETOKENIZED_BYTES:
+            raise RequestError(f"Up to {MAX_DETOKENIZED_BYTES} bytes of text can be detokenized at once.", "tokens")
         return self.tokenizer.decode(tokens, keep_silent=True)
 
     def _prepare_batch(
@@ -110,7 +115,7 @@ class InputProcessor:
         return processors
 
     def _render(self, chat: Chat) -> str:
-        return self._format.render(self._controls.as_text(chat) if self._controls else chat)
+        return self._controls.render_as_text(chat, self._format.render) if self._controls else self._format.render(chat)
 
     def _prompt_images(self, chat: Chat, images: Sequence[EncodedImage]) -> list[PromptImage]:
         self.image_urls(chat)  # raises if the model takes no images

@@ -47,9 +47,7 @@ class Intake:
     async def answer(self, work: Callable[[bytes, Frontend, Load], Awaitable[Json]], request: Request) -> Response:
         """For a route that generates nothing."""
         served, body = await self.read(request)
-        tenant = tenant_of(request.scope)
-        with self._quotas.running(tenant), served.admission.slot(tenant, body):
-            return json_response(await work(body, served.frontend, body_load(tenant.name, body)))
+        return AnsweringResponse(work, served, body, self._quotas)
 
     async def generate(self, body_type: type[GenerationBody], request: Request) -> Response:
         reply_id = body_type.new_id()
@@ -63,6 +61,25 @@ class Intake:
             refused.on_error(error)
             raise
         return GeneratingResponse(body_type, served, body, ids, self._quotas, self._logprobs)
+
+
+@dataclass(eq=False)
+class AnsweringResponse(Response):
+    """Holds its slot until it has been sent, so that unread replies cannot pile up."""
+
+    _work: Callable[[bytes, Frontend, Load], Awaitable[Json]]
+    _served: ServedModel
+    _request_body: bytes
+    _quotas: Quotas
+
+    def __post_init__(self) -> None:
+        super().__init__()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        served, body, tenant = self._served, self._request_body, tenant_of(scope)
+        with self._quotas.running(tenant), served.admission.slot(tenant, body):
+            response = json_response(await self._work(body, served.frontend, body_load(tenant.name, body)))
+            await response(scope, receive, send)
 
 
 @dataclass(eq=False)

@@ -1,5 +1,6 @@
 """The Serve deployments of an application."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from ray import serve
@@ -26,10 +27,10 @@ _SHARED_OPTIONS: dict[str, Any] = {
 }
 
 
-def application(settings: ServeSettings, start_attempts: int) -> serve.Application:
-    """`settings` must be a result of `ServeSettings.pinned`."""
+def application(settings: ServeSettings, start_attempts: int, given_up: Sequence[str] = ()) -> serve.Application:
+    """`settings` must be pinned. `given_up` names a deployment once for each time that Serve has given up on it."""
     options: dict[str, Any] = _SHARED_OPTIONS | {"max_constructor_retry_count": start_attempts}
-    groups = [_groups(own, number, options) for number, own in enumerate(settings.each_model(), start=1)]
+    groups = [_groups(own, number, options, given_up) for number, own in enumerate(settings.each_model(), start=1)]
     ingress = serve.deployment(
         serve.ingress()(Ingress),
         num_replicas=settings.ingress_replicas,
@@ -40,17 +41,21 @@ def application(settings: ServeSettings, start_attempts: int) -> serve.Applicati
     return ingress.bind(settings, *groups, otlp=otlp_variables(settings))
 
 
-def _groups(settings: ServeSettings, number: int, options: dict[str, Any]) -> serve.Application:
+def _groups(
+    settings: ServeSettings, number: int, options: dict[str, Any], given_up: Sequence[str]
+) -> serve.Application:
+    name = "EngineGroup" if number == 1 else f"EngineGroup{number}"
     fewest, most = settings.replica_range
     target = min(settings.target_ongoing_requests, settings.sequences)
     scaling = {"min_replicas": fewest, "max_replicas": most, "target_ongoing_requests": target}
     size: dict[str, Any] = {"num_replicas": most} if fewest == most else {"autoscaling_config": scaling}
     groups = serve.deployment(
         EngineGroup,
-        name="EngineGroup" if number == 1 else f"EngineGroup{number}",
+        name=name,
         request_router_config={"request_router_class": "deployments.cluster.router:EngineRouter"},
         graceful_shutdown_timeout_s=settings.grace_period_s,
         health_check_timeout_s=10,
         **options | size,
     )
-    return with_version(groups, group_version(settings)).bind(settings)
+    # Serve tries again only for a new version.
+    return with_version(groups, f"{group_version(settings)}.{given_up.count(name)}").bind(settings)

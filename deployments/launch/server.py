@@ -9,7 +9,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 from urllib.request import ProxyHandler, build_opener
@@ -90,7 +90,7 @@ def _deployed(settings: ServeSettings, host: str, port: int) -> Iterator[None]:
         asyncio.run(_take_down(settings.grace_period_s, has_started))
 
 
-def _deploy(settings: ServeSettings) -> None:
+def _deploy(settings: ServeSettings, given_up: Sequence[str] = ()) -> None:
     from ray import serve
     from ray.exceptions import RayError
 
@@ -98,7 +98,7 @@ def _deploy(settings: ServeSettings) -> None:
 
     try:
         # One attempt, since a user is waiting for the error. Once a group has run, Serve retries without limit.
-        serve.run(application(settings, start_attempts=1), name=APP_NAME)
+        serve.run(application(settings, start_attempts=1, given_up=given_up), name=APP_NAME)
     except (RuntimeError, RayError, TimeoutError) as error:
         deployments = status.deployments.values() if (status := serve.status().applications.get(APP_NAME)) else []
         raise StartupError(root_cause(error, *(each.message for each in deployments))) from error
@@ -110,6 +110,7 @@ def _keep_deployed(settings: ServeSettings) -> NoReturn:
     from deployments.cluster.ray_compat import replica_names
 
     failed_starts = FailedStarts()
+    given_up: list[str] = []
     while True:
         time.sleep(STATUS_PERIOD_S)
         if (status := serve.status().applications.get(APP_NAME)) is None:
@@ -119,9 +120,10 @@ def _keep_deployed(settings: ServeSettings) -> NoReturn:
             if failed_starts.is_hopeless(name, set(replica_names(APP_NAME, name)), is_running, each.message):
                 raise StartupError(f"{name} was lost, and fails to start again: {root_cause(each.message)}")
         # A new controller has seen no replica start, and so gives up at the first that fails.
-        if failed := [each.message for each in status.deployments.values() if each.status == "DEPLOY_FAILED"]:
-            logger.error("Serve has given up, so the application is deployed again: %s", root_cause(*failed))
-            _deploy(settings)
+        if failed := {name: it.message for name, it in status.deployments.items() if it.status == "DEPLOY_FAILED"}:
+            logger.error("Serve has given up, so the application is deployed again: %s", root_cause(*failed.values()))
+            given_up += failed
+            _deploy(settings, given_up)
 
 
 async def _take_down(grace_s: float, has_started: bool) -> None:

@@ -9,8 +9,8 @@ from deployments.settings.api import ApiSettings
 from deployments.settings.serve import ServeSettings
 from engine_worker.compiler.code_digest import SOURCES, read_sources
 
-# Only the ingress reads these. The shards read `enable_tracing` too.
-_INGRESS_SETTINGS = {*ApiSettings.model_fields, "engine_wait_s"} - {"enable_tracing"}
+# Only the ingress reads these. The shards read `enable_tracing` too, and their actors bear the name of the model.
+_INGRESS_SETTINGS = {*ApiSettings.model_fields, "engine_wait_s"} - {"enable_tracing", "served_model_name"}
 
 
 def group_version(settings: ServeSettings) -> str:

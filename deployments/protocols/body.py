@@ -24,16 +24,26 @@ def body_load(tenant: str, body: bytes) -> Load:
     return Load(tenant, len(body) + CONTAINER_COST * (body.count(b"[") + body.count(b"{")))
 
 
-def check_containers(text: bytes) -> None:
-    if len(text) > 2 * MAX_CONTAINERS and text.count(b"[") + text.count(b"{") > MAX_CONTAINERS:
+class Containers:
+    """Counts the objects and arrays of JSON texts before they are parsed."""
+
+    def __init__(self) -> None:
+        self._count = 0
+
+    def add(self, text: bytes) -> None:
         signs = np.frombuffer(text.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
         is_in_string = np.logical_xor.accumulate(signs == ord('"'))
-        if np.count_nonzero(((signs == ord("[")) | (signs == ord("{"))) & ~is_in_string) > MAX_CONTAINERS:
+        self._count += np.count_nonzero(((signs == ord("[")) | (signs == ord("{"))) & ~is_in_string)
+        self.check()
+
+    def check(self) -> None:
+        if self._count > MAX_CONTAINERS:
             raise RequestError(f"A request's JSON may have up to {MAX_CONTAINERS} objects and arrays.")
 
 
 def read_json(body: bytes) -> Any:
-    check_containers(body)
+    if body.count(b"[") + body.count(b"{") > MAX_CONTAINERS:
+        Containers().add(body)
     try:
         return pydantic_core.from_json(body.decode("utf-8-sig"), allow_inf_nan=False)
     except ValueError as error:
@@ -72,11 +82,14 @@ class Body(BaseModel):
 
     @classmethod
     def from_fields(cls, fields: Any) -> Self:
+        in_strings = Containers()  # of the fields that hold JSON as text
         try:
-            return cls.model_validate(fields)
+            parsed = cls.model_validate(fields, context=in_strings)
         except ValidationError as error:
             location = error.errors()[0]["loc"]
             raise RequestError(describe(error), str(location[0])[:100] if location else None) from None
+        in_strings.check()  # a field that may also be plain text has swallowed the error
+        return parsed
 
     @model_validator(mode="before")
     @classmethod

@@ -4,7 +4,7 @@ import asyncio
 import queue
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ from engine_worker.data import Request
 from engine_worker.data.occupancy import Occupancy
 from engine_worker.data.output import OutputCallback, RequestOutput
 from engine_worker.engine.engine import Engine
+from engine_worker.engine.fair_pool import FairPool
 from engine_worker.errors import PreparationError, RequestError, StepError
 
 Result = TypeVar("Result")
@@ -30,8 +31,8 @@ class EngineLoop:
         self._arriving: dict[str, int] = {}  # the choices of each request that waits for a step to end
         self._error: Exception | None = None
         self._error_lock = threading.Lock()
-        self._quick_work = ThreadPoolExecutor(2, "preparing")
-        self._slow_work = ThreadPoolExecutor(2, "preparing slowly")
+        self._quick_grammars, self._slow_grammars = FairPool("grammars"), FairPool("slow grammars")
+        self._replays = FairPool("replays")
         engine.on_outputs = self._on_outputs
         _ = engine.grammars.vocabulary  # build it now, while there is no stream for it to stall
 
@@ -51,7 +52,7 @@ class EngineLoop:
         finished = _uncancellable_future()
         if pool := self._pool_for(request):
             with _preparing():
-                state = await asyncio.wrap_future(pool.submit(self._engine.prepare, request))
+                state = await asyncio.wrap_future(pool.submit(request.owner.tenant, self._engine.prepare, request))
 
         def add(engine: Engine) -> None:
             self._arriving.pop(request.id, None)
@@ -93,12 +94,13 @@ class EngineLoop:
             self._fail_callers(error)
             raise
 
-    def _pool_for(self, request: Request) -> ThreadPoolExecutor | None:
+    def _pool_for(self, request: Request) -> FairPool | None:
         """Where to prepare a request that would hold up a step. Slow ones have their own, and delay only each other."""
-        has_grammar = request.generation_config.grammar is not None
-        if request.has_slow_grammar or sum(map(len, request.produced)) > QUICK_REPLAY:
-            return self._slow_work
-        return self._quick_work if has_grammar else None
+        if request.has_slow_grammar:
+            return self._slow_grammars
+        if sum(map(len, request.produced)) > QUICK_REPLAY:
+            return self._replays
+        return None if request.generation_config.grammar is None else self._quick_grammars
 
     def _run_call(self, function: Callable[[Engine], Result], future: Future[Result]) -> None:
         try:

@@ -20,6 +20,8 @@ from engine_worker.scheduling.step import pages_for
 # A sequence's turn is this many new tokens, or an eighth of its length if that is more, to pay for its recomputation.
 TURN = 1024
 MOST_PASSED = 16  # chunks in a row that may go to a tenant's other prompts before its oldest has one
+MUCH_SHORTER = 8  # times, for a sequence to pass one that waits for room
+PLAIN_STEPS = 4  # one step in this many prefills without regard to priority
 FLEX_COST = 4  # beside other work, flex work gets a quarter as much of a step
 
 
@@ -56,6 +58,7 @@ class _Place:
 
     request: _Request
     unfilled: int  # while it waits, the tokens that it is expected to prefill
+    since: int  # the step in which it began to wait, or to run
     turn_ends: int = 0  # at this length
     decoded_in: int = 0  # the last step in which it took its turn at a row
 
@@ -78,12 +81,13 @@ class FairShares:
         if name not in tenant.requests:
             tenant.requests[name] = _Request(name, owner, tenant, next(self._arrivals), tenant.clock)
         tenant.requests[name].waiting.append(sequence)
-        self._places[sequence] = _Place(tenant.requests[name], unfilled)
+        self._places[sequence] = _Place(tenant.requests[name], unfilled, self._step)
 
     def start(self, sequence: Sequence) -> None:
         place = self._places[sequence]
         request, length = place.request, len(sequence.tokens)
         place.turn_ends = length + max(self._turn, length // 8)
+        place.since = self._step
         self._taking_turns += request.tenant.is_flex or bool(request.running)
         request.waiting.remove(sequence)
         for party in (request, request.tenant):
@@ -93,7 +97,7 @@ class FairShares:
     def stop(self, sequence: Sequence) -> None:
         """It waits again: first in line, unless it has had its turn."""
         place = self._places[sequence]
-        request, place.unfilled = place.request, 0
+        request, place.unfilled, place.since = place.request, 0, self._step
         for party in (request, request.tenant):
             party.running.remove(sequence)
             party.held = max(0, party.held - self._size(sequence))
@@ -129,12 +133,22 @@ class FairShares:
         line = []
         for tenant in sorted(self._tenants.values(), key=lambda it: (it.is_flex, it.held / it.weight, self._at(it))):
             firsts = [request.waiting[0] for request in tenant.requests.values() if request.waiting]
-            firsts.sort(key=self._prefill_order(prefilling))
+            firsts.sort(key=self._prefill_order(prefilling, is_scarce))
             if is_scarce:
                 firsts.sort(key=lambda each: self._places[each].request.held)
             if first := next(filter(may_start, firsts), None):
                 line.append(first)
         return [each for each in line if each.owner.is_flex == line[0].owner.is_flex]
+
+    def longest_to_pass(self, blocked: Sequence) -> int:
+        """The most tokens of a sequence that may start before one that does not fit.
+
+        None passes once all that it first waited for have left, so its room comes free in the end.
+        """
+        since = self._places[blocked].since
+        running = (each for tenant in self._tenants.values() for each in tenant.running)
+        is_behind_elders = any(self._places[each].since <= since for each in running)
+        return len(blocked.tokens) // MUCH_SHORTER if is_behind_elders else 0
 
     def victim(self) -> Sequence:
         """The sequence to preempt when the running ones need more room. The oldest of a party is the safest."""
@@ -221,7 +235,10 @@ class FairShares:
         is_guest = sequence.owner.is_flex and not all(tenant.is_flex for tenant in self._tenants.values())
         return FLEX_COST if is_guest else 1
 
-    def _prefill_order(self, prefilling: list[Sequence]) -> Callable[[Sequence], tuple[float, ...]]:
+    def _prefill_order(
+        self, prefilling: list[Sequence], is_scarce: bool = False
+    ) -> Callable[[Sequence], tuple[float, ...]]:
+        heeds_priority = is_scarce or self._step % PLAIN_STEPS > 0
         in_prefill = {self._places[each].request for each in prefilling}
         overdue = {self._oldest(it, in_prefill) for it in self._tenants.values() if it.passed >= MOST_PASSED}
 
@@ -229,7 +246,8 @@ class FairShares:
             place = self._places[sequence]
             request, tenant = place.request, place.request.tenant
             due = request.served + (len(sequence.tokens) - sequence.scheduled if sequence.pages else place.unfilled)
-            return tenant.is_flex, self._at(tenant), request not in overdue, request.owner.priority, due
+            priority = request.owner.priority if heeds_priority else 0
+            return tenant.is_flex, self._at(tenant), request not in overdue, priority, due
 
         return key
 

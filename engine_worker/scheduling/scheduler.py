@@ -185,15 +185,19 @@ class Scheduler:
         return has_room
 
     def _add_prefill(self, batch: Batch, decoding: int, is_scarce: bool) -> None:
-        prefilling, may_admit = self._prefilling(), True
+        def may_start(sequence: Sequence) -> bool:
+            return (longest is None or len(sequence.tokens) <= longest) and self._may_start(sequence)
+
+        prefilling = self._prefilling()
+        longest: int | None = None  # of those that may be admitted, once the neediest has not fitted
         # Decodes wait for the whole step, so limit its prefill to a small amount, or to twice the decode rows.
         short = max(self.prefill_beside_decoding, 2 * min(decoding, len(batch.chunks)))
         unserved, spent = list(prefilling), 0
         while not batch.budget.is_spent and spent < (short if decoding else self.step_tokens):
             line = []
-            if may_admit and self.waiting and (free := self._slots - len(self.running)):
+            if longest != 0 and self.waiting and (free := self._slots - len(self.running)):
                 is_scarce = is_scarce or free == 1
-                line = self._shares.next_in_line(prefilling, self._may_start, is_scarce)[: 1 if is_scarce else None]
+                line = self._shares.next_in_line(prefilling, may_start, is_scarce)[: 1 if is_scarce else None]
             if not (unserved or line):
                 return
             sequence = self._shares.first_to_prefill([*unserved, *line], prefilling)
@@ -203,7 +207,9 @@ class Scheduler:
                 self._admit(sequence)
                 prefilling.append(sequence)
             else:
-                may_admit, is_scarce = not is_scarce, True
+                if is_scarce:
+                    longest = self._shares.longest_to_pass(sequence)
+                is_scarce = True
                 continue
             cost, limit = self._prefill_terms(sequence, short, bool(decoding), bool(batch.chunks))
             if tokens := self._add_chunk(batch, sequence, -(-(limit - spent) // cost)):

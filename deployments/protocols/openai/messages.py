@@ -3,10 +3,10 @@
 from typing import Annotated, Any, Literal, Self, get_args
 
 import pydantic_core
-from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, ValidationInfo, model_validator
 
 from deployments.frontend.request import ChatImage, ChatMessage, ChatTool, ChatToolCall, Json
-from deployments.protocols.body import Body, check_containers, string_shorthand
+from deployments.protocols.body import Body, Containers, string_shorthand
 
 MAX_MESSAGES = 4096
 MAX_PARTS = 256
@@ -17,10 +17,10 @@ TextType = Literal["text", "input_text", "output_text", "reasoning_text"]
 Detail = Literal["auto", "low", "high", "original"]
 
 
-def _from_text(value: Any) -> Any:
+def _from_text(value: Any, info: ValidationInfo) -> Any:
     if not isinstance(value, str):
         return value
-    check_containers(text := value.encode() or b"{}")
+    (info.context or Containers()).add(text := value.encode() or b"{}")
     return pydantic_core.from_json(text, allow_inf_nan=False)
 
 

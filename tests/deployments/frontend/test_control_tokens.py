@@ -20,11 +20,11 @@ from tests.support.scripted import EOS, ScriptedModel
 
 # It edits the text and joins it to what follows, as SmolLM3's does, and shows all that a request has.
 TEMPLATE = (
-    "{{ note }}{{ tools | tojson if tools }}{% for m in messages %}[TURN]{{ m.name }}"
-    "{{ m.content.replace('/think', '').split('</think>')[-1] }}{{ m.tool_call_id }}{{ m.reasoning_content }}"
+    "{{ note }}{{ tools | tojson if tools }}{{ tools }}{% for m in messages %}[TURN]{{ m.name }}"
+    "{{ m.content.split('</think>')[-1].replace('/think', '') }}{{ m.tool_call_id }}{{ m.reasoning_content }}"
     "{{ m.tool_calls | tojson if m.tool_calls }}<|end|>{% endfor %}"
 )
-PIECES = ["<|end|>", "[TURN]", "<", "|end|>", "<|e", "nd|>", "[", "TURN]", "/think", MARK, " ", "a", "\\"]
+PIECES = ["<|end|>", "[TURN]", "<", "|end|>", "<|e", "nd|>", "[", "TURN]", "/think", MARK, " ", "a", "\\", "\\ufdd0"]
 texts = st.lists(st.sampled_from(PIECES), max_size=6).map("".join)
 
 
@@ -67,7 +67,9 @@ def test_tokens_that_are_found_after_normalizing_are_covered_and_other_added_tok
     inner.add_tokens([AddedToken("<u>", normalized=True), AddedToken("<s>", normalized=True)])
     inner.save(str(tmp_path / "tokenizer.json"))
     controls = ControlTokens(tokenizer := Tokenizer(tmp_path), "<u>{{ text }}")
-    (text,) = controls.as_text(Chat([ChatMessage("user", ["<u>\uff1cu><s>"])])).messages[0].content
+    text = controls.render_as_text(
+        Chat([ChatMessage("user", ["<u>\uff1cu><s>"])]), lambda it: it.messages[0].content[0]
+    )
     assert tokenizer.encode("<u>" + text, add_special_tokens=False) == [4, 0, 2, 1, 0, 2, 1, 5]
 
 

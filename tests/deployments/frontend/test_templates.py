@@ -1,10 +1,12 @@
 """Whatever a template refuses or leaves out, the whole chat reaches the model."""
 
+import json
 import re
 
 import pytest
 
 from deployments.frontend.chat_format import ChatFormat
+from deployments.frontend.chat_template import compile_template
 from deployments.protocols.openai.requests import Conversation
 from engine_worker.errors import RequestError
 from tests.support import tiny
@@ -98,3 +100,10 @@ def test_a_text_models_template_may_be_in_chat_template_json(tmp_path):
     assert render(tmp_path, None, messages=HI) == "|user:Hi"
     (tmp_path / "chat_template.jinja").write_text("own" + TURNS)
     assert render(tmp_path, None, messages=HI) == "own|user:Hi"
+
+
+def test_json_is_indented_unless_that_multiplies_its_length():
+    template = compile_template("{{ value | tojson(indent=4) }}")
+    assert template.render(value=TOOLS) == json.dumps(TOOLS, indent=4, ensure_ascii=False)
+    with pytest.raises(ValueError, match="nested so deeply"):
+        template.render(value=json.loads("[" * 180 + "0," * 30_000 + "0" + "]" * 180))

@@ -228,6 +228,17 @@ def test_brackets_count_only_outside_strings(api):
     assert [status([*texts, *[[]] * lists]) for lists in (99_998, 99_999)] == [200, 400]
 
 
+def test_the_arguments_of_all_calls_count_together(api):
+    call = {"id": "1", "function": {"name": "f", "arguments": json.dumps({"a": [[]] * 60_000})}}
+    response = api.post("/tokenize", {"messages": [{"role": "assistant", "tool_calls": [call, call]}]})
+    assert "100000 objects and arrays" in response.json()["error"]["message"]
+
+
+def test_detokenized_text_has_a_limit(api, monkeypatch):
+    monkeypatch.setattr("deployments.frontend.input_processor.MAX_DETOKENIZED_BYTES", 10)
+    assert [api.post("/detokenize", {"tokens": [97] * count}).status_code for count in (10, 11)] == [200, 400]
+
+
 def test_a_body_that_is_too_large_is_refused_before_it_is_sent(api):
     with closing(http.client.HTTPConnection(api.url.removeprefix("http://"), timeout=30)) as connection:
         connection.request("POST", "/v1/completions", headers={"Content-Length": 5_000_000})

@@ -15,6 +15,7 @@ from engine_worker.engine.loop import EngineLoop
 from engine_worker.errors import RequestError
 from engine_worker.executor.executor import Executor
 from engine_worker.generation_config import GenerationConfig
+from engine_worker.scheduling.owner import Owner
 from engine_worker.trace import EventTraceRecorder
 from tests.support import engines, tiny
 
@@ -210,7 +211,7 @@ def test_a_step_that_fails_reaches_every_caller(engine):
     assert running.exception() is loop.call(Engine.json_metrics).exception()
 
 
-@pytest.mark.parametrize("slow", [{"has_slow_grammar": True}, {"produced": [[97] * 300]}])
+@pytest.mark.parametrize("slow", [{"has_slow_grammar": True}, {"produced": [[97] * 300]}, {"owner": Owner("b")}])
 def test_other_requests_run_while_slow_ones_are_prepared(engine, slow):
     prepare, other_has_ended = engine.prepare, threading.Event()
     engine.prepare = lambda request: (request is other or other_has_ended.wait(60)) and prepare(request)

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine_worker.constants import PAGE
-from engine_worker.scheduling.fairness import MOST_PASSED
+from engine_worker.scheduling.fairness import MOST_PASSED, PLAIN_STEPS
 from tests.support.scheduling import Simulation
 
 
@@ -94,6 +94,31 @@ def test_short_prompts_pass_long_ones_which_then_take_short_steps(tenant):
     assert [wait_for(simulation, tenant=tenant) for _ in range(5)] == [1] * 5
     run(simulation, 3)
     assert [sum(sizes) for sizes in simulation.chunk_sizes()] == [64, 64, *[8] * 8]
+
+
+@pytest.mark.parametrize("tenant", ["streaming", "large", "third"])
+def test_chats_pass_a_prompt_that_waits_for_pages_and_do_not_starve_it(tenant):
+    simulation = Simulation(pages=40, share_prefixes=False)
+    stream = simulation.add([0] * 100, 60, tenant="streaming")
+    run(simulation, 3)
+    large = simulation.add([1] * 600, 1, tenant="large")
+    run(simulation, 3)
+    assert max(wait_for(simulation, tenant=tenant) for _ in range(5)) == 1 and not large.pages
+
+    def flood():
+        if len(simulation.unfinished()) < 6:
+            simulation.add([2] * 40, 10, tenant=tenant)
+        return large.finished
+
+    simulation.steps_until(lambda: flood() or stream.finished)
+    assert simulation.steps_until(flood) <= 40 * (MOST_PASSED if tenant == "large" else 1)
+
+
+def test_long_prompts_with_priority_have_most_steps_but_not_all():
+    simulation = Simulation(pages=400)
+    long = [simulation.add([token] * 1000, 1, priority=-1) for token in range(3)]
+    assert [wait_for(simulation) for _ in range(3)] == [PLAIN_STEPS] * 3
+    assert not any(each.finished for each in long)
 
 
 def test_a_cached_conversation_counts_as_a_short_prompt():
