@@ -1,6 +1,7 @@
 // Moves tensors between shards. Every ordered pair on one host has a pipe in shared memory, a pair on two hosts
 // has a socket, and each collective is a pattern of sends and receives.
 #include <poll.h>
+#include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <tvm/ffi/container/array.h>
@@ -21,26 +22,42 @@ namespace {
 namespace ffi = tvm::ffi;
 
 constexpr std::chrono::microseconds kSpin{500};
-constexpr timespec kNap{0, 20'000'000};  // how long a wait may take to notice an abort
 
 int64_t NowNs() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
 // Lets another thread end a shard's waits. It leaves the shared memory alone, so no peer reads anything false.
+// A wait must not poll for it, since the watchdog takes any use of the CPU for progress.
 class AbortFlag {
  public:
-  void Set() { is_set_ = true; }
+  AbortFlag() { TVM_FFI_CHECK(event_ >= 0, RuntimeError) << "no file descriptor is left for the collectives"; }
+  ~AbortFlag() { close(event_); }
 
-  void Check() const { TVM_FFI_CHECK(!is_set_, RuntimeError) << "the collectives have been aborted"; }
-
-  uint32_t WaitPast(Counter& counter, uint32_t seen) const {
-    for (uint32_t value = counter.WaitPast(seen, kSpin, &kNap);; value = counter.WaitPast(seen, {}, &kNap)) {
-      Check();
-      if (value != seen) return value;
+  void Set() {
+    is_set_ = true;
+    eventfd_write(event_, 1);
+    // One wake could come just before the waiter sleeps.
+    while (Counter* counter = awaited_) {
+      counter->Wake();
+      sched_yield();
     }
   }
 
+  void Check() const { TVM_FFI_CHECK(!is_set_, RuntimeError) << "the collectives have been aborted"; }
+
+  pollfd Event() const { return {event_, POLLIN, 0}; }
+
+  uint32_t WaitPast(Counter& counter, uint32_t seen) const {
+    awaited_ = &counter;
+    const uint32_t value = counter.WaitPast(seen, kSpin, &is_set_);
+    awaited_ = nullptr;
+    Check();
+    return value;
+  }
+
  private:
+  const int event_ = eventfd(0, EFD_CLOEXEC);
   std::atomic<bool> is_set_{false};
+  mutable std::atomic<Counter*> awaited_{nullptr};
 };
 
 // One writer and one reader. The counters wrap, which is harmless because the capacity divides 2^32.
@@ -122,7 +139,8 @@ void Complete(std::vector<Transfer>& transfers, std::chrono::microseconds spin, 
     if (std::chrono::steady_clock::now() < sleep_at) {
       sched_yield();
     } else {
-      ppoll(blocked.data(), blocked.size(), &kNap, nullptr);
+      blocked.push_back(abort.Event());
+      poll(blocked.data(), blocked.size(), -1);
     }
   }
 }

@@ -10,7 +10,6 @@
 #include <chrono>
 #include <climits>
 #include <cstdint>
-#include <ctime>
 
 namespace shardserve {
 
@@ -21,29 +20,30 @@ class alignas(64) Counter {
 
   void Advance(uint32_t amount) {
     value_.fetch_add(amount);
-    if (sleepers_.load() > 0) Futex(FUTEX_WAKE, INT_MAX);
+    if (sleepers_.load() > 0) Wake();
   }
 
-  // Returns the first value that differs from `seen`. Given a `nap`, it sleeps once at most, and may return `seen`.
-  uint32_t WaitPast(uint32_t seen, std::chrono::microseconds spin, const timespec* nap = nullptr) {
+  void Wake() { Futex(FUTEX_WAKE, INT_MAX); }
+
+  // Returns the first value that differs from `seen`, or `seen` if it is woken once `give_up` is set.
+  uint32_t WaitPast(uint32_t seen, std::chrono::microseconds spin, const std::atomic<bool>* give_up = nullptr) {
     const auto sleep_at = std::chrono::steady_clock::now() + spin;
-    while (Value() == seen) {
+    while (Value() == seen && !(give_up && *give_up)) {
       if (std::chrono::steady_clock::now() < sleep_at) {
         // Pure spinning would starve the very thread we wait for when it shares our core.
         sched_yield();
       } else {
         sleepers_.fetch_add(1);
-        Futex(FUTEX_WAIT, seen, nap);
+        Futex(FUTEX_WAIT, seen);
         sleepers_.fetch_sub(1);
-        if (nap != nullptr) break;
       }
     }
     return Value();
   }
 
  private:
-  void Futex(int operation, uint32_t argument, const timespec* timeout = nullptr) {
-    syscall(SYS_futex, &value_, operation, argument, timeout, nullptr, 0);
+  void Futex(int operation, uint32_t argument) {
+    syscall(SYS_futex, &value_, operation, argument, nullptr, nullptr, 0);
   }
 
   std::atomic<uint32_t> value_{0};

@@ -100,9 +100,9 @@ class DeltaStream:
         self.fingerprint = attempt.engine.fingerprint if attempt.engine else self.fingerprint
         if self.observer:
             self.observer.on_output(self.processors[request_id], output, attempt.replica)
-        self.unread.put_nowait((request_id, output))
-        for meter in self.meters:
+        for meter in self.meters:  # first, so that one can fail the stream at its last output too
             meter(sum(len(choice.token_ids) for choice in output.choices))
+        self.unread.put_nowait((request_id, output))
 
     def count_crash(self) -> None:
         if self.observer:

@@ -52,8 +52,11 @@ class ApiSettings(ImageSettings):
             raise ValueError(f"user_config cannot set {min(fixed)}, only {' and '.join(sorted(LIVE_SETTINGS))}")
         return self.model_copy(update=ApiSettings(**changes).model_dump(exclude_unset=True))
 
+    def required_key(self) -> str | list[str] | None:
+        return self.api_key or _key_in(KEY_VARIABLE)
+
     def required_keys(self) -> list[str]:
-        keys = self.api_key or _key_in(KEY_VARIABLE) or []
+        keys = self.required_key() or []
         return [keys] if isinstance(keys, str) else keys
 
     def required_metrics_key(self) -> str | None:

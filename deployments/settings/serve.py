@@ -116,8 +116,7 @@ class ServeSettings(ApiSettings, EngineConfig):
 
     def with_keys(self) -> Self:
         """Copies the keys in from this process's environment, which the ingress may not share."""
-        keys = {"api_key": self.required_keys() or None, "metrics_key": self.required_metrics_key()}
-        return self.model_copy(update=keys)
+        return self.model_copy(update={"api_key": self.required_key(), "metrics_key": self.required_metrics_key()})
 
     def engine_config(self) -> EngineConfig:
         return EngineConfig(**self.model_dump(include=set(EngineConfig.model_fields)))

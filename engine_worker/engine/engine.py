@@ -108,8 +108,9 @@ class Engine:
         prompt = read_prompt(request.inputs, self._tokenizer, self._model, context)
         check_tokens(config.logit_bias, self._model.vocab_size, "logit_bias")
         check_progress(request, len(prompt.tokens), self._model.vocab_size)
-        stops, scope = self._stop_tokens(config), request.owner.cache_scope
-        grammar = None if config.grammar is None else self.grammars.compile(config.grammar, stops, scope)
+        stops, grammar = self._stop_tokens(config), None
+        if config.grammar is not None:
+            grammar = self.grammars.compile(config.grammar, stops, request.owner.request, request.has_slow_grammar)
         sampling = SamplingState(config, prompt.tokens, context, stops, grammar)
         return RequestState(request, prompt, sampling, self._tokenizer)
 

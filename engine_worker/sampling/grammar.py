@@ -1,9 +1,10 @@
 """Constrains a choice to a grammar with llguidance, whose slow calls release the GIL."""
 
 import copy
+import math
 from array import array
-from collections.abc import Collection, Hashable
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Collection
+from functools import cached_property, lru_cache, partial
 from typing import Self
 
 import numpy as np
@@ -14,7 +15,8 @@ from engine_worker.text.tokenizer import Tokenizer
 
 # Forcing would tokenize a grammar's literals by themselves, and some tokenizers then put a space in front.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
-# A choice's lexer remembers each state that a mask has looked at, in about 500 bytes. A full one is started afresh.
+# A lexer remembers each state that a mask has looked at, in about 500 bytes. Even deep copies of a matcher share one,
+# so a choice that finds it full compiles a matcher of its own.
 _LIMITS = LLParserLimits(verbose_errors=False, max_lexer_states=64_000)
 _TOKENS_BETWEEN_RESTARTS = 16  # at least. A restart goes through all the choice's tokens.
 _BYTES = LLTokenizer("byte")
@@ -31,14 +33,16 @@ def grammar_error(lark: str) -> str | None:
 class Grammar:
     """One choice's state in a grammar. Stop tokens are allowed wherever the text so far is a complete match."""
 
-    def __init__(self, matcher: LLMatcher, stop_tokens: Collection[int], dummy_eos: int) -> None:
-        self._matcher = matcher
+    def __init__(
+        self, new_matcher: Callable[[], LLMatcher], stop_tokens: Collection[int], dummy_eos: int, is_slow: bool
+    ) -> None:
+        self._new_matcher = new_matcher
+        self._matcher = new_matcher()
         self._stop_tokens = stop_tokens
         self._dummy_eos = dummy_eos
         self._tokens = array("i")
-        self._may_restart_at = 1
+        self._may_restart_at = math.inf if is_slow else 1  # a restart holds up the step
         self._update_mask()
-        self._start = matcher.deep_copy()
 
     @property
     def fault(self) -> str | None:
@@ -64,7 +68,7 @@ class Grammar:
         self._update_mask()
         if "too many states" in self._matcher.get_error() and len(self._tokens) >= self._may_restart_at:
             self._may_restart_at = len(self._tokens) + _TOKENS_BETWEEN_RESTARTS
-            self._matcher = self._start.deep_copy()
+            self._matcher = self._new_matcher()
             self._matcher.consume_tokens(self._tokens.tolist())
             self._update_mask()
 
@@ -86,19 +90,24 @@ class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
-        self._compiled = lru_cache(16)(self._compile)  # a batch's prompts have one grammar, as do an agent's turns
+        self._compiled = lru_cache(4)(self._compile)
 
     @cached_property
     def vocabulary(self) -> LLTokenizer:
         """Building it takes a fraction of a second, and holds the GIL."""
         return LLTokenizer(TokenizerWrapper(_Vocabulary(self._tokenizer, self._vocab_size)))
 
-    def compile(self, lark: str, stop_tokens: Collection[int], cache_scope: Hashable = None) -> Grammar:
-        return self._compiled(lark, frozenset(stop_tokens), cache_scope).fork()
+    def compile(
+        self, lark: str, stop_tokens: Collection[int], batch: str | None = None, is_slow: bool = False
+    ) -> Grammar:
+        """The prompts of one `batch` share a compilation. No others do, since one could fill the lexer for the rest."""
+        compile_ = self._compile if batch is None else self._compiled
+        return compile_(lark, frozenset(stop_tokens), batch, is_slow).fork()
 
-    def _compile(self, lark: str, stop_tokens: Collection[int], _: Hashable) -> Grammar:
-        matcher = LLMatcher(self.vocabulary, _OPTIONS + lark, log_level=0, limits=_LIMITS)
-        grammar = Grammar(matcher, [token for token in stop_tokens if 0 <= token < self._vocab_size], self._vocab_size)
+    def _compile(self, lark: str, stop_tokens: Collection[int], _: str | None, is_slow: bool) -> Grammar:
+        new_matcher = partial(LLMatcher, self.vocabulary, _OPTIONS + lark, log_level=0, limits=_LIMITS)
+        stops = [token for token in stop_tokens if 0 <= token < self._vocab_size]
+        grammar = Grammar(new_matcher, stops, self._vocab_size, is_slow)
         if grammar.fault or grammar.has_ended:
             raise RequestError(f"The grammar cannot be enforced: {grammar.fault or 'it allows no text'}")
         return grammar

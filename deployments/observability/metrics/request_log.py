@@ -30,6 +30,7 @@ ENGINE_COUNTS = ("preemptions", "draft_tokens", "accepted_tokens")  # only the f
 REASONS = {
     None: "Its client hung up.",
     "queue_full": "The queue was full.",
+    "rate_limited": "Its key was at a limit.",
     "invalid": "The request could not be served as it was written. Its reply says why.",
     "unavailable": "The server could not take it just then.",
     "fault": "The server failed; its log has the cause.",
@@ -175,7 +176,7 @@ class RequestLog:
             self._closed[record.id] = record
             if len(self._closed) > REMEMBERED:
                 self._closed.popitem(last=False)
-        if record.reason and record.cause != "queue_full":  # nor must an overload flood the trace
+        if record.reason and record.cause not in ("queue_full", "rate_limited"):  # nor must an overload flood the trace
             trace(self._recorder, record.id, "request ended early", state=record.state, reason=record.reason)
         logger.info("%s", _log_line(record.summary()))
         self.on_close(record)

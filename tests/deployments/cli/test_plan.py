@@ -76,7 +76,7 @@ def test_what_cannot_be_planned_is_explained(plan, options, cause):
     [
         ([], None),
         (["--max-single-sequence-length", 4096], "4096"),
-        (["--mode", "local"], "32768"),  # where a server would stop at 8192
+        (["--memory", 24, "--max-single-sequence-length", 32768], None),
     ],
 )
 def test_the_suggested_flags_give_the_planned_context(plan, options, length):

@@ -243,7 +243,7 @@ def test_a_slow_reader_holds_a_bounded_queue_and_no_page(replicas, monkeypatch):
             assert not pause or (
                 accepted.stream.unread.qsize() <= 11 and engines.metrics(client.engine)["kv_pages_in_use"] == 0
             )
-        return accepted.whole(deltas)["choices"]
+        return sorted(accepted.whole(deltas)["choices"], key=lambda delta: delta["index"])  # choices resume in turn
 
     monkeypatch.setattr(stream, "MAX_UNREAD_STEPS", 10)
     client = replicas()

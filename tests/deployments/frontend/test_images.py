@@ -98,7 +98,7 @@ def test_a_refused_image_is_freed_without_the_collector():
 
     async def refuse():
         with suppress(RequestError):
-            await ImageLoader(SETTINGS).run(decode, [data_url(FILE[:1000])])
+            await ImageLoader(SETTINGS).run(Load(), decode, [data_url(FILE[:1000])])
             pytest.fail("The file is cut short.")
 
     opened = []
@@ -177,7 +177,7 @@ def test_decoding_is_bounded_and_holds_up_no_text(viewer):
         while admission.held < 5 or len(begun) < DECODING_REQUESTS:
             time.sleep(0.01)
         with patch.object(SETTINGS, "max_held_image_bytes", len(FILE)):
-            with pytest.raises(openai.RateLimitError, match="no room for more images"):
+            with pytest.raises(openai.RateLimitError, match="no room for more image files"):
                 ask(viewer, FILE)
             assert answer(viewer).finish_reason == "length"
         assert len(begun) == DECODING_REQUESTS

@@ -1,5 +1,7 @@
 """Grammars over a vocabulary in SentencePiece's style, as those of Mistral and Phi-3 are."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import tokenizers
@@ -45,16 +47,22 @@ def test_markup_is_decoded_though_it_is_special(tokenizer):
     assert tokenizer.decode([0, 2, 4, 1]) == "<tool_call>a"
 
 
-def test_a_full_lexer_is_started_afresh_and_gives_the_same_masks(tokenizer, monkeypatch):
+def test_a_full_lexer_is_started_afresh_and_gives_the_same_masks(tmp_path, monkeypatch):
     def masks(states):
         monkeypatch.setattr(grammars, "_LIMITS", LLParserLimits(max_lexer_states=states))
-        grammar = GrammarCompiler(tokenizer, len(PIECES)).compile("start: /.*a.{20}/", [1])
-        for is_a in np.random.default_rng(0).integers(2, size=150):
-            grammar = grammar.fork()
-            grammar.follow(PIECES.index("a" if is_a else "▁"))
-            yield grammar.fault or allowed(grammar)
+        grammar = GrammarCompiler(Tokenizer(tmp_path), len(words)).compile("start: /[ab]*a[ab]{20}/", [])
+        choices = [grammar.fork() for _ in range(4)]
+        for tokens in np.random.default_rng(0).integers(2, size=(150, 4)).tolist():
+            for choice, token in zip(choices, tokens, strict=True):
+                choice.follow(token)
+                yield choice.fault or (choice.mask.tolist(), choice.may_end)
 
-    assert [*masks(600)] == [*masks(250_000)]
+    # A mask looks at a state for each word, and the answer itself passes through only one.
+    words = ["".join(letters) for length in range(1, 6) for letters in product("ab", repeat=length)]
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({word: number for number, word in enumerate(words)}, []))
+    inner.decoder = decoders.ByteLevel()
+    inner.save(str(tmp_path / "tokenizer.json"))
+    assert [*masks(2500)] == [*masks(250_000)]
     assert "too many states" in [*masks(100)][-1]
     monkeypatch.setattr(grammars, "_TOKENS_BETWEEN_RESTARTS", 1000)
-    assert "too many states" in [*masks(600)][-1]
+    assert "too many states" in [*masks(2500)][-1]

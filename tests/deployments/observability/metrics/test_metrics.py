@@ -115,7 +115,11 @@ def test_each_way_to_end_is_counted_once(api, lines):
         assert api.post("/v1/completions", {"prompt": []}).status_code == 400
         assert api.post("/v1/completions", {"prompt": [tiny.POISON_TOKEN]}).status_code == 500
         assert "error" in events(api.post("/v1/completions", LONG | {"prompt": [tiny.POISON_TOKEN]}))[-1]
-        with stepping_while(lambda engine: False), api.post("/v1/completions", LONG | {"n": 4}, stream=True):
+        with (
+            patch.object(Admission, "max_slots", 1),
+            stepping_while(lambda engine: False),
+            api.post("/v1/completions", LONG, stream=True),
+        ):
             assert api.post("/v1/completions", LONG).status_code == 429
         wait_until(lambda: grown("requests_total", outcome="cancelled") == 1)
         assert (grown("requests_total"), grown("requests_total", outcome="failed")) == (3, 2)
@@ -229,7 +233,7 @@ def test_sums_do_not_fall_when_an_ingress_is_late_or_gone(runtime):
             frontend = Frontend("tiny", runtime.frontend.inputs, Dispatcher(runtime.engine, 0, None))
             served = ServedModel(frontend, Admission(ApiSettings(), lambda: 1))
             served.log.totals.counts["finished"] = finished
-            served.log.open("waits", None)
+            served.log.open(f"waits {finished}", None)
             super().__init__({"tiny": runtime.engine}, ModelRegistry([served]).stats)
 
         async def exchange_with_others(self, ingresses):

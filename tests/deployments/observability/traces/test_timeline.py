@@ -229,7 +229,7 @@ def test_an_explanation_names_only_silent_shards_that_the_request_may_have_run_o
 
 def test_a_request_among_many_is_explained_as_from_whole_steps(rig):
     recording = rig.recording("load")
-    ids = [f"load{step}" for step in range(100, 300, 10)]
+    ids = [f"load{step}" for step in range(0, 300, 10)]
     names = set()
     for own in by_reply(recording, ids).values():
         narrow = Explanation(own)
@@ -237,7 +237,7 @@ def test_a_request_among_many_is_explained_as_from_whole_steps(rig):
         own.processes = [replace(ours, steps={n: theirs.steps[n] for n in ours.steps}) for ours, theirs in pairs]
         assert (narrow.parts, narrow.loads) == ((whole := Explanation(own)).parts, whole.loads)
         names |= {part.name for part in narrow.parts}
-    assert {"decode beside others' prefill", "preempted", "sampling"} <= names
+    assert {"decode beside others' prefill", "preempted", "sampling"} <= names, " ".join(names)
 
 
 def test_steps_that_have_been_dropped_are_not_taken_for_time_between_steps(rig):
