@@ -7,7 +7,8 @@ from unittest.mock import patch
 
 import ray
 from ray import serve
-from ray._private import parameter
+from ray._private import parameter, services
+from ray._private.services import start_ray_process
 from ray._private.state import available_resources_per_node
 from ray.actor import ActorHandle
 from ray.serve._private.common import REPLICA_ID_FULL_ID_STR_PREFIX
@@ -23,8 +24,18 @@ def start_local_ray(choose_port: Callable[[], int]) -> str | None:
 
     A node that is not given its agents' ports dies if they have not reported theirs in 15 s. `ray.init` takes only one.
     """
-    ports: dict[str, Any] = {"metrics_agent_port": choose_port(), "runtime_env_agent_port": choose_port()}
-    with patch.object(parameter, "RayParams", partial(parameter.RayParams, **ports)):
+
+    def start_process(command: list[str], kind: str, **options: Any) -> Any:
+        # Ray gives this port to the agent, but not to the raylet.
+        flags = [f"--dashboard_agent_listen_port={ports['dashboard_agent_listen_port']}"] if kind == "raylet" else []
+        return start_ray_process([*command, *flags], kind, **options)
+
+    names = "metrics_agent_port", "runtime_env_agent_port", "dashboard_agent_listen_port"
+    ports: dict[str, Any] = {name: choose_port() for name in names}
+    with (
+        patch.object(parameter, "RayParams", partial(parameter.RayParams, **ports)),
+        patch.object(services, "start_ray_process", start_process),
+    ):
         return ray.init(address="local", _metrics_export_port=choose_port()).dashboard_url
 
 

@@ -18,6 +18,7 @@ from deployments.launch.pings import CHECK_S, Pings
 logger = logging.getLogger(__name__)
 
 TROUBLED_CHECKS = 90  # longer than it takes to kill and replace an actor that never starts
+STORE_CHECKS = 25  # after 60 s without its control store, Ray ends this process itself
 
 
 @contextmanager
@@ -45,7 +46,7 @@ class _Supervisor:
         self._pings = Pings()
         self._proxy_answers: bool | None = None  # None until it first does
         self._trouble = ""
-        self._troubled_checks = 0
+        self._troubled_checks = self._checks_without_store = 0
 
     def watch(self) -> None:
         while not self.stopped.wait(CHECK_S):
@@ -58,15 +59,19 @@ class _Supervisor:
         """On a thread of its own, because a call to a broken Ray may never return."""
         while not self.stopped.wait(CHECK_S):
             self._troubled_checks += 1
+            self._checks_without_store += 1
+            if self._checks_without_store > STORE_CHECKS:
+                _exit(f"Ray's control store has not answered for {STORE_CHECKS * CHECK_S} s")
             if self._troubled_checks > TROUBLED_CHECKS:
                 _exit(f"the server has not recovered in {TROUBLED_CHECKS * CHECK_S} s: {self._trouble}")
 
     def _check(self) -> None:
         """Notes beforehand what it means if a step fails or never ends."""
-        self._trouble = "Ray's control store does not answer"
+        self._trouble = "Ray does not answer"
         own_node = ray.get_runtime_context().get_node_id()
         if not any(node["Alive"] for node in ray.nodes() if node["NodeID"] == own_node):
             _exit("Ray's node on this machine has died")
+        self._checks_without_store = 0
         names = replica_names(self._application) + (controller_and_proxy_names() if self._owns_serve else [])
         self._pings.check(names, is_starting=not self.has_started.is_set())
         self._trouble = f"the proxy at {self._url} does not answer"

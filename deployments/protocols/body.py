@@ -33,7 +33,7 @@ class Containers:
     def add(self, text: bytes) -> None:
         signs = np.frombuffer(text.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
         is_in_string = np.logical_xor.accumulate(signs == ord('"'))
-        self._count += np.count_nonzero(((signs == ord("[")) | (signs == ord("{"))) & ~is_in_string)
+        self._count += int(np.count_nonzero(((signs == ord("[")) | (signs == ord("{"))) & ~is_in_string))
         self.check()
 
     def check(self) -> None:

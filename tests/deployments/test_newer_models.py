@@ -55,7 +55,7 @@ def test_smollm3_thinks_and_completes_a_tool_loop():
     # Its template shows the date, so greedy text can differ from day to day.
     body = {"tools": [{"type": "function", "function": function}], "temperature": 0, "max_tokens": 1000}
     messages = [{"role": "user", "content": "What is the temperature in Oslo now?"}]
-    settings = "--revision", header["revision"], "--quantization", "q4", "--mode", "local"
+    settings = "--revision", header["revision"], "--quantization", "q8", "--mode", "local"
     with shardserve_serve(header["model"], *settings) as server:
         server.wait_for_output("Press Ctrl-C")
         server.wait_for_output("Tool calls: Hermes. Thoughts: <think>.")
@@ -69,6 +69,8 @@ def test_smollm3_thinks_and_completes_a_tool_loop():
         assert call["function"]["name"] == "get_temperature"
         assert json.loads(call["function"]["arguments"]) == {"city": "Oslo"}
         messages += [first["message"], {"role": "tool", "tool_call_id": call["id"], "content": '{"celsius": 17}'}]
+        # If it may think again, this model often gives its answer inside the thought, and stops.
+        body["chat_template_kwargs"] = {"enable_thinking": False}
         last = answer()
         assert last["finish_reason"] == "stop" and "17" in last["message"]["content"]
         assert "think>" not in last["message"]["content"]

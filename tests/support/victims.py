@@ -71,4 +71,8 @@ def wait_for_recovery(server, struck, timeout_s=240):
         with suppress(psutil.NoSuchProcess):
             return all(is_replaced(*each) for each in struck) and (choices := answer(server)) and [choices]
 
-    return wait_until(outcome, timeout_s)[0]
+    try:
+        return wait_until(outcome, timeout_s)[0]
+    except AssertionError as error:
+        error.add_note(f"Not replaced: {[each for each in struck if not is_replaced(*each)]}\n{server.output[-4000:]}")
+        raise
