@@ -37,14 +37,14 @@ def open_runners(config: EngineConfig, device: str) -> list[ModelRunner]:
 
 def run_local_group(runners: list[ModelRunner], lead: Callable[[Executor], None]) -> None:
     """Loads every shard, and calls `lead`. Raises the first error of any shard."""
-    for runner in runners:
-        runner.load()
     leader = next(runner for runner in runners if runner.coord.is_leader)
     others = [runner for runner in runners if runner is not leader]
     if others:
         with loading("library"):
             peer_infos = [runner.peer_info() for runner in runners]
             _run_together([partial(runner.join, peer_infos) for runner in runners])
+    for runner in runners:
+        runner.load()
     followers = [Follower(runner) for runner in others]
     with loading("KV cache"):
         capacities = [runner.cache_capacity() for runner in others]

@@ -113,6 +113,7 @@ class ModelRunner:
                 self._communicator.close()
 
     def load(self) -> None:
+        """In a group, call it after `join`, which registers the collectives that the library calls."""
         model = self.model
         device = self.device
         with loading("library"), device.in_use():

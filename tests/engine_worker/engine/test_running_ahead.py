@@ -132,14 +132,20 @@ def test_a_follower_never_waits_and_a_stuck_gpu_shows_in_the_progress_of_both(ti
             engines.generate_one(engine, [1], max_tokens=1)
 
     def stuck(event):
-        wait_until(follower.progress)
-        seen.append(leader.progress())
-        cudasim.configure(delay_us=0)
+        if not seen:  # by a later wait, the follower may have finished
+            wait_until(follower.progress)
+            seen.append(leader.progress())
+            cudasim.configure(delay_us=0)
         return synchronize(event)
 
     seen, synchronize = [], runtime.cudaEventSynchronize
     run_local_group(runners, lead)
     assert seen and all(seen)
+
+
+def run_on_the_simulator(script):
+    command = [sys.executable, "-m", "tests.cudasim", sys.executable, "-c", script]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
 def test_one_gpu_needs_no_nccl(tiny_model):
@@ -149,5 +155,14 @@ sys.modules["nccl"] = None
 from tests.support import engines
 print(len(engines.generate_one(engines.create({str(tiny_model)!r}, None, "cuda", **{SETTINGS}), [1]).tokens))
 """
-    command = [sys.executable, "-m", "tests.cudasim", sys.executable, "-c", script]
-    assert subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout == "8\n"
+    assert run_on_the_simulator(script) == "8\n"
+
+
+def test_two_gpus_start_in_a_process_that_has_not_imported_nccl(tiny_model):
+    script = f"""
+from engine_worker.config import EngineConfig
+from engine_worker.executor.local_group import open_runners, run_local_group
+config = EngineConfig(model={str(tiny_model)!r}, tensor_parallel_shards=2, **{SETTINGS})
+run_local_group(open_runners(config, "cuda"), lambda executor: print("started"))
+"""
+    assert run_on_the_simulator(script) == "started\n"
