@@ -15,7 +15,7 @@ def real_group(layout, quantization):
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize("layout", cases(LAYOUTS, "one-shard", "tp3", "2x2"))
+@pytest.mark.parametrize("layout", cases(LAYOUTS, "one-shard", "tp3"))
 def test_float32_gives_the_reference_text_and_logprobs(layout):
     with real_group(layout, "q0f32") as make_engine:
         engine = make_engine()

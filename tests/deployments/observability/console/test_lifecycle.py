@@ -125,8 +125,9 @@ def a_loss_with_no_resume(server, page):
             each for each in filter(is_running, server.descendants()) if ":EngineGroup" in " ".join(each.cmdline())
         ]
         group.kill()
-        # The new shard is held, so that it is starting, and silent, for as long as the page takes to show it.
         expect(state(page, "doomed")).to_have_text("failedinterrupted")
+    expect(page.locator(".shard")).to_contain_text("starting")
+    assert "does not answer" not in page.get_by_role("alert").inner_text()
     assert [total(page, name).inner_text() for name in ("Interruptions", "Resumes", "Failed")] == ["1", "0", "1"]
     row(page, "doomed").click()
     expect(page.locator("#waterfall")).to_contain_text("It failed. No engine could take this request for 1 s.")
