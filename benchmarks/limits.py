@@ -64,14 +64,15 @@ def picture(width: int, height: int, kind: str = "PNG", size: int = 0) -> Json:
 
 def largest_picture(pixels: int) -> Json:
     """WebP takes the most memory to decode, but has no edge over 16,383."""
-    return chat([picture(pixels // 16384 * 2, 8192, "WEBP") if pixels <= 2**26 else picture(pixels // 16384, 16384)])
+    part = picture(pixels // 8192, 8192, "WEBP") if pixels <= 2**26 else picture(pixels // 16384, 16384)
+    return chat([part], max_tokens=1)
 
 
 LIMITS = {
     "body": Limit(4 * 2**20, COMPLETE, lambda n: json.dumps(completion()).ljust(n)),
     "nesting": Limit(200, COMPLETE, lambda n: f'{{"prompt": "a", "metadata": {"[" * (n - 1)}{"]" * (n - 1)}}}'),
     "objects and arrays": Limit(100_000, COMPLETE, lambda n: completion(metadata=[[]] * (n - 2))),
-    "the same in arguments": Limit(100_000, TOKENIZE, lambda n: calls({"a": [[]] * 998}, n // 1000)),
+    "the same in arguments": Limit(100_000, TOKENIZE, lambda n: calls({"a": [[]] * (n // 100 - 2)}, 100)),
     "n": Limit(32, COMPLETE, lambda n: completion(n=n)),
     "batch": Limit(256, COMPLETE, lambda n: completion(prompt=["a"] * n)),
     "stops": Limit(32, COMPLETE, lambda n: completion(stop=[f"{number:256}" for number in range(n)])),
@@ -96,9 +97,9 @@ LIMITS = {
     "tokenize": Limit(1_000_000, TOKENIZE, lambda n: {"prompt": "<a" * (n // 2), "return_token_strs": True}),
     "detokenize": Limit(1_000_000, "/detokenize", lambda n: {"tokens": [99] * n}),
     "images": Limit(256, TOKENIZE, lambda n: chat([picture(1, 1)] * n)),
-    "image bytes": Limit(2**25, TOKENIZE, lambda n: chat([picture(1, 1, size=n)])),
-    "image edge": Limit(65535, TOKENIZE, lambda n: chat([picture(n, 1)])),
-    "image pixels": Limit(2**26, TOKENIZE, largest_picture),
+    "image bytes": Limit(2**25, CHAT, lambda n: chat([picture(1, 1, size=n)], max_tokens=1)),
+    "image edge": Limit(65535, CHAT, lambda n: chat([picture(n, 1)], max_tokens=1)),
+    "image pixels": Limit(2**26, CHAT, largest_picture),
 }
 
 
