@@ -7,9 +7,8 @@ from unittest.mock import patch
 
 import ray
 from ray import serve
-from ray._private import parameter, services
+from ray._private import parameter, services, state
 from ray._private.services import start_ray_process
-from ray._private.state import available_resources_per_node
 from ray.actor import ActorHandle
 from ray.serve._private.common import REPLICA_ID_FULL_ID_STR_PREFIX
 from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE, SERVE_PROXY_NAME
@@ -40,7 +39,7 @@ def start_local_ray(choose_port: Callable[[], int]) -> str | None:
 
 
 def free_resources_by_node() -> dict[str, dict[str, float]]:
-    return available_resources_per_node()
+    return state.available_resources_per_node()
 
 
 async def broadcast_calls(broadcast: DeploymentBroadcastResponse) -> list[Awaitable[Any]]:
@@ -73,6 +72,13 @@ def find_serve_actor(name: str) -> ActorHandle:
 def ping(actor: ActorHandle) -> ray.ObjectRef:
     """Every actor has this method, which an async actor runs on its event loop."""
     return actor.__ray_ready__.remote()
+
+
+def local_pid(actor: ActorHandle) -> int | None:
+    """The process that the actor has or last had, if that is on this node."""
+    record = state.actors(actor._actor_id.hex())
+    is_local = record and record["Address"]["NodeID"] == ray.get_runtime_context().get_node_id()
+    return record["Pid"] or None if is_local else None
 
 
 def _serve_actors(*prefixes: str) -> list[str]:

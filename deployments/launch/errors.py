@@ -9,5 +9,6 @@ class StartupError(RuntimeError):
 
 def root_cause(*reports: str | Exception) -> str:
     """Serve reports a failed replica as nested tracebacks, which end with the exception that we raised."""
-    causes = re.findall(r"^[\w.]+(?:Error|Exception): (.+)$", "\n".join(map(str, reports)), re.MULTILINE)
-    return causes[-1] if causes else " ".join(str(reports[0]).split()) or repr(reports[0])
+    text = "\n".join(map(str, reports))
+    causes = re.findall(r"^[\w.]+(?:Error|Exception): (.+)$", text, re.MULTILINE)
+    return causes[-1] if causes else " ".join(text.split()) or repr(reports[0])
