@@ -27,6 +27,7 @@ from deployments.cli.bench import WORKLOADS, BenchError, measure
 from deployments.launch.private_ray import free_port
 
 START_TIMEOUT_S = 600
+SETTLE_S = 15  # a server may go on starting helpers and spares after it first answers
 CATCH_UP_S = 0.5  # for the timers that came due while it was suspended
 
 
@@ -76,6 +77,7 @@ def started(command: str) -> Iterator[Contender]:
     contender = Contender(command)
     try:
         contender.wait_until_ready()
+        time.sleep(SETTLE_S)
         contender.signal_all(signal.SIGSTOP)
         yield contender
     finally:

@@ -27,6 +27,7 @@ APP_NAME = "shardserve"
 PROXY_TIMEOUT_S = 30
 STOP_MARGIN_S = 10
 STATUS_PERIOD_S = 3
+CALM_STATUS_PERIOD_S = 12  # asking costs this process and the controller CPU that the shards could use
 
 
 def serve_until_signalled(settings: ServeSettings, host: str, port: int) -> None:
@@ -111,10 +112,12 @@ def _keep_deployed(settings: ServeSettings) -> NoReturn:
 
     failed_starts = FailedStarts()
     given_up: list[str] = []
+    is_calm = True
     while True:
-        time.sleep(STATUS_PERIOD_S)
+        time.sleep(CALM_STATUS_PERIOD_S if is_calm else STATUS_PERIOD_S)
         if (status := serve.status().applications.get(APP_NAME)) is None:
             raise StartupError(f"the application {APP_NAME} has been deleted from the cluster")
+        is_calm = status.status == "RUNNING"
         for name, each in status.deployments.items():
             is_running = any(state == "RUNNING" and count for state, count in each.replica_states.items())
             if failed_starts.is_hopeless(name, set(replica_names(APP_NAME, name)), is_running, each.message):
