@@ -139,7 +139,8 @@ def serve_run(environment=None, device="cpu", **settings):
         f"device={device}",
         *(f"{key}={value}" for key, value in settings.items()),
     ]
-    return running(command, 8000, lambda folder: isolating_settings(folder) | (environment or {}))
+    environment = {"RAY_DEDUP_LOGS": "0"} | (environment or {})  # tests count lines that Ray would merge
+    return running(command, 8000, lambda folder: isolating_settings(folder) | environment)
 
 
 def assert_hanging_up_aborts(server, stream, max_tokens):
