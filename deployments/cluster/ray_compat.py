@@ -56,13 +56,15 @@ def begin_deleting(application: str) -> None:
     serve.delete(application, _blocking=False)
 
 
-def replica_names(application: str, deployment: str = "") -> list[str]:
+def replica_names(application: str, deployment: str) -> list[str]:
     """The names of the replicas' actors, whatever their state."""
-    return _serve_actors(f"{REPLICA_ID_FULL_ID_STR_PREFIX}{application}#{deployment and deployment + '#'}")
+    return _serve_actors(f"{_replica_prefix(application)}{deployment}#")
 
 
-def controller_and_proxy_names() -> list[str]:
-    return _serve_actors(CONTROLLER, SERVE_PROXY_NAME)
+def actor_names(application: str, with_controller_and_proxies: bool) -> list[str]:
+    """Those of all the application's replicas, whatever their state."""
+    serves_own = (CONTROLLER, SERVE_PROXY_NAME) if with_controller_and_proxies else ()
+    return _serve_actors(_replica_prefix(application), *serves_own)
 
 
 def find_serve_actor(name: str) -> ActorHandle:
@@ -79,6 +81,10 @@ def local_pid(actor: ActorHandle) -> int | None:
     record = state.actors(actor._actor_id.hex())
     is_local = record and record["Address"]["NodeID"] == ray.get_runtime_context().get_node_id()
     return record["Pid"] or None if is_local else None
+
+
+def _replica_prefix(application: str) -> str:
+    return f"{REPLICA_ID_FULL_ID_STR_PREFIX}{application}#"
 
 
 def _serve_actors(*prefixes: str) -> list[str]:

@@ -12,7 +12,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import ray
 
-from deployments.cluster.ray_compat import controller_and_proxy_names, replica_names
+from deployments.cluster.ray_compat import actor_names
 from deployments.launch.pings import CHECK_S, Pings
 
 logger = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ class _Supervisor:
         if not any(node["Alive"] for node in ray.nodes() if node["NodeID"] == own_node):
             _exit("Ray's node on this machine has died")
         self._checks_without_store = 0
-        names = replica_names(self._application) + (controller_and_proxy_names() if self._owns_serve else [])
+        names = actor_names(self._application, with_controller_and_proxies=self._owns_serve)
         self._pings.check(names, is_starting=not self.has_started.is_set())
         self._trouble = f"the proxy at {self._url} does not answer"
         if self._check_proxy():

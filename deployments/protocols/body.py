@@ -21,7 +21,11 @@ def body_load(tenant: str, body: bytes) -> Load:
     """Quick enough for the event loop. It counts the brackets inside strings too."""
     if len(body) > SMALL:
         return Load(tenant, len(body))
-    return Load(tenant, len(body) + CONTAINER_COST * (body.count(b"[") + body.count(b"{")))
+    return Load(tenant, len(body) + CONTAINER_COST * _brackets(body))
+
+
+def _brackets(body: bytes) -> int:
+    return body.count(b"[") + body.count(b"{")
 
 
 class Containers:
@@ -42,7 +46,7 @@ class Containers:
 
 
 def read_json(body: bytes) -> Any:
-    if body.count(b"[") + body.count(b"{") > MAX_CONTAINERS:
+    if _brackets(body) > MAX_CONTAINERS:
         Containers().add(body)
     try:
         return pydantic_core.from_json(body.decode("utf-8-sig"), allow_inf_nan=False)

@@ -204,11 +204,11 @@ class FairShares:
         """Those to decode in this step. Beside other requests, the ones that take turns may cost `spare` together."""
         if not (self._taking_turns and ready):
             return ready
+        if sum(len(tenant.requests) for tenant in self._tenants.values()) == 1 and not self.has_company(ready[0]):
+            return ready
         by_request: dict[_Request, list[Sequence]] = {}
         for sequence in sorted(ready, key=lambda each: self._places[each].decoded_in):
             by_request.setdefault(self._places[sequence].request, []).append(sequence)
-        if sum(len(tenant.requests) for tenant in self._tenants.values()) == 1 and not self.has_company(ready[0]):
-            return ready
         chosen, others = [], []
         for request, sequences in by_request.items():
             stride, factor = len(request.tenant.running) / len(request.running), self.cost_factor(sequences[0])

@@ -76,9 +76,10 @@ class Scheduler:
             if sequence.draft_tokens:
                 self._keep_accepted_drafts(sequence)
         self._crops.begin_step()
-        preempted = self._allocate_or_preempt(pending)
+        preempted: list[Sequence] = []
+        self._allocate_or_preempt(pending, preempted)
         for cache in self.side_caches:
-            preempted += self._reserve_or_preempt(cache, pending)
+            self._reserve_or_preempt(cache, pending, preempted)
         self._shares.begin_step(bool(self.waiting))
         batch = Batch(Step([]), preempted, Budget(self.step_tokens))
         is_full = bool(self.waiting) and not self._make_room(preempted)
@@ -142,9 +143,8 @@ class Scheduler:
             for cache in self.side_caches:
                 cache.end_draft(sequence)
 
-    def _allocate_or_preempt(self, pending: dict[Sequence, int]) -> list[Sequence]:
+    def _allocate_or_preempt(self, pending: dict[Sequence, int], preempted: list[Sequence]) -> None:
         """Gives each running sequence pages for all its tokens, preempting some if needed."""
-        preempted: list[Sequence] = []
         for sequence in [
             each for each in self.running if len(each.pages) * PAGE < len(each.tokens) + (each in pending)
         ]:
@@ -154,15 +154,12 @@ class Scheduler:
                     sequence.pages = [*sequence.pages, self.pool.take()]
                 else:
                     self._preempt(self._shares.victim(), preempted)
-        return preempted
 
-    def _reserve_or_preempt(self, cache: SideCache, pending: dict[Sequence, int]) -> list[Sequence]:
+    def _reserve_or_preempt(self, cache: SideCache, pending: dict[Sequence, int], preempted: list[Sequence]) -> None:
         cache.begin_step()
-        preempted: list[Sequence] = []
         for sequence in list(self.running):
             while sequence.pages and not cache.reserve(sequence, len(sequence.tokens) + (sequence in pending)):
                 self._preempt(self._shares.victim(), preempted)
-        return preempted
 
     def _preempt(self, sequence: Sequence, preempted: list[Sequence]) -> None:
         self._release(sequence)

@@ -52,6 +52,11 @@ def reply_id(request_id: str) -> str:
     return re.sub(r"(\.\d+)?(~\d+)?$", "", request_id, count=1)
 
 
+def prompt_id(request_id: str) -> str:
+    """Strips only the suffix of a later attempt."""
+    return request_id.partition("~")[0]
+
+
 def take_snapshot(
     events: TraceBuffer,
     token_events: TraceBuffer,

@@ -2,7 +2,6 @@
 
 import json
 import socket
-import threading
 import time
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -58,11 +57,9 @@ def in_this_process():
     return patch.object(image_loader, "in_helper", lambda limits, function, *args: function(*args))
 
 
-@contextmanager
 def no_steps():
     """The engine accepts requests and responds to calls, but generates nothing."""
-    with patch.object(Engine, "step", lambda engine: threading.Event().wait(0.005)):
-        yield
+    return stepping_while(lambda engine: False)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from itertools import chain
 
 from deployments.observability.traces.intervals import Interval, flattened
 from deployments.observability.traces.recording import Process, Recording, Span
+from engine_worker.trace.snapshot import prompt_id
 
 # Precedence of intervals, lowest first. Among a batch's prompts, one being computed outranks one that is waiting.
 REQUEST, PAUSE, ATTEMPT, TRANSIT, ENGINE, QUEUE, STEP, PHASE = range(8)
@@ -33,7 +34,7 @@ def _intervals(recording: Recording, ingress: Process) -> Iterator[Interval]:
     for span in ingress.spans:
         start, end = span.start - ingress.offset, span.end - ingress.offset
         if span.name == "attempt":
-            if last := last_attempts.get(prompt := span.request_id.partition("~")[0]):
+            if last := last_attempts.get(prompt := prompt_id(span.request_id)):
                 was_set_aside = last.details.get("ending") == "set_aside"
                 pause = "waiting for the client" if was_set_aside else "waiting for an engine"
                 yield Interval(pause, last.end - ingress.offset, start, PAUSE)

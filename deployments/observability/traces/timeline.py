@@ -13,6 +13,7 @@ from deployments.cluster.directory import ShardName
 from deployments.observability.traces.recording import Process, Recording, Span, transfers
 from engine_worker.constants import LOAD_COUNTERS
 from engine_worker.trace.records import FORWARD, StepRecord, TraceEvent
+from engine_worker.trace.snapshot import prompt_id
 
 Event = dict[str, Any]
 
@@ -84,7 +85,7 @@ class _Timeline:
     def _requests(self, process: Process) -> Iterator[Event]:
         def lane(request_id: str) -> str:
             # Attempts never overlap on an ingress, but an engine may still hold one when it gets the next.
-            return request_id if process.shard else request_id.partition("~")[0]
+            return request_id if process.shard else prompt_id(request_id)
 
         spans: dict[str, list[Span]] = defaultdict(list)
         instants: dict[str, list[TraceEvent]] = defaultdict(list)
@@ -136,7 +137,7 @@ def _interruptions(recording: Recording, ingress: Process) -> Iterator[TraceEven
     """Where a prompt lost its engine, and the attempt with which it went on, if one did."""
     interrupted: set[str] = set()
     for span in (span for span in ingress.spans if span.name == "attempt"):
-        prompt = span.request_id.partition("~")[0]
+        prompt = prompt_id(span.request_id)
         if prompt in interrupted and _has_run(recording, span):
             interrupted.remove(prompt)
             yield TraceEvent(span.start, span.request_id, "resume", {})

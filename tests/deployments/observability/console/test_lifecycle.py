@@ -7,12 +7,12 @@ import pytest
 from playwright.sync_api import expect
 
 from deployments.launch.private_ray import free_port
-from tests.support import tiny
+from tests.support import tiny, victims
 from tests.support.browser import needs_chromium
 from tests.support.collector import collecting
 from tests.support.console import assert_fits, console, enter, row, total
 from tests.support.monitoring import scrape
-from tests.support.servers import START_TIMEOUT_S, is_running, shardserve_serve, wait_until
+from tests.support.servers import START_TIMEOUT_S, shardserve_serve, wait_until
 from tests.support.traces import Trace
 
 pytestmark = [pytest.mark.ray, needs_chromium, pytest.mark.timeout(600)]
@@ -121,9 +121,7 @@ def a_loss_with_no_resume(server, page):
     """The replica's own process is lost, and no other starts within the second that a request waits."""
     with begin(server, "doomed"):
         expect(state(page, "doomed")).to_have_text("running")
-        (group,) = [
-            each for each in filter(is_running, server.descendants()) if ":EngineGroup" in " ".join(each.cmdline())
-        ]
+        (group,) = victims.find(server, "group")
         group.kill()
         expect(state(page, "doomed")).to_have_text("failedinterrupted")
     expect(page.locator(".shard")).to_contain_text("starting")
