@@ -4,28 +4,25 @@ import asyncio
 import json
 import shlex
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import asdict, astuple
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import rich
 import typer
-from pydantic import ValidationError
 from rich.table import Column, Table
 
 from deployments.cli.bench import WORKLOADS, BenchError, measure
+from deployments.cli.errors import fail, plain_errors
 from deployments.cli.flags import takes_settings
-from deployments.cli.trace import TraceError, fetch, format_explanation, omissions
-from deployments.launch.errors import StartupError
+from deployments.cli.trace import fetch, format_explanation, omissions
 from deployments.launch.server import serve_until_signalled
 from deployments.settings.api import KEY_VARIABLE
 from deployments.settings.logs import show_logs
 from deployments.settings.serve import ServeSettings
 from engine_worker.config import EngineConfig
-from engine_worker.errors import LoadError, describe
 
 # No rich markup, because its boxed help truncates long flags.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -44,7 +41,7 @@ def serve(
 ) -> None:
     """Serve MODEL behind an OpenAI-compatible API. Starts Ray, unless a cluster is running."""
     show_logs()
-    with _plain_errors(), suppress(KeyboardInterrupt):
+    with plain_errors(), suppress(KeyboardInterrupt):
         serve_until_signalled(ServeSettings(**settings).pinned(), host, port)
 
 
@@ -55,7 +52,7 @@ def chat(**settings: Any) -> None:
     from deployments.cli.chat import chat
     from deployments.embedded.mlc_engine import MLCEngine
 
-    with _plain_errors():
+    with plain_errors():
         pinned = ServeSettings(**settings).pinned()
         config = pinned.engine_config()
         if "mode" not in pinned.model_fields_set:
@@ -82,7 +79,7 @@ def compile_model(
 
     show_logs()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the partial folder is removed
-    with _plain_errors():
+    with plain_errors():
         if target and (settings["device"] or settings["tensor_cores"] is not None):
             raise ValueError("--target names the hardware, so leave out --device and --tensor-cores; see sm_90-plain")
         targets = [target_named(name) for name in dict.fromkeys(target or [])]
@@ -100,7 +97,7 @@ def validate(**settings: Any) -> None:
     from deployments.cli.validate import validate
 
     show_logs()
-    with _plain_errors():
+    with plain_errors():
         report = validate(ServeSettings(**settings))
     print(report)
     raise typer.Exit(1 if report.failure else 0)
@@ -117,7 +114,7 @@ def plan(
     """Print each shard's weights and the KV cache that fits. Without shard counts, find the smallest layout."""
     from deployments.cli.plan import plan
 
-    with _plain_errors():
+    with plain_errors():
         print(
             plan(
                 EngineConfig(**{name: value for name, value in settings.items() if value is not None}), memory, not cpu
@@ -140,7 +137,7 @@ def bench(
     try:
         results = asyncio.run(measure(url, [*map(str, workload or WORKLOADS)], repeats, model, token_ids, api_key))
     except BenchError as error:
-        _fail(str(error))
+        fail(str(error))
     if as_json:
         print(json.dumps({name: asdict(result) for name, result in results.items()}))
         return
@@ -163,7 +160,7 @@ def trace(
     api_key: Annotated[str | None, typer.Option(envvar=KEY_VARIABLE, help="The server's key.")] = None,
 ) -> None:
     """Save a server's trace, or explain one request. An ID is a reply's id, or the X-Request-Id sent with it."""
-    with _plain_errors():
+    with plain_errors():
         if explain is not None:
             if request_id is not None or seconds is not None:
                 raise ValueError("--explain names its request, so leave out --request-id and --seconds")
@@ -174,18 +171,3 @@ def trace(
             path.write_bytes(content)
             saved = f"Saved {path} ({len(content) / 1e6:.1f} MB). Open it at https://ui.perfetto.dev."
             print(saved, *omissions(content), sep="\n")
-
-
-@contextmanager
-def _plain_errors() -> Iterator[None]:
-    try:
-        yield
-    except ValidationError as error:
-        _fail(describe(error))
-    except (StartupError, LoadError, TraceError, ValueError, OSError, MemoryError) as error:
-        _fail(str(error))
-
-
-def _fail(message: str) -> NoReturn:
-    typer.echo(f"error: {message}", err=True)
-    raise typer.Exit(1)

@@ -40,7 +40,7 @@ class ServeSettings(ApiSettings, EngineConfig):
         description="CPUs that each shard reserves and uses. Unset, they get equal shares of the cluster's.",
     )
 
-    replicas: str = Field(default="1", description="Groups of shards: a number, or a range to autoscale in, like 1-4.")
+    replicas: str = Field(default="1", description="Groups of shards: a number, or a range to autoscale in, like 0-4.")
     target_ongoing_requests: PositiveInt = Field(default=16, description="Requests a replica that autoscaling aims at.")
     other_models: list[dict[str, Any]] = Field(
         default=[], description="A further MODEL, or a JSON object of one's settings. May be repeated."
@@ -56,9 +56,9 @@ class ServeSettings(ApiSettings, EngineConfig):
     @field_validator("replicas", mode="before")
     @classmethod
     def _check_range(cls, given: Any) -> str:
-        found = re.fullmatch(r"([1-9][0-9]{0,3})(?:-([0-9]{1,4}))?", str(given))
-        if found is None or int(found[1]) > int(found[2] or found[1]):
-            raise ValueError("must be a number from 1 up, or a range such as 1-4")
+        found = re.fullmatch(r"(0|[1-9][0-9]{0,3})(?:-([0-9]{1,4}))?", str(given))
+        if found is None or int(found[2] or found[1]) < max(1, int(found[1])):
+            raise ValueError("must be a number from 1 up, or a range such as 1-4 or 0-4")
         return found[0]
 
     @field_validator("other_models", mode="before")

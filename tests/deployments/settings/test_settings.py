@@ -81,6 +81,7 @@ def test_overrides_set_engine_settings_and_survive_a_dump(from_flags):
         (["--speculative-mode", "small_draft"], "needs a draft model"),
         (["--embedding-model", "bert"], "embedding_model"),
         (["--replicas", "0"], "replicas"),
+        (["--replicas", "0-0"], "replicas"),
         (["--replicas", "3-2"], "a range such as 1-4"),
         (["--other-models", '{"model": "b", "api_key": "k"}'], "api_key is for the whole application"),
     ],
@@ -92,6 +93,7 @@ def test_refusals_name_the_setting(from_flags, arguments, message):
 
 def test_replicas_are_a_number_or_a_range(from_flags):
     assert from_flags("--replicas", "2-5").replica_range == (2, 5)
+    assert from_flags("--replicas", "0-2").replica_range == (0, 2)
     assert ServeSettings(model="m", replicas=3).replica_range == (3, 3)
 
 
