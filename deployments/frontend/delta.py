@@ -31,6 +31,7 @@ class Delta:
     calls: list[ToolCallDelta] = field(default_factory=list)
     tokens: list[ScoredToken] = field(default_factory=list)  # only if logprobs were asked for
     finish_reason: str | None = None
+    stop_reason: str | int | None = None  # the stop string or token that ended it, if the request named that one
 
     def __bool__(self) -> bool:
         return bool(self.text or self.reasoning or self.calls or self.tokens or self.finish_reason)
@@ -45,7 +46,7 @@ class Delta:
         self.reasoning += later.reasoning
         self.text += later.text
         self.tokens += later.tokens
-        self.finish_reason = later.finish_reason
+        self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
         for call in later.calls:
             self.add_call(call)
 

@@ -54,13 +54,16 @@ class Chat:
     add_generation_prompt: bool = True
     reasoning_effort: str | None = None
     template_variables: Json = field(default_factory=dict)
+    continue_final_message: bool = False  # the answer is the rest of the last message
+    allowed_tools: Sequence[str] | None = None  # the model is shown every tool, and may call only these
 
     def __post_init__(self) -> None:
         if len(self.images) > MAX_IMAGES:
             raise RequestError(f"messages: a request may have up to {MAX_IMAGES} images", "messages")
         if len({tool.name for tool in self.tools}) < len(self.tools):
             raise RequestError("tools: two have the same name")
-        if self.tool_choice == "required" and not self.callable_tools:
+        is_missing = set(self.allowed_tools or ()) - {tool.name for tool in self.tools}
+        if is_missing or (self.tool_choice == "required" and not self.callable_tools):
             raise RequestError("tool_choice asks for a tool that is not in tools")
         if taken := {"messages", "tools", "add_generation_prompt"} & set(self.template_variables):
             raise RequestError(f"chat_template_kwargs cannot set {min(taken)}; use the field of that name")
@@ -71,7 +74,8 @@ class Chat:
 
     @property
     def callable_tools(self) -> list[ChatTool]:
-        return [tool for tool in self.tools if self.tool_choice != "none" and self.required_tool in (None, tool.name)]
+        names = self.allowed_tools if self.required_tool is None else [self.required_tool]
+        return [tool for tool in self.tools if self.tool_choice != "none" and (names is None or tool.name in names)]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Threads for a request's slow work. Small jobs never wait for large ones, and a job stops when its client leaves."""
 
 import asyncio
+import contextvars
 import gc
 import sys
 import threading
@@ -61,7 +62,7 @@ class Lane:
 
         await self._wait_for_turn(load)
         is_over = threading.Event()
-        working = asyncio.wrap_future(self._pool.submit(job))
+        working = asyncio.wrap_future(self._pool.submit(contextvars.copy_context().run, job))
         working.add_done_callback(end)
         try:
             return await asyncio.shield(working)

@@ -1,18 +1,23 @@
 """Parses and validates the JSON of request bodies."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import pydantic_core
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic_core import InitErrorDetails
 
 from deployments.frontend.request import MAX_IMAGES
 from deployments.frontend.workers import SMALL, Load
+from deployments.protocols import ignored_fields
 from engine_worker.errors import RequestError, describe
 
 _URL_KEY = re.compile(rb'["_]url"\s*:\s*\Z')
+# An escaped backslash, a pair of escaped surrogates, or in the group half of such a pair.
+_ESCAPE = re.compile(r"\\(?:\\|u[dD][89abAB]..\\u[dD][c-fC-F]..|(u[dD][89a-fA-F][0-9a-fA-F]{2}))")
 MAX_CONTAINERS = 100_000  # the parser holds the GIL, and each of these costs it as much as a kilobyte of text
 CONTAINER_COST = 256  # in bytes of text, once it has been validated and rendered
 
@@ -49,9 +54,15 @@ def read_json(body: bytes) -> Any:
     if _brackets(body) > MAX_CONTAINERS:
         Containers().add(body)
     try:
-        return pydantic_core.from_json(body.decode("utf-8-sig"), allow_inf_nan=False)
+        return from_json(body.decode("utf-8-sig"))
     except ValueError as error:
         raise RequestError(f"The request body is not valid JSON in UTF-8: {error}") from None
+
+
+def from_json(text: str) -> Any:
+    """Half an emoji, which JavaScript leaves when it cuts a string, becomes U+FFFD."""
+    whole = _ESCAPE.sub(lambda escape: r"\ufffd" if escape[1] else escape[0], text)
+    return pydantic_core.from_json(whole, allow_inf_nan=False)
 
 
 def data_url_bytes(body: bytes | bytearray) -> int:
@@ -71,13 +82,13 @@ def string_shorthand(expand: Callable[[str], Any], input_type: Any) -> BeforeVal
 
 
 class Body(BaseModel):
-    """`null` means unset, and a field that is neither known nor listed below is refused."""
+    """`null` means unset. A field that is neither known nor listed below has no effect, and is reported."""
 
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="allow")
 
     # Fields that clients routinely send, and that do not affect the output.
     ignored: ClassVar[set[str]] = set()
-    # Features that are not supported, with the values that leave them off.
+    # Features that are not supported, with the values that leave them off. Any other value is refused.
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
     @classmethod
@@ -93,6 +104,7 @@ class Body(BaseModel):
             location = error.errors()[0]["loc"]
             raise RequestError(describe(error), str(location[0])[:100] if location else None) from None
         in_strings.check()  # a field that may also be plain text has swallowed the error
+        ignored_fields.report(_unknown_fields(parsed, ""))
         return parsed
 
     @model_validator(mode="before")
@@ -100,11 +112,34 @@ class Body(BaseModel):
     def _drop_unset_and_ignored(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             raise ValueError("expected a JSON object")
-        kept = {}
-        max_fields = len(cls.model_fields)
+        known = _field_names(cls)
+        kept, unknown = {}, 0
         for name, value in given.items():
-            if value is not None and name not in cls.ignored and value not in cls.neutral.get(name, ()):
+            if value is None or name in cls.ignored:
+                continue
+            if name in known:
                 kept[name] = value
-            if len(kept) > max_fields:
-                break  # at least one is unknown, which is enough for the error
+            elif name in cls.neutral:
+                if value not in cls.neutral[name]:
+                    fault: InitErrorDetails = {"type": "extra_forbidden", "loc": (name,), "input": value}
+                    raise ValidationError.from_exception_data(cls.__name__, [fault])
+            elif (unknown := unknown + 1) <= ignored_fields.MAX_NAMES:
+                kept[name] = None  # only its name is needed
         return kept
+
+
+@cache
+def _field_names(body_type: type[Body]) -> set[str]:
+    return {field.alias or name for name, field in body_type.model_fields.items()}
+
+
+def _unknown_fields(value: object, path: str) -> Iterator[str]:
+    """Their paths, such as `messages[].id`."""
+    if isinstance(value, Body):
+        prefix = path and f"{path}."
+        yield from (prefix + name for name in value.model_extra or ())
+        for name in filter(value.model_fields_set.__contains__, vars(value)):
+            yield from _unknown_fields(vars(value)[name], prefix + name)
+    elif isinstance(value, list) and value and isinstance(value[0], Body):
+        for item in value:
+            yield from _unknown_fields(item, f"{path}[]")

@@ -2,11 +2,10 @@
 
 from typing import Annotated, Any, Literal, Self, get_args
 
-import pydantic_core
 from pydantic import BeforeValidator, Discriminator, Field, Tag, ValidationInfo, model_validator
 
 from deployments.frontend.request import ChatImage, ChatMessage, ChatTool, ChatToolCall, Json
-from deployments.protocols.body import Body, Containers, string_shorthand
+from deployments.protocols.body import Body, Containers, from_json, string_shorthand
 
 MAX_MESSAGES = 4096
 MAX_PARTS = 256
@@ -20,8 +19,8 @@ Detail = Literal["auto", "low", "high", "original"]
 def _from_text(value: Any, info: ValidationInfo) -> Any:
     if not isinstance(value, str):
         return value
-    (info.context or Containers()).add(text := value.encode() or b"{}")
-    return pydantic_core.from_json(text, allow_inf_nan=False)
+    (info.context or Containers()).add(value.encode())
+    return from_json(value or "{}")
 
 
 JsonOrItsText = Annotated[Json, BeforeValidator(_from_text, json_schema_input_type=str | Json)]
