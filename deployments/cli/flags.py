@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from typing import get_origin
 
 import typer
 
@@ -30,7 +31,8 @@ def _parameter(name: str) -> inspect.Parameter:
         flag = typer.Argument(help=field.description)
     else:
         default = field.get_default(call_default_factory=True)
-        shown = default not in (None, [], ()) and (", ".join(default) if is_list(field) else str(default))
+        shown = default not in (None, [], (), {}) and (", ".join(default) if is_list(field) else str(default))
         flag = typer.Option(None, help=field.description, show_default=shown, hidden=not field.description)
-    kind = list[str] if is_list(field) else field.annotation
+    as_text = get_origin(field.annotation) is dict  # given as JSON
+    kind = list[str] if is_list(field) else str if as_text else field.annotation
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=kind, default=flag)

@@ -25,6 +25,11 @@ class ServedModel:
         self.log = RequestLog(frontend.name, frontend.dispatcher.recorder)
         frontend.dispatcher.on_usage = self.log.count_usage
 
+    @property
+    def names(self) -> list[str]:
+        """Requests may use any of these. The first is the one in replies and metrics."""
+        return list(dict.fromkeys([self.frontend.name, *self.admission.settings.model_aliases]))
+
     def stats(self) -> ModelStats:
         totals = self.log.totals_so_far()
         totals.counts["turned_away"] = self.admission.refused  # unlike the log's count, this includes /tokenize
@@ -38,6 +43,7 @@ class _ModelField(msgspec.Struct):
 class ModelRegistry:
     def __init__(self, served_models: Sequence[ServedModel]) -> None:
         self._models = {served.frontend.name: served for served in served_models}
+        self.by_name = {name: served for served in served_models for name in served.names}
         self.first = served_models[0]
 
     def __iter__(self) -> Iterator[ServedModel]:
@@ -50,10 +56,10 @@ class ModelRegistry:
         return {name: served.stats() for name, served in self._models.items()}
 
     def named(self, name: str) -> ServedModel:
-        if name not in self._models:
-            message = f"The model {name[:100]!r} is not served here. These are: {', '.join(self._models)}."
+        if name not in self.by_name:
+            message = f"The model {name[:100]!r} is not served here. These are: {', '.join(self.by_name)}."
             raise UnknownModelError(message, "model", "model_not_found")
-        return self._models[name]
+        return self.by_name[name]
 
     async def for_body(self, body: bytes, tenant: str) -> ServedModel:
         """With one model, the body's `model` is ignored. With several, a body that names none gets the first."""

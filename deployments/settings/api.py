@@ -10,6 +10,7 @@ from deployments.frontend.chat_template import compile_template
 from engine_worker.images.settings import ImageSettings
 
 KEY_VARIABLE = "SHARDSERVE_API_KEY"
+VLLM_KEY_VARIABLE = "VLLM_API_KEY"
 METRICS_KEY_VARIABLE = "SHARDSERVE_METRICS_KEY"
 LIVE_SETTINGS = {"max_queued_requests", "max_held_image_bytes"}  # a running ingress can change these
 
@@ -18,6 +19,7 @@ Key = Annotated[str, Field(min_length=1)]
 
 class ApiSettings(ImageSettings):
     served_model_name: str | None = Field(default=None, description="The model's name in the API. Unset, it is MODEL.")
+    model_aliases: list[str] = Field(default=[], description="Further names that the model is listed and called by.")
     chat_template: str | None = Field(default=None, description="A Jinja chat template, or its file, for the model's.")
     enable_tracing: bool = Field(default=True, description="Record the event trace.")
     otlp_traces_endpoint: str | None = Field(
@@ -53,7 +55,7 @@ class ApiSettings(ImageSettings):
         return self.model_copy(update=ApiSettings(**changes).model_dump(exclude_unset=True))
 
     def required_key(self) -> str | list[str] | None:
-        return self.api_key or _key_in(KEY_VARIABLE)
+        return self.api_key or _key_in(KEY_VARIABLE) or _key_in(VLLM_KEY_VARIABLE)
 
     def required_keys(self) -> list[str]:
         keys = self.required_key() or []

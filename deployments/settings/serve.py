@@ -19,9 +19,10 @@ from engine_worker.scheduling.limits import SEQUENCES_BY_MODE
 _RENAMED = {"max_total_seq_length": "max_total_sequence_length", "context_window_size": "max_single_sequence_length"}
 KEYS = [name for name, field in ApiSettings.model_fields.items() if not field.repr]
 _CHECKPOINT_SETTINGS = {"model", "model_lib", "revision", "additional_models", "speculative_mode"}
-_PER_MODEL_API_SETTINGS = {"served_model_name", "chat_template", "max_queued_requests"}
+_NAMES = {"served_model_name", "model_aliases"}
+_PER_MODEL_API_SETTINGS = {*_NAMES, "chat_template", "max_queued_requests"}
 # Entries of `other_models` inherit every setting from the first model except these.
-_NOT_INHERITED = {*_CHECKPOINT_SETTINGS, "served_model_name", "chat_template", "other_models", *KEYS}
+_NOT_INHERITED = {*_CHECKPOINT_SETTINGS, *_NAMES, "chat_template", "other_models", *KEYS}
 # Entries of `other_models` may not set these.
 _APPLICATION_WIDE = {"other_models", "grace_period_s", *ApiSettings.model_fields} - _PER_MODEL_API_SETTINGS
 
@@ -42,6 +43,9 @@ class ServeSettings(ApiSettings, EngineConfig):
 
     replicas: str = Field(default="1", description="Groups of shards: a number, or a range to autoscale in, like 0-4.")
     target_ongoing_requests: PositiveInt = Field(default=16, description="Requests a replica that autoscaling aims at.")
+    autoscaling_config: dict[str, Any] = Field(
+        default={}, description="Serve's further options for a range of replicas, as a JSON object."
+    )
     other_models: list[dict[str, Any]] = Field(
         default=[], description="A further MODEL, or a JSON object of one's settings. May be repeated."
     )
@@ -71,6 +75,24 @@ class ServeSettings(ApiSettings, EngineConfig):
         if shared := {name for each in others if isinstance(each, dict) for name in each} & _APPLICATION_WIDE:
             raise ValueError(f"{min(shared)} is for the whole application, and cannot be set for one model")
         return others
+
+    @field_validator("autoscaling_config", mode="before")
+    @classmethod
+    def _read_json(cls, given: Any) -> Any:
+        return json.loads(given) if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _check_autoscaling(self) -> Self:
+        if not (options := self.autoscaling_config):
+            return self
+        from ray.serve.config import AutoscalingConfig  # Ray is slow to import
+
+        if unknown := options.keys() - AutoscalingConfig.model_fields.keys():
+            raise ValueError(f"autoscaling_config: Ray Serve has no option {min(unknown)}")
+        if ours := options.keys() & {"min_replicas", "max_replicas", "target_ongoing_requests"}:
+            raise ValueError(f"autoscaling_config: set replicas and target_ongoing_requests, and not {min(ours)}")
+        AutoscalingConfig(min_replicas=self.replica_range[0], max_replicas=self.replica_range[1], **options)
+        return self
 
     @model_validator(mode="before")
     @classmethod
@@ -106,10 +128,17 @@ class ServeSettings(ApiSettings, EngineConfig):
             each._other_groups = sum(other.replica_range[1] for other in models if other is not each)
         return models
 
+    def beside(self, other_groups: int) -> Self:
+        """For a group whose application also has other services' groups."""
+        settings = self.model_copy()
+        settings._other_groups = other_groups
+        return settings
+
     def pinned(self) -> Self:
         """Checks the settings against the models, and resolves paths and revisions so that every process agrees."""
         first, *others = models = [each._pin_one() for each in self.each_model()]
-        if len({each.served_model_name for each in models}) < len(models):
+        names = [name for each in models for name in {each.served_model_name, *each.model_aliases}]
+        if len(set(names)) < len(names):
             raise ValueError("two models have the same name; give each a served_model_name of its own")
         dumps = [each.model_dump(exclude=_APPLICATION_WIDE) for each in others]
         return first.model_copy(update={"other_models": dumps, **self.model_dump(include=set(KEYS))})

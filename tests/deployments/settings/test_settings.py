@@ -136,3 +136,30 @@ def test_the_json_of_a_default_mlc_engine_config_is_accepted():
     fixed |= {"spec_tree_width": 1, "prefix_cache_mode": "radix", "prefill_mode": "hybrid", "verbose": True}
     text = json.dumps({"model": "m"} | dict.fromkeys(unset.split()) | fixed)
     assert EngineConfig.model_validate_json(text).model_dump() == EngineConfig(model="m").model_dump()
+
+
+def test_vllms_key_variable_guards_the_server_too(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "theirs")
+    assert ServeSettings(model="m").with_keys().api_key == "theirs"
+    assert ServeSettings(model="m", api_key="flag").with_keys().api_key == "flag"
+    monkeypatch.setenv("VLLM_API_KEY", "")
+    with pytest.raises(ValueError, match="VLLM_API_KEY is empty"):
+        ServeSettings(model="m").with_keys()
+    monkeypatch.setenv("SHARDSERVE_API_KEY", "ours")
+    assert ServeSettings(model="m").with_keys().api_key == "ours"
+
+
+def test_an_alias_belongs_to_one_model(tiny_model):
+    other = {"model": str(tiny_model), "served_model_name": "b"}
+    settings = ServeSettings(model=str(tiny_model), model_aliases=["a"], other_models=[other])
+    assert [each.model_aliases for each in settings.pinned().each_model()] == [["a"], []]
+    with pytest.raises(ValueError, match="same name"):
+        settings.model_copy(update={"model_aliases": ["b"]}).pinned()
+
+
+def test_serves_further_autoscaling_options(from_flags):
+    settings = from_flags("--replicas", "0-2", "--autoscaling-config", '{"downscale_delay_s": 5}')
+    assert settings.autoscaling_config == {"downscale_delay_s": 5}
+    for name, value in (("downscale_dealy_s", 5), ("max_replicas", 3), ("initial_replicas", 3)):
+        with pytest.raises(ValidationError, match=name):
+            from_flags("--replicas", "0-2", "--autoscaling-config", json.dumps({name: value}))
