@@ -11,7 +11,7 @@ from engine_worker.constants import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, PAGE
 DEVICE_PATTERN = r"^(auto|cpu|cuda(:[0-9]+)?)$"
 MAX_DRAFT_LENGTH = 15
 
-Quantization = Literal["q0f32", "q0f16", "q0bf16", "q8", "q4"]
+Quantization = Literal["q0f32", "q0f16", "q0bf16", "q8", "q4", "stored"]
 
 
 class MlcSettings(BaseModel):

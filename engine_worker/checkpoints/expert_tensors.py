@@ -21,9 +21,9 @@ EXPERT_NAMES = (
     (r"\.block_sparse_moe\.", ".mlp."),
     (r"\.mlp\.input_linear\.weight$", ".mlp.experts.gate_up_proj"),
     (r"\.mlp\.output_linear\.weight$", ".mlp.experts.down_proj"),
-    (r"\.w1\.weight$", ".gate_proj.weight"),
-    (r"\.w2\.weight$", ".down_proj.weight"),
-    (r"\.w3\.weight$", ".up_proj.weight"),
+    (r"\.w1\.(?=\w+$)", ".gate_proj."),
+    (r"\.w2\.(?=\w+$)", ".down_proj."),
+    (r"\.w3\.(?=\w+$)", ".up_proj."),
 )
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.(weight|bias)")
 

@@ -12,7 +12,7 @@ from engine_worker.config import Quantization
 from engine_worker.errors import FixableError
 
 MANIFEST = "shardserve.json"
-FORMAT = 1  # raise it for any change that an earlier release would misread
+FORMAT = 2  # raise it for any change that an earlier release would misread
 COPY_AGAIN = "copy the folder again, or compile it anew from the original model"
 
 

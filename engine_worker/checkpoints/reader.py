@@ -2,12 +2,12 @@
 
 import hashlib
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
-from engine_worker.constants import GROUP
 from engine_worker.quantization.quantize import Quantized, Weights, as_floats
 
 Shape = tuple[int, ...]
@@ -18,6 +18,12 @@ class Reader(ABC):
     """No file of weights is opened before the first read, so they may be downloaded after this is made."""
 
     files: list[Path]
+    settings: object = None  # whatever else decides what is read, compared by `repr`
+
+    @property
+    def modules(self) -> tuple[str, ...]:
+        """Those whose code decides what is read."""
+        return (type(self).__module__,)
 
     def read(self, name: str, shape: Shape, rows: range, *columns: range) -> Weights:
         """Returns float32, or quantized values if stored so. Ranges past the tensor's end read as zeros."""
@@ -25,15 +31,19 @@ class Reader(ABC):
         region = tuple(slice(each.start, min(each.stop, size)) for each, size in zip(wanted, shape, strict=True))
         values = self._read(name, shape, region)
         if isinstance(values, Quantized):
-            return Quantized(_padded(values.levels, len(rows)), _padded(values.scales, len(rows)))
+            return values.map(lambda each: _padded(each, len(rows)))
         return _padded(values.astype(np.float32, order="C"), *map(len, wanted))
 
     def read_vector(self, name: str, size: int, items: range) -> np.ndarray:
         return as_floats(self.read(name, (size,), items))
 
-    def bits(self, name: str) -> int | None:
-        """Bits per weight, or None if the matrix is not quantized."""
-        return None
+    def has(self, name: str) -> bool:
+        """Whether `read` finds this tensor. A reader need not know if its config is always right about a tied head."""
+        return False
+
+    def unused(self, names: Iterable[str]) -> list[str]:
+        """The stored tensors that reading all of these would not touch, if the reader can tell."""
+        return []
 
     @abstractmethod
     def _read(self, name: str, shape: Shape, region: Region) -> Weights: ...
@@ -50,10 +60,11 @@ def narrowed(shape: Shape, region: Region, factor: int) -> tuple[Shape, Region]:
     return (shape[0], shape[1] // factor), (rows, slice(columns.start // factor, columns.stop // factor))
 
 
-def levels_from_nibbles(pairs: np.ndarray, zero_point: int) -> np.ndarray:
-    """Each byte holds two codes, the first in its low half."""
-    codes = np.stack([pairs & 15, pairs >> 4], axis=-1).view(np.int8)
-    return codes.reshape(len(pairs), -1, GROUP) - np.int8(zero_point)
+def unpacked(words: np.ndarray, bits: int) -> np.ndarray:
+    """Splits the last axis into codes of this many bits, a byte each. Low bits come first."""
+    packed = np.ascontiguousarray(words).view(np.uint8)
+    codes = np.stack([(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], axis=-1)
+    return codes.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
 
 
 def _padded(values: np.ndarray, *sizes: int) -> np.ndarray:

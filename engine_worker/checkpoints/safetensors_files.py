@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -22,6 +23,7 @@ WEIGHTS_INDEX = "model.safetensors.index.json"
 FLOATS = ("F32", "F16", "BF16")
 # Some versions of Transformers save a text model and its vision encoder under other names: (theirs, the usual one).
 OTHER_NAMES = (
+    (r"^(?=embed_tokens\.|layers\.|norm\.)", "model."),  # saved from the model without its head
     (r"^model\.language_model\.", "language_model.model."),
     (r"^language_model\.model\.", "model."),
     (r"^model\.(?=vision_tower\.|multi_modal_projector\.)", ""),
@@ -32,6 +34,14 @@ OTHER_NAMES = (
 
 class _WeightsIndex(BaseModel):
     weight_map: dict[str, str]
+
+
+def usual_names(names: Iterable[str]) -> dict[str, str]:
+    """Stored names, by the names that models ask for. A tensor has its own, and each that a rule makes of those."""
+    found = {name: name for name in names}
+    for pattern, usual in (*EXPERT_NAMES, *OTHER_NAMES):
+        found = {re.sub(pattern, usual, name): stored for name, stored in found.items()} | found
+    return found
 
 
 class SafetensorsReader(Reader):
@@ -45,6 +55,20 @@ class SafetensorsReader(Reader):
         if (folder / WEIGHTS_INDEX).exists() and not (folder / WEIGHTS).exists():
             names = sorted(set(read_settings(folder / WEIGHTS_INDEX, _WeightsIndex).weight_map.values()))
         return cls([folder / name for name in names])
+
+    def has(self, name: str) -> bool:
+        return bool(self._touched(name))
+
+    def unused(self, names: Iterable[str]) -> list[str]:
+        return sorted(self._file_of.keys() - {stored for name in names for stored in self._touched(name)})
+
+    def _touched(self, name: str) -> list[str]:
+        return [self._stored_names[part] for part in self._parts(name) if part in self._stored_names]
+
+    def _parts(self, name: str) -> list[str]:
+        """The tensors that may hold this one."""
+        expert = None if name in self._stored_names else StackedExpert.find(name, self._stored_names)
+        return [expert.stack if expert else name]
 
     def _read(self, name: str, shape: Shape, region: Region) -> Weights:
         return self._stored(name, shape, region, FLOATS)
@@ -69,11 +93,7 @@ class SafetensorsReader(Reader):
 
     @cached_property
     def _stored_names(self) -> dict[str, str]:
-        """By the names that models ask for. A tensor has its own, and each that a rule makes of those."""
-        names = {name: name for name in self._file_of}
-        for pattern, usual in (*EXPERT_NAMES, *OTHER_NAMES):
-            names = {re.sub(pattern, usual, name): stored for name, stored in names.items()} | names
-        return names
+        return usual_names(self._file_of)
 
     @cached_property
     def _file_of(self) -> dict[str, Path]:

@@ -10,9 +10,10 @@ from pydantic import BaseModel, NonNegativeInt
 
 from engine_worker.checkpoints.json_files import read_settings
 from engine_worker.checkpoints.mlc_config import MlcConfig
-from engine_worker.checkpoints.reader import Reader, Region, Shape, check_shape, levels_from_nibbles, narrowed
+from engine_worker.checkpoints.reader import Reader, Region, Shape, check_shape, narrowed, unpacked
 from engine_worker.constants import GROUP
 from engine_worker.errors import FixableError
+from engine_worker.quantization.code_types import INT4
 from engine_worker.quantization.quantize import Quantized, Weights
 
 if TYPE_CHECKING:
@@ -59,19 +60,17 @@ class TensorCacheReader(Reader):
         self._tensors = {tensor.name: (file, tensor) for file in files for tensor in file.records}
         self._verified: set[str] = set()
 
-    def bits(self, name: str) -> int | None:
-        return 4 if self._config.our_quantization == "q4" else None
-
     def _read(self, name: str, shape: Shape, region: Region) -> Weights:
         layer, _, kind = name.rpartition(".")
         layer, first, rows = self._locate(layer, shape[0])
         shape = (rows, *shape[1:])
         region = (slice(first + region[0].start, first + region[0].stop), *region[1:])
-        if len(shape) == 1 or not self.bits(name):
+        if len(shape) == 1 or self._config.our_quantization != "q4":
             return self._stored(f"{layer}.{kind}", shape, region)
         words = self._stored(f"{layer}.q_weight", *narrowed(shape, region, CODES_PER_WORD))
         scales = self._stored(f"{layer}.q_scale", *narrowed(shape, region, GROUP))
-        return Quantized(levels_from_nibbles(words.view(np.uint8), ZERO_POINT), scales.astype(np.float32))
+        levels = unpacked(words, 4).view(np.int8) - np.int8(ZERO_POINT)
+        return Quantized(INT4, levels.reshape(*scales.shape, GROUP), scales.astype(np.float32))
 
     def _locate(self, layer: str, rows: int) -> tuple[str, int, int]:
         """Returns the stored, possibly fused, layer's name, this layer's first row in it, and its total rows."""

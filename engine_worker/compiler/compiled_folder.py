@@ -28,7 +28,7 @@ from engine_worker.errors import FixableError, loading
 from engine_worker.kernels.parameters import Vector, WeightSlice
 from engine_worker.kernels.target import CompileTarget
 from engine_worker.models.shard_model import ShardModel, split_model
-from engine_worker.quantization.formats import Formats
+from engine_worker.quantization.formats import STORED
 from engine_worker.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ def write_compiled_folder(config: EngineConfig, targets: Sequence[CompileTarget]
                 for spec in specs:
                     libraries[spec.file] = _write(folder / spec.file, store.find(spec).read_bytes())
         with loading("weights"):
-            (whole,) = split_model(model, 1, 1, Formats(quantization))
+            (whole,) = split_model(model, 1, 1, targets[0].formats(quantization))
             weights = {}
             for number, tensors in enumerate(_files_of_weights(whole, checkpoint.reader()), 1):
                 name = f"weights/{number:05}.safetensors"
@@ -64,7 +64,7 @@ def write_compiled_folder(config: EngineConfig, targets: Sequence[CompileTarget]
         for name in settings:
             _write(folder / name, (checkpoint.folder / name).read_bytes())
         manifest = Manifest(
-            format=FORMAT,
+            format=FORMAT if quantization == STORED else 1,  # the earliest that can hold it
             release=version("shardserve"),
             build=build_digest(),
             quantization=quantization,
@@ -134,7 +134,7 @@ def _stored_tensors(model: ShardModel, reader: Reader) -> Iterator[tuple[str, np
     yield from ((name, reader.read_vector(name, size, range(size))) for name, size in vectors.items())
     for name, (shape, kind) in matrices.items():
         pieces = defaultdict(list)
-        for values in read_in_pieces(reader, WeightSlice.of_columns(name, shape, range(whole_groups(shape[1]))), kind):
+        for values in read_in_pieces(reader, WeightSlice.of_columns(name, shape, range(whole_groups(shape[1])))):
             for stored_name, piece in stored_form(name, values, kind):
                 pieces[stored_name].append(piece)
         yield from ((stored_name, np.concatenate(parts)) for stored_name, parts in pieces.items())

@@ -16,7 +16,6 @@ from engine_worker.checkpoints.reader import Reader
 from engine_worker.compiler.cache import CacheEntry, CacheKey, cached_file
 from engine_worker.constants import GROUP
 from engine_worker.kernels.parameters import Parameter, Vector, WeightSlice, size_in_bytes
-from engine_worker.quantization.formats import WeightType
 from engine_worker.quantization.quantize import Weights, as_floats
 
 logger = logging.getLogger(__name__)
@@ -27,7 +26,7 @@ WEIGHTS_AT_ONCE = 2**19  # bounds the memory that converting takes
 
 def converted_weights(parameters: list[Parameter], reader: Reader, cache_root: Path, label: str = "") -> CacheEntry:
     files = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in reader.files]
-    key = CacheKey((files, parameters), (__name__, type(reader).__module__))
+    key = CacheKey((files, reader.settings, parameters), (__name__, *reader.modules))
     return cached_file(cache_root, "weights.bin", key, partial(_convert, parameters, reader, label))
 
 
@@ -42,16 +41,14 @@ def split_parameters(parameters: list[Parameter], content: np.ndarray) -> list[n
     return views
 
 
-def read_in_pieces(reader: Reader, source: WeightSlice, wanted: WeightType) -> Iterator[Weights]:
-    """Yields whole groups of rows. Quantized weights stay quantized, unless they have more bits than `wanted`."""
+def read_in_pieces(reader: Reader, source: WeightSlice) -> Iterator[Weights]:
+    """Yields whole groups of rows. Quantized weights stay quantized."""
     if source.is_transposed:
         yield np.ascontiguousarray(as_floats(reader.read(source.name, source.shape, source.rows, source.columns)).T)
         return
     rows = GROUP * max(1, WEIGHTS_AT_ONCE // GROUP // len(source.columns))
-    has_too_many_bits = isinstance(wanted, int) and (reader.bits(source.name) or 0) > wanted
     for start in range(0, len(source.rows), rows):
-        values = reader.read(source.name, source.shape, source.rows[start : start + rows], source.columns)
-        yield as_floats(values) if has_too_many_bits else values
+        yield reader.read(source.name, source.shape, source.rows[start : start + rows], source.columns)
 
 
 def _convert(parameters: list[Parameter], reader: Reader, label: str, path: Path) -> None:
@@ -74,8 +71,7 @@ def _pieces(parameter: Parameter, reader: Reader) -> Iterable[np.ndarray]:
         values = (reader.read_vector(each.name, each.size, each.items) + offset for each in parameter.slices)
         packed = [[each.reshape(shape)] for each in values]
     else:
-        format = parameter.format
-        packed = [map(format.pack, read_in_pieces(reader, each, format.type)) for each in parameter.slices]
+        packed = [map(parameter.format.pack, read_in_pieces(reader, each)) for each in parameter.slices]
     if not parameter.is_interleaved:
         return chain(*packed)
     pairs = zip(packed[::2], packed[1::2], strict=True)

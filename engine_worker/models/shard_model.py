@@ -17,7 +17,7 @@ class ShardModel:
         self.config = config
         self.coord = coord
         self.layers = layers
-        self.formats = formats
+        self.formats = formats = replace(formats, stored=config.stored_types)
         root = Scope("", config.hidden_size, coord, formats, layers=config.num_hidden_layers)
         body, head = (root / name for name in config.tensor_names)
         embedding = body / "embed_tokens"

@@ -4,30 +4,37 @@ A matrix is [tile of 32 outputs, group of 32 inputs, weight block], and each kin
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 
 from engine_worker.constants import GROUP, STRIP, TILE
+from engine_worker.quantization.code_types import INT4, INT8, CodeType, common_type
 from engine_worker.quantization.planes import Planes
-from engine_worker.quantization.quantize import Weights, as_floats, quantize, zero_point
+from engine_worker.quantization.quantize import Weights, as_floats, quantize
+from engine_worker.quantization.stored_types import StoredTypes, stored_type
 
-WeightType = str | int  # a float type, or the bits of a code
+WeightType = str | CodeType  # a float type, or a type of code
 
 # For each quantization, the type of most weights and that of the sensitive ones.
 WEIGHT_TYPES: dict[str, tuple[WeightType, WeightType]] = {
     "q0f32": ("float32", "float32"),
     "q0f16": ("float16", "float16"),
     "q0bf16": ("bfloat16", "bfloat16"),
-    "q8": (8, 8),
-    "q4": (4, 8),
+    "q8": (INT8, INT8),
+    "q4": (INT4, INT8),
 }
+STORED = "stored"  # the quantization that keeps the types of a quantized checkpoint
 
 
 @dataclass(frozen=True)
 class WeightFormat(ABC):
     type: WeightType
+
+    beside_codes: ClassVar[WeightType]  # for the matrices that a quantized checkpoint has as floats
 
     @property
     @abstractmethod
@@ -48,25 +55,23 @@ class GpuWeightFormat(WeightFormat):
     - floats: [fragment, lane, register]
     - 8 bits: [lane, fragment, register, half] bytes, and then the scales
     - 4 bits: [lane, fragment, half, register] nibbles, low one first, and then the scales
+    - 5 bits: the same nibbles, the fifth bits as [pair of lanes, half, lane, fragment, register], and then the scales
 
-    Codes are widened to 16 bits, so a register has two halves. Scales are float16, as [g, o].
+    Codes are widened to 16 bits, so a register has two halves. Scales are float16, as [g, o]. Any offsets follow
+    them, in the same order.
     """
+
+    beside_codes = "bfloat16"  # as codes are widened to, so that all matmuls take one type of activations
 
     @property
     def block(self) -> tuple[int, str]:
-        if isinstance(self.type, int):
-            return self.type * TILE + TILE // 2, "int32"
+        if isinstance(self.type, CodeType):
+            return self.type.bits * TILE + self.type.group_floats * TILE // 2, "int32"
         return GROUP * TILE * np.dtype(self.type).itemsize // 4, "int32"
 
     def pack(self, matrix: Weights) -> np.ndarray:
-        if isinstance(self.type, int):
-            quantized = quantize(matrix, self.type)
-            codes = _fragments(quantized.levels.view(np.uint8) + np.uint8(zero_point(self.type)), 2).swapaxes(2, 3)
-            if self.type == 4:
-                nibbles = codes.swapaxes(-1, -2)
-                codes = nibbles[..., 0::2] | nibbles[..., 1::2] << 4
-            scales = quantized.scales.astype(np.float16).reshape(len(codes), 2, 8, -1).transpose(0, 3, 2, 1)
-            strips = np.concatenate([_as_words(codes), _as_words(scales)], axis=-1)
+        if isinstance(self.type, CodeType):
+            strips = _pack_strips(matrix, self.type)
         else:
             weights = as_floats(matrix).astype(self.type)
             strips = _as_words(_fragments(weights, 4 // weights.itemsize))
@@ -76,19 +81,23 @@ class GpuWeightFormat(WeightFormat):
 class CpuWeightFormat(WeightFormat):
     """The outputs of a weight block lie side by side, one for each lane. A tile is then split over planes."""
 
+    beside_codes = INT8
+
     @property
     def planes(self) -> Planes:
         """A slice is one word of codes, or one float, of every output."""
-        return Planes(self.type, 4 * TILE, tail_size=2 * TILE) if isinstance(self.type, int) else Planes(GROUP, TILE)
+        if isinstance(self.type, CodeType):
+            return Planes(self.type.bits, 4 * TILE, tail_size=2 * TILE * self.type.group_floats)
+        return Planes(GROUP, TILE)
 
     @property
     def block(self) -> tuple[int, str]:
         # TVM would rewrite every use of a bfloat16, so those are kept as their bits.
-        element = "uint8" if isinstance(self.type, int) else "uint16" if self.type == "bfloat16" else self.type
+        element = "uint8" if isinstance(self.type, CodeType) else "uint16" if self.type == "bfloat16" else self.type
         return self.planes.block_size, element
 
     def pack(self, matrix: Weights) -> np.ndarray:
-        if isinstance(self.type, int):
+        if isinstance(self.type, CodeType):
             return self.planes.arrange(_pack_codes(matrix, self.type))
         weights = as_floats(matrix).astype(self.type).view(self.block[1])
         return self.planes.arrange(_tiled(weights.reshape(len(matrix), -1, GROUP)))
@@ -100,9 +109,15 @@ class Formats:
 
     quantization: str
     layout: type[WeightFormat] = GpuWeightFormat
+    stored: StoredTypes = ()
 
-    def weights(self, is_sensitive: bool = False) -> WeightFormat:
-        return self.layout(WEIGHT_TYPES[self.quantization][is_sensitive])
+    def weights(self, is_sensitive: bool = False, tensors: Iterable[str] = ()) -> WeightFormat:
+        """Of a matrix that is made of these tensors of the checkpoint."""
+        if self.quantization != STORED:
+            return self.layout(WEIGHT_TYPES[self.quantization][is_sensitive])
+        kinds = {stored_type(self.stored, name) for name in tensors}
+        codes = set(filter(None, kinds))
+        return self.layout(common_type(codes) if codes and None not in kinds else self.layout.beside_codes)
 
     @property
     def cache_dtype(self) -> str:
@@ -127,14 +142,35 @@ def _tiled(items: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(blocks).reshape(*blocks.shape[:2], -1)
 
 
-def _pack_codes(matrix: Weights, bits: int) -> np.ndarray:
-    """Weight blocks of bytes: [word, output, 4], and then a float16 scale for each output.
+def _pack_strips(matrix: Weights, kind: CodeType) -> np.ndarray:
+    """[strip, group, word], as `GpuWeightFormat` describes."""
+    quantized = quantize(matrix, kind)
+    codes = _fragments(kind.codes(quantized.levels), 2).swapaxes(2, 3)  # strip, group, lane, fragment, register, half
+    parts = [codes]
+    if kind.bits < 8:
+        nibbles = codes.swapaxes(-1, -2) & 15
+        parts = [nibbles[..., 0::2] | nibbles[..., 1::2] << 4]
+    if kind.bits == 5:
+        fifths = (codes >> 4).reshape(*codes.shape[:2], 16, 16, 2).swapaxes(-1, -2)
+        parts.append(np.packbits(fifths, axis=-1, bitorder="little"))
+    parts += [each.reshape(len(codes), 2, 8, -1).transpose(0, 3, 2, 1) for each in quantized.group_floats]
+    return np.concatenate([_as_words(part) for part in parts], axis=-1)
 
-    A word holds the 8-bit codes of one quad (four inputs), or the 4-bit codes of two quads, the first in the low bits.
+
+def _pack_codes(matrix: Weights, kind: CodeType) -> np.ndarray:
+    """Weight blocks of bytes: [word, output, 4], a float16 scale for each output, and then any offset for each.
+
+    A word holds the 8-bit codes of one quad (four inputs), or the nibbles of two quads, the first in the low bits.
+    Five-bit codes have one more word, in whose bytes bit n is the fifth bit of quad n.
     """
-    quantized = quantize(matrix, bits)
-    quads = (quantized.levels.view(np.uint8) + np.uint8(zero_point(bits))).view(np.uint32)
-    per_word = 8 // bits
-    words = np.bitwise_or.reduce([quads[..., n::per_word] << (n * bits) for n in range(per_word)])
-    scales = quantized.scales.astype(np.float16)[..., None]
-    return np.concatenate([_tiled(part).view(np.uint8) for part in (words, scales)], axis=-1)
+    quantized = quantize(matrix, kind)
+    words: np.ndarray
+    words = quads = kind.codes(quantized.levels).view(np.uint32)
+    if kind.bits < 8:
+        nibbles = quads & np.uint32(0x0F0F0F0F)
+        words = nibbles[..., 0::2] | nibbles[..., 1::2] << 4
+    if kind.bits == 5:
+        fifths = (quads >> 4 & 0x01010101) << np.arange(quads.shape[-1], dtype=np.uint32)
+        words = np.concatenate([words, np.bitwise_or.reduce(fifths, axis=-1, keepdims=True)], axis=-1)
+    parts = [words, *(each[..., None] for each in quantized.group_floats)]
+    return np.concatenate([_tiled(part).view(np.uint8) for part in parts], axis=-1)

@@ -20,7 +20,7 @@ PERIOD = 11 * TILE  # no tile shape divides it, so a kernel that reads the wrong
 def random_rows(format: WeightFormat, inputs: int) -> tuple[np.ndarray, np.ndarray]:
     """Their values as the format holds them, and the same packed. They keep the size of what they multiply."""
     drawn = np.random.default_rng(0).standard_normal((PERIOD, inputs), np.float32) / np.float32(inputs**0.5)
-    held = as_floats(quantize(drawn, format.type)) if isinstance(format.type, int) else drawn.astype(format.type)
+    held = drawn.astype(format.type) if isinstance(format.type, str) else as_floats(quantize(drawn, format.type))
     return held.astype(np.float32), format.pack(drawn)
 
 

@@ -50,6 +50,13 @@ class Avx2Bytes(Dot):
         return total + _avx2_widen(_avx2_pairs(sizes, flipped))
 
 
+class Avx2Pairs(Dot):
+    """For codes that are small enough not to saturate a pair."""
+
+    def add(self, total: Expr, codes: Expr, quad: Expr) -> Expr:
+        return total + _avx2_widen(_avx2_pairs(_bytes(codes), _bytes(quad)))
+
+
 class Avx2Nibbles(Dot):
     """Four-bit codes are small enough for a whole group to be summed in 16-bit lanes."""
 
@@ -120,8 +127,8 @@ def _halves(vector: Expr, bits: int, count: int) -> tuple[Expr, Expr]:
 
 
 BY_BITS: dict[str, dict[int, Dot]] = {
-    "vnni": {8: Vnni(), 4: Vnni()},
-    "avx2": {8: Avx2Bytes(), 4: Avx2Nibbles()},
-    "arm": {8: ArmBytes(), 4: ArmNibbles()},
-    "portable": {8: PortableBytes(), 4: PortableNibbles()},
+    "vnni": {8: Vnni(), 5: Vnni(), 4: Vnni()},
+    "avx2": {8: Avx2Bytes(), 5: Avx2Pairs(), 4: Avx2Nibbles()},
+    "arm": {8: ArmBytes(), 5: ArmNibbles(), 4: ArmNibbles()},
+    "portable": {8: PortableBytes(), 5: PortableNibbles(), 4: PortableNibbles()},
 }

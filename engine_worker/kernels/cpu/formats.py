@@ -5,15 +5,28 @@ from typing import Protocol
 
 from tvm.tirx.script import builder as T
 
-from engine_worker.constants import GROUP
+from engine_worker.constants import GROUP, TILE
 from engine_worker.kernels.cpu.dots import BY_BITS
 from engine_worker.kernels.cpu.processors import Processor
-from engine_worker.kernels.cpu.vectors import ROUNDER_BITS, Sums, convert, fma, lanes, nearest_int, reduce, splat, view
+from engine_worker.kernels.cpu.vectors import (
+    ROUNDER,
+    ROUNDER_BITS,
+    Sums,
+    convert,
+    fma,
+    lanes,
+    nearest_int,
+    reduce,
+    splat,
+    view,
+)
 from engine_worker.kernels.ir import Buffer, Expr, let, loop, store
 from engine_worker.kernels.layouts import INPUT_OFFSET, INPUT_SCALE, QUADS, QUANTIZED_INPUT, WeightBlock
+from engine_worker.quantization.code_types import CodeType
 from engine_worker.quantization.formats import CpuWeightFormat, WeightType
 from engine_worker.quantization.planes import Planes
-from engine_worker.quantization.quantize import zero_point
+
+EACH_BYTE = 0x01010101
 
 
 class Format(Protocol):
@@ -34,7 +47,7 @@ class Format(Protocol):
 
 @cache  # kernels are defined once for each format object
 def format_for(processor: Processor, kind: WeightType) -> Format:
-    return Codes(processor, kind) if isinstance(kind, int) else Floats(processor, kind)
+    return Codes(processor, kind) if isinstance(kind, CodeType) else Floats(processor, kind)
 
 
 class Floats:
@@ -72,19 +85,22 @@ class Codes:
 
     input_block = QUANTIZED_INPUT
 
-    def __init__(self, processor: Processor, bits: int) -> None:
+    def __init__(self, processor: Processor, kind: CodeType) -> None:
         self._lanes = processor.lanes
-        self._bits = bits
-        self._dot = BY_BITS[processor.dots][bits]
+        self._kind = kind
+        self._dot = BY_BITS[processor.dots][kind.level_bits]
         self.heights = processor.matmul_heights
         self.accumulators = processor.matmul_accumulators
-        self._quads_per_word = 8 // bits
-        self.planes = CpuWeightFormat(bits).planes
+        self._quads_per_word = 1 if kind.bits == 8 else 2
+        self.planes = CpuWeightFormat(kind).planes
 
     def unpack(self, block: WeightBlock, output: Expr, position: Expr) -> Expr:
-        assert self._bits == 8, "only the vocabulary is looked up, and it never has fewer bits"
-        code = read(block, slice_start(self.planes, block, position // 4) + 4 * output + position % 4, 1)
-        return T.Cast("float32", T.Cast("int32", code) - zero_point(self._bits)) * self._scales(block, output, 1)
+        quad = position // 4
+        codes = self._codes(block, quad // self._quads_per_word, quad % self._quads_per_word, output, 1)
+        steps = T.Cast("float32", ((codes >> T.Cast("int32", position % 4 * 8)) & 0xFF) - self._kind.zero_point)
+        if self._kind.has_offsets:
+            steps += self._offsets(block, output, 1)
+        return steps * self._scales(block, output, 1)
 
     def store_input(self, values: Expr, inputs: Buffer, row: Expr, group: Expr) -> None:
         values = let(values)
@@ -93,7 +109,7 @@ class Codes:
         levels = let(nearest_int(values * splat(T.float32(127) / T.max(peak, T.float32(1e-30)), GROUP)))
         store(inputs, [row, group, lanes(0, QUADS)], view(convert(levels, "int8"), "int32", QUADS))
         store(inputs, [row, group, INPUT_SCALE], T.reinterpret("int32", peak * T.float32(1 / 127)))
-        offset = reduce("add", levels) * -zero_point(self._bits) if self._dot.leaves_zero_point else T.int32(0)
+        offset = reduce("add", levels) * -self._kind.zero_point if self._dot.leaves_zero_point else T.int32(0)
         store(inputs, [row, group, INPUT_OFFSET], offset + ROUNDER_BITS)
 
     def accumulate(self, sums: Sums, inputs: Buffer, rows: list[Expr], block: WeightBlock, outputs: list[Expr]) -> None:
@@ -103,27 +119,54 @@ class Codes:
         totals = Sums([[self._dot.start(broadcast(row, INPUT_OFFSET))] * len(outputs) for row in rows])
         with loop(QUADS // self._quads_per_word) as word:
             for part in range(self._quads_per_word):
-                codes = [self._codes(block, word, part, output) for output in outputs]
+                codes = [self._codes(block, word, part, output, self._lanes) for output in outputs]
                 for r, row in enumerate(rows):
                     quad = broadcast(row, word * self._quads_per_word + part)
                     for v, vector in enumerate(codes):
                         totals[r, v] = self._dot.add(totals[r, v], vector, quad)
 
         weight_scales = [self._scales(block, output, self._lanes) for output in outputs]
+        if self._kind.has_offsets:
+            # An offset counts once for each activation. Their sum is at hand, times minus the zero point.
+            unit = splat(-1 / self._kind.zero_point, self._lanes)
+            offsets = [self._offsets(block, output, self._lanes) for output in outputs]
+            shifts = [let(offset * unit * scale) for offset, scale in zip(offsets, weight_scales, strict=True)]
         for r, row in enumerate(rows):
             input_scale = view(broadcast(row, INPUT_SCALE), "float32")
             for v, weight_scale in enumerate(weight_scales):
-                total = self._dot.finish(totals[r, v], broadcast(row, INPUT_OFFSET))
-                sums[r, v] = fma(self._dot.scaled(total, weight_scale), input_scale, sums[r, v])
+                total = self._dot.scaled(self._dot.finish(totals[r, v], broadcast(row, INPUT_OFFSET)), weight_scale)
+                if self._kind.has_offsets:
+                    summed = view(broadcast(row, INPUT_OFFSET), "float32") - splat(ROUNDER, self._lanes)
+                    total = fma(shifts[v], summed, total)
+                sums[r, v] = fma(total, input_scale, sums[r, v])
 
-    def _codes(self, block: WeightBlock, word: Expr, part: int, output: Expr) -> Expr:
-        start = slice_start(self.planes, block, word) + 4 * output
-        words = view(read(block, start, 4 * self._lanes), "int32", self._lanes)
-        return let(words if self._bits == 8 else (words >> 4 * part) & 0x0F0F0F0F)
+    def _codes(self, block: WeightBlock, word: Expr, part: Expr, output: Expr, count: int) -> Expr:
+        """A quad of each of `count` outputs, as bytes that hold a level plus the zero point."""
+
+        def words(number: Expr) -> Expr:
+            return view(read(block, slice_start(self.planes, block, number) + 4 * output, 4 * count), "int32", count)
+
+        if self._kind.bits == 8:
+            return let(words(word))
+        nibbles = let((words(word) >> T.Cast("int32", 4 * part)) & 15 * EACH_BYTE)
+        if self._kind.bits == 5:
+            return let(nibbles | ((words(4) >> T.Cast("int32", 2 * word + part)) & EACH_BYTE) << 4)
+        return _e2m1_as_five_bits(nibbles) if self._kind.is_e2m1 else nibbles
+
+    def _offsets(self, block: WeightBlock, output: Expr, count: int) -> Expr:
+        return self._scales(block, TILE + output, count)
 
     def _scales(self, block: WeightBlock, output: Expr, count: int) -> Expr:
         halves = read(block, tail_start(self.planes, block) + 2 * output, 2 * count)
         return let(convert(view(halves, "float16", count), "float32"))
+
+
+def _e2m1_as_five_bits(codes: Expr) -> Expr:
+    """Gives 16 plus each byte's level. The sizes 0 to 4 stand for themselves, and 5, 6 and 7 for 6, 8 and 12."""
+    is_large, sign = (let((codes >> bit) & EACH_BYTE) for bit in (2, 3))
+    past_four = let(codes & (is_large | is_large << 1))
+    size = (codes & 7 * EACH_BYTE) + past_four + (past_four & past_four << 1)
+    return let((size ^ (16 * EACH_BYTE - sign)) + sign)
 
 
 def slice_start(planes: Planes, block: WeightBlock, number: Expr) -> Expr:

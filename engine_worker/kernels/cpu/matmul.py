@@ -118,8 +118,8 @@ class Band:
             with loop(planes.slices) as number:
                 for at in range(0, planes.slice_size, line):
                     prefetch(self.matrix, [block.tile, 0, slice_start(planes, block, number) + at], cache_level=1)
-            if planes.tail_size:
-                prefetch(self.matrix, [block.tile, 0, tail_start(planes, block)], cache_level=1)
+            for at in range(0, planes.tail_size, line):
+                prefetch(self.matrix, [block.tile, 0, tail_start(planes, block) + at], cache_level=1)
 
         def prefetch_next_tile(group: Expr) -> None:
             """Prefetches cache lines round-robin, from as many streams as there are planes."""

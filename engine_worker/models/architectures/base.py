@@ -23,6 +23,7 @@ from engine_worker.models.blocks.attention import HeadShape
 from engine_worker.models.blocks.block import DecoderBlock
 from engine_worker.models.blocks.boundary import Boundary
 from engine_worker.models.vision.config import VisionConfig
+from engine_worker.quantization.stored_types import StoredTypes
 
 # What a checkpoint calls a text model's body and its output head, by the kind of model that it is part of.
 TENSOR_NAMES = {
@@ -71,6 +72,7 @@ class Architecture(BaseModel):
     attention_bias: Literal[False] = False
     mlp_bias: Literal[False] = False
     vision: VisionConfig | None = None  # if the model takes images
+    stored_types: StoredTypes = ()  # if the checkpoint is quantized
 
     @abstractmethod
     def layer(self, at: Scope) -> Sequence[DecoderBlock]: ...

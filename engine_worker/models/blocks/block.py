@@ -45,7 +45,7 @@ class Scope:
         return f"{self.name}.bias"
 
     def matrix(self, *slices: WeightSlice, is_sensitive: bool = False, is_interleaved: bool = False) -> Matrix:
-        return Matrix(slices, self.formats.weights(is_sensitive), is_interleaved)
+        return Matrix(slices, self.formats.weights(is_sensitive, (each.name for each in slices)), is_interleaved)
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,7 @@ def _halves(at: Scope, shape: LatentShape, own: range) -> tuple[Matrix, Matrix]:
     They stay floats, because a compiled folder's codes could not be transposed without quantizing them again.
     """
     format = at.formats.weights()
-    format = at.formats.layout("bfloat16") if isinstance(format.type, int) else format
+    format = format if isinstance(format.type, str) else at.formats.layout("bfloat16")
     size = shape.plain + shape.value
     whole, latent = (shape.heads * size, shape.kv_rank), range(shape.kv_rank)
     by_head = [range(head * size, (head + 1) * size) for head in own]

@@ -103,8 +103,8 @@ def test_a_vision_encoder_is_stored_too(name, quantization, tmp_path, without_li
 def test_eight_bits_asked_for_as_four_are_rounded_rather_than_truncated(folder, tmp_path, without_libraries):
     smaller = find_checkpoint(EngineConfig(model=str(compile_folder(folder, tmp_path / "q4", quantization="q4"))))
     original = tiny.random_weights(tiny.CONFIG)[name := "model.layers.0.mlp.up_proj.weight"]
-    stored = as_floats(smaller.reader().read(name, (160, 96), range(160), range(96)))
-    assert smaller.reader().bits(name) == 4 and np.abs(stored - original).max() < np.abs(original).max() / 7
+    stored = smaller.reader().read(name, (160, 96), range(160), range(96))
+    assert stored.type.bits == 4 and np.abs(as_floats(stored) - original).max() < np.abs(original).max() / 7
 
 
 def test_the_layout_is_the_folders_unless_one_is_given(tiny_model, tmp_path, without_libraries):
@@ -248,6 +248,6 @@ def test_a_folder_of_format_1_opens_whole(tmp_path, monkeypatch):
     expected = json.loads(FORMAT_1.with_suffix(".json").read_text())
     engines.assert_matches_reference(engines.create(FORMAT_1, quantization="q0f32"), expected)
 
-    monkeypatch.setattr("engine_worker.compiler.weights.as_floats", lambda _: pytest.fail("rounded again"))
+    monkeypatch.setattr("engine_worker.quantization.quantize.as_floats", lambda _: pytest.fail("rounded again"))
     (model,) = engines.shards(checkpoint.model, quantization="q4")
     converted_weights(model.parameters, checkpoint.reader(), tmp_path)

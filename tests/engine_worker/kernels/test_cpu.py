@@ -5,9 +5,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from tvm.relax.frontend import nn
 
+from engine_worker.coord import ShardCoord
 from engine_worker.kernels.cpu.processors import usable_processors
 from engine_worker.kernels.parameters import Vector, VectorSlice
+from engine_worker.quantization.code_types import CODE_TYPES, INT4, INT5, INT8
 from engine_worker.quantization.formats import WEIGHT_TYPES, CpuWeightFormat, Formats
 from engine_worker.quantization.quantize import as_floats, quantize
 from tests.support import engines, kernels, reference, tiny
@@ -28,15 +31,15 @@ def exact_product(rows, matrix, quantization):
     return through_int8(rows) @ dequantized(matrix, kind).T
 
 
-def dequantized(matrix, bits):
-    return as_floats(quantize(matrix, bits)).astype(np.float64)
+def dequantized(matrix, kind):
+    return as_floats(quantize(matrix, kind).map(lambda each: each.astype(np.float16))).astype(np.float64)
 
 
-@pytest.mark.parametrize(("bits", "levels"), [(8, 127), (4, 7)])
-def test_quantizing_loses_no_more_than_rounding_to_symmetric_levels(bits, levels):
+@pytest.mark.parametrize(("kind", "levels"), [(INT8, 127), (INT5, 15), (INT4, 7)], ids=str)
+def test_quantizing_loses_no_more_than_rounding_to_symmetric_levels(kind, levels):
     groups = np.random.default_rng(0).standard_normal((500, 32), np.float32)
     step = np.abs(groups).max(-1, keepdims=True) / levels
-    assert np.std(dequantized(groups, bits) - groups) < 1.01 * np.std(np.rint(groups / step) * step - groups)
+    assert np.std(dequantized(groups, kind) - groups) < 1.01 * np.std(np.rint(groups / step) * step - groups)
 
 
 @each_processor
@@ -72,6 +75,25 @@ def test_linear_agrees_with_numpy_and_with_itself_at_any_row_count(processor, qu
     for count in (1, 2, 3, 5, 7, 13, 97):
         for whole, part in zip((plain, gated), run(slice(9, 9 + count)), strict=True):
             np.testing.assert_array_equal(part, whole[9 : 9 + count])
+
+
+@pytest.mark.parametrize("kind", CODE_TYPES, ids=str)
+def test_each_type_of_code_is_multiplied_and_looked_up_as_it_is_held(kind):
+    random = np.random.default_rng(0)
+    x, values = (random.standard_normal(shape, np.float32) for shape in [(23, 96), (64, 96)])
+    values[0], values[1], values[2] = 1, 0, values[2] + 9  # groups with no steps, and groups far from zero
+    matrix, packed = kernels.matrix(values, CpuWeightFormat(kind))
+
+    def body(ops, x):
+        tokens = nn.Tensor.from_const(np.arange(64, dtype=np.int32))
+        return ops.linear(x, matrix), ops.embed(tokens, matrix, 0, 1, ShardCoord())
+
+    function = kernels.build(usable_processors()[0], body, {"x": ["rows", 96]}, [(matrix, packed)])
+    products, rows = (each.numpy() for each in function(x))
+    np.testing.assert_array_equal(rows, held := dequantized(values, kind))
+    assert np.std((held - values)[3:]) < 2 * 2.0**-kind.bits and np.abs(held[:2] - values[:2]).max() < 1e-3
+    np.testing.assert_allclose(products, through_int8(x) @ held.T, atol=1e-4)
+    np.testing.assert_array_equal(function(x[9:10])[0].numpy(), products[9:10])
 
 
 @each_processor

@@ -16,70 +16,71 @@ from engine_worker.kernels.cpu.formats import Codes
 from engine_worker.kernels.cpu.matmul import matmul
 from engine_worker.kernels.cpu.processors import PROCESSORS, usable_processors
 from engine_worker.kernels.cpu.rows import prepare
+from engine_worker.quantization.code_types import E2M1, INT4, INT5_OFFSET, INT8
 from engine_worker.quantization.formats import CpuWeightFormat
 
 BY_NAME, PORTABLE = {processor.name: processor for processor in PROCESSORS}, PROCESSORS[-1]
 INSTRUCTIONS = {"avx512-vnni": "vpdpbusd", "avx-vnni": "{vex}\tvpdpbusd", "avx2": "vpmaddubsw", "arm-dotprod": "sdot"}
 ROWS = 23  # takes a pass of every height
-each_width = pytest.mark.parametrize("bits", [8, 4])
+each_type = pytest.mark.parametrize("kind", [INT8, INT4, INT5_OFFSET, E2M1], ids=str)
 
 
-def operands(processor, bits):
-    random, format = np.random.default_rng(0), Codes(processor, bits)
+def operands(processor, kind):
+    random, format = np.random.default_rng(0), Codes(processor, kind)
     x, matrix = random.standard_normal((ROWS, 96), np.float32), random.standard_normal((64, 96), np.float32)
     x[0], x[1], matrix[0], matrix[1] = 1, -1, 1, -1  # the largest sums
     scratch = np.zeros((ROWS, 3, format.input_block[0]), np.int32)
-    return [x, scratch, CpuWeightFormat(bits).pack(matrix), np.zeros((ROWS, 64), np.float32)]
+    return [x, scratch, CpuWeightFormat(kind).pack(matrix), np.zeros((ROWS, 64), np.float32)]
 
 
 @cache
-def build(processor, bits):
+def build(processor, kind):
     def linear(x, inputs, matrix, out):
-        prepare(Codes(processor, bits), x, inputs)
-        matmul(processor, Codes(processor, bits), None, 1, inputs, matrix, out)
+        prepare(Codes(processor, kind), x, inputs)
+        matmul(processor, Codes(processor, kind), None, 1, inputs, matrix, out)
 
-    function = ir.define(linear, (), tuple((array.shape, array.dtype.name) for array in operands(processor, bits)))
+    function = ir.define(linear, (), tuple((array.shape, array.dtype.name) for array in operands(processor, kind)))
     return tvm.tirx.build(function.with_attr("global_symbol", "kernel"), tvm.target.Target(processor.options), "tirx")
 
 
-def run_here(processor, bits):
-    tensors = [tvm.runtime.tensor(array) for array in operands(processor, bits)]
-    build(processor, bits)["kernel"](*tensors)
+def run_here(processor, kind):
+    tensors = [tvm.runtime.tensor(array) for array in operands(processor, kind)]
+    build(processor, kind)["kernel"](*tensors)
     return tensors[-1].numpy()
 
 
-def assert_equals_portable(result, bits):
+def assert_equals_portable(result, kind):
     # The integer sums are exact. Only the last addition of each group may round differently.
-    np.testing.assert_allclose(result, run_here(PORTABLE, bits), rtol=0, atol=1e-5)
+    np.testing.assert_allclose(result, run_here(PORTABLE, kind), rtol=0, atol=1e-5)
 
 
-@each_width
+@each_type
 @pytest.mark.parametrize("name", INSTRUCTIONS)
-def test_it_compiles_to_its_instruction(name, bits):
-    assembly = build(BY_NAME[name], bits).inspect_source("asm")
+def test_it_compiles_to_its_instruction(name, kind):
+    assembly = build(BY_NAME[name], kind).inspect_source("asm")
     assert INSTRUCTIONS[name] in assembly
     assert ("zmm" in assembly) == (name == "avx512-vnni")
 
 
-@each_width
+@each_type
 @pytest.mark.parametrize("processor", usable_processors()[:-1], ids=lambda processor: processor.name)
-def test_on_this_machine(processor, bits):
-    assert_equals_portable(run_here(processor, bits), bits)
+def test_on_this_machine(processor, kind):
+    assert_equals_portable(run_here(processor, kind), kind)
 
 
-@each_width
+@each_type
 @pytest.mark.skipif(BY_NAME["avx512-vnni"] not in usable_processors(), reason="needs AVX-512 VNNI")
-def test_avx_vnni_in_the_encoding_of_avx512(bits):
+def test_avx_vnni_in_the_encoding_of_avx512(kind):
     """QEMU has no AVX-VNNI."""
     processor = replace(BY_NAME["avx-vnni"], llvm_options=BY_NAME["avx512-vnni"].llvm_options)
-    assert_equals_portable(run_here(processor, bits), bits)
+    assert_equals_portable(run_here(processor, kind), kind)
 
 
-@each_width
+@each_type
 @pytest.mark.skipif(not all(map(shutil.which, ["qemu-aarch64", "aarch64-linux-gnu-gcc"])), reason="needs QEMU and GCC")
-def test_arm_under_qemu(bits, tmp_path):
+def test_arm_under_qemu(kind, tmp_path):
     processor, driver = BY_NAME["arm-dotprod"], Path(__file__).parents[2] / "support" / "run_kernel.c"
-    build(processor, bits).write_to_file(str(tmp_path / "kernel.o"))
+    build(processor, kind).write_to_file(str(tmp_path / "kernel.o"))
     includes = [f"-I{path}" for path in tvm_ffi.libinfo.include_paths()]
     without_runtime = ["-static", "-Wl,--unresolved-symbols=ignore-all"]  # only failed checks call into it
     link = ["aarch64-linux-gnu-gcc", *includes, *without_runtime, driver, "kernel.o", "-o", "program"]
@@ -88,7 +89,7 @@ def test_arm_under_qemu(bits, tmp_path):
     codes = {"i": 0, "u": 1, "f": 2}  # DLPack's
     tensors = b"".join(
         np.array([codes[a.dtype.kind], 8 * a.itemsize, a.ndim, *a.shape], np.int64).tobytes() + a.tobytes()
-        for a in operands(processor, bits)
+        for a in operands(processor, kind)
     )
     output = subprocess.check_output(["qemu-aarch64", "-cpu", "neoverse-n1", tmp_path / "program"], input=tensors)
-    assert_equals_portable(np.frombuffer(output, np.float32).reshape(ROWS, -1), bits)
+    assert_equals_portable(np.frombuffer(output, np.float32).reshape(ROWS, -1), kind)

@@ -9,12 +9,14 @@ from engine_worker.constants import MAX_STEP_TOKENS, TILE
 from engine_worker.kernels.gpu.formats import format_for
 from engine_worker.kernels.gpu.hardware import cuda_gpu
 from engine_worker.kernels.gpu.matmul.tiles import tiles_by_rows
+from engine_worker.quantization.code_types import E2M1, INT4, INT4_OFFSET, INT5, INT5_OFFSET, INT8
 from engine_worker.quantization.formats import GpuWeightFormat
-from engine_worker.quantization.quantize import as_floats, quantize
+from engine_worker.quantization.quantize import quantize
 from engine_worker.runtime import tensor_of, to_numpy
 from tests import cudasim
 from tests.support import kernels
 from tests.support.gpu_modules import build_for
+from tests.support.sizes import cases
 
 
 def as_multiplied(weights, kind):
@@ -22,13 +24,18 @@ def as_multiplied(weights, kind):
     if isinstance(kind, str):
         return weights.astype(kind), kind
     quantized = quantize(weights, kind)
-    scales = quantized.scales.astype("bfloat16" if kind == 4 else "float16")
-    return as_floats(type(quantized)(quantized.levels, scales)).astype("bfloat16"), "bfloat16"
+    scales, *offsets = (each[..., None].astype(np.float32) for each in quantized.group_floats)
+    scales = scales if kind == INT8 else scales.astype("bfloat16").astype(np.float32)
+    shifts = sum((each * scales).astype("bfloat16").astype(np.float32) for each in offsets)
+    return (quantized.levels * scales + shifts).reshape(weights.shape).astype("bfloat16"), "bfloat16"
+
+
+IN_CI = [("float32", 90), ("float16", 80), ("bfloat16", 89), (INT8, 120), (INT4, 90), (INT5_OFFSET, 80)]
 
 
 @pytest.mark.cudasim
 @pytest.mark.parametrize(
-    ("kind", "capability"), [("float32", 90), ("float16", 80), ("bfloat16", 89), (8, 120), (4, 90)]
+    ("kind", "capability"), cases([*IN_CI, (INT4_OFFSET, 90), (INT5, 89), (E2M1, 90)], *IN_CI), ids=str
 )
 def test_every_tile_gives_the_same_sums_whatever_rows_are_beside_them(kind, capability):
     random = np.random.default_rng(0)
