@@ -193,7 +193,7 @@ def append_a_byte(pattern):
 @pytest.mark.parametrize(
     ("damage", "stage", "cause"),
     [
-        (lambda f: edit_manifest(f, format=2, weights=7), "model discovery", "format 2.*upgrade shardserve"),
+        (lambda f: edit_manifest(f, format=3, weights=7), "model discovery", "format 3.*upgrade shardserve"),
         (lambda f: edit_manifest(f, weights=7), "model discovery", "shardserve.json: weights"),
         (lambda f: (f / "tokenizer_config.json").unlink(), "model discovery", "lost tokenizer_config.json"),
         (append_a_byte("libraries/*"), "library", r"\.so is missing or damaged"),
