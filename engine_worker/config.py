@@ -13,6 +13,8 @@ MAX_DRAFT_LENGTH = 15
 
 Quantization = Literal["q0f32", "q0f16", "q0bf16", "q8", "q4", "stored"]
 
+QUANTIZATION_BY_DTYPE: dict[str, Quantization] = {"float32": "q0f32", "float16": "q0f16", "bfloat16": "q0bf16"}
+
 
 class MlcSettings(BaseModel):
     """MLC-LLM's settings for features that this engine lacks. Any value but the default is refused."""

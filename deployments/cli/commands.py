@@ -17,6 +17,7 @@ from rich.table import Column, Table
 from deployments.cli.bench import WORKLOADS, BenchError, measure
 from deployments.cli.errors import fail, plain_errors
 from deployments.cli.flags import takes_settings
+from deployments.cli.serve_command import ServeCommand
 from deployments.cli.trace import fetch, format_explanation, omissions
 from deployments.launch.server import serve_until_signalled
 from deployments.settings.api import KEY_VARIABLE
@@ -32,7 +33,7 @@ _SHARD_COUNTS = ("tensor_parallel_shards", "pipeline_parallel_stages")
 _CACHE_SETTINGS = ("max_single_sequence_length", "max_num_sequence", "gpu_memory_utilization")
 
 
-@app.command()
+@app.command(cls=ServeCommand)
 @takes_settings(*ServeSettings.model_fields)
 def serve(
     host: Annotated[str, typer.Option(help="Address to listen on.")] = "127.0.0.1",
@@ -90,7 +91,7 @@ def compile_model(
     print(f"  shardserve serve {shlex.quote(str(output))}")
 
 
-@app.command()
+@app.command(cls=ServeCommand)
 @takes_settings(*ServeSettings.model_fields)
 def validate(**settings: Any) -> None:
     """Take MODEL through the six loading stages, without Ray, and say how each went."""

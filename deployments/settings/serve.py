@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Any, Self, get_args, get_origin
+from typing import Any, Literal, Self, get_args, get_origin
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 from pydantic.fields import FieldInfo
@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 from deployments.settings.api import ApiSettings
 from engine_worker.checkpoints.draft_config import pinned_drafts
 from engine_worker.checkpoints.source import find_checkpoint
-from engine_worker.config import DEVICE_PATTERN, EngineConfig
+from engine_worker.config import DEVICE_PATTERN, QUANTIZATION_BY_DTYPE, EngineConfig
 from engine_worker.errors import loading
 from engine_worker.models.shard_model import assign_layers
 from engine_worker.scheduling.limits import SEQUENCES_BY_MODE
@@ -24,7 +24,7 @@ _PER_MODEL_API_SETTINGS = {*_NAMES, "chat_template", "max_queued_requests"}
 # Entries of `other_models` inherit every setting from the first model except these.
 _NOT_INHERITED = {*_CHECKPOINT_SETTINGS, *_NAMES, "chat_template", "other_models", *KEYS}
 # Entries of `other_models` may not set these.
-_APPLICATION_WIDE = {"other_models", "grace_period_s", *ApiSettings.model_fields} - _PER_MODEL_API_SETTINGS
+APPLICATION_WIDE = {"other_models", "grace_period_s", *ApiSettings.model_fields} - _PER_MODEL_API_SETTINGS
 
 
 class ServeSettings(ApiSettings, EngineConfig):
@@ -33,6 +33,7 @@ class ServeSettings(ApiSettings, EngineConfig):
     device: str = Field(
         default="auto", pattern=DEVICE_PATTERN, description="auto, cpu, cuda or cuda:N. auto is cuda if Ray has GPUs."
     )
+    dtype: Literal["float32", "float16", "bfloat16"] | None = None  # vLLM's. `pinned` makes it a `quantization`.
     accelerator_type: str | None = Field(default=None, description="The kind of GPU to ask Ray for, such as H100.")
     cpus_per_shard: float | None = Field(
         default=None,
@@ -72,7 +73,7 @@ class ServeSettings(ApiSettings, EngineConfig):
             return json.loads(text) if text.lstrip().startswith("{") else {"model": text}
 
         others = [read(each) if isinstance(each, str) else each for each in given]
-        if shared := {name for each in others if isinstance(each, dict) for name in each} & _APPLICATION_WIDE:
+        if shared := {name for each in others if isinstance(each, dict) for name in each} & APPLICATION_WIDE:
             raise ValueError(f"{min(shared)} is for the whole application, and cannot be set for one model")
         return others
 
@@ -140,7 +141,7 @@ class ServeSettings(ApiSettings, EngineConfig):
         names = [name for each in models for name in {each.served_model_name, *each.model_aliases}]
         if len(set(names)) < len(names):
             raise ValueError("two models have the same name; give each a served_model_name of its own")
-        dumps = [each.model_dump(exclude=_APPLICATION_WIDE) for each in others]
+        dumps = [each.model_dump(exclude=APPLICATION_WIDE) for each in others]
         return first.model_copy(update={"other_models": dumps, **self.model_dump(include=set(KEYS))})
 
     def with_keys(self) -> Self:
@@ -153,7 +154,7 @@ class ServeSettings(ApiSettings, EngineConfig):
     def _pin_one(self) -> Self:
         checkpoint = find_checkpoint(self)
         hub_revision, compiled = checkpoint.hub_revision, checkpoint.compiled
-        resolved = {
+        resolved: dict[str, Any] = {
             "model": f"HF://{hub_revision.repository}" if hub_revision else str(checkpoint.folder),
             "model_lib": str(compiled.path) if compiled and self.model_lib else None,
             "revision": hub_revision and hub_revision.commit,
@@ -162,6 +163,8 @@ class ServeSettings(ApiSettings, EngineConfig):
             "cache_dir": self.cache_dir and self.cache_dir.expanduser().absolute(),
             "keys_file": self.keys_file and self.keys_file.expanduser().absolute(),
         }
+        if self.dtype and not (self.quantization or checkpoint.quantization):  # as in vLLM, it unpacks nothing
+            resolved["quantization"] = QUANTIZATION_BY_DTYPE[self.dtype]
         settings = self.model_copy(update=resolved | checkpoint.default_layout(self))
         with loading("model discovery"):
             assign_layers(checkpoint.model, settings.pipeline_parallel_stages, settings.tensor_parallel_shards)

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import typer
@@ -163,3 +164,10 @@ def test_serves_further_autoscaling_options(from_flags):
     for name, value in (("downscale_dealy_s", 5), ("max_replicas", 3), ("initial_replicas", 3)):
         with pytest.raises(ValidationError, match=name):
             from_flags("--replicas", "0-2", "--autoscaling-config", json.dumps({name: value}))
+
+
+def test_dtype_is_the_format_unless_the_model_or_a_setting_has_one(tiny_model):
+    assert ServeSettings(model=str(tiny_model), dtype="bfloat16").pinned().quantization == "q0bf16"
+    assert ServeSettings(model=str(tiny_model), dtype="bfloat16", quantization="q4").pinned().quantization == "q4"
+    compiled = Path(__file__).parents[2] / "reference" / "compiled-format-1"
+    assert ServeSettings(model=str(compiled), dtype="float16").pinned().quantization is None
