@@ -6,6 +6,7 @@ from pydantic import ValidationError
 from ray import serve
 
 from deployments.launch.application import application
+from deployments.settings.llm_configs import own_settings
 from deployments.settings.serve import KEYS, ServeSettings
 from engine_worker.errors import describe
 
@@ -15,6 +16,7 @@ START_ATTEMPTS = 20
 
 def build(args: dict[str, Any]) -> serve.Application:
     """Runs before Ray is connected, so it makes only the checks that need no cluster."""
+    args = own_settings(args)
     for name in KEYS:
         if args.get(name) is not None:
             raise ValueError(f"{name}: Ray's dashboard shows these arguments, so set SHARDSERVE_{name.upper()} instead")
