@@ -133,6 +133,7 @@ NOT_NEEDED = {
         show_hidden_metrics_for_version= kv_cache_metrics kv_cache_metrics_sample= custom_histogram_buckets=
         cudagraph_metrics enable_mfu_metrics enable_layerwise_nvtx_tracing""",
     "there is no Swagger page, only /openapi.json": "disable_fastapi_docs enable_offline_docs",
+    "an idle stream always gets keep-alive comments": "sse_keep_alive_interval=",
     "Serve's proxy handles connections": "h11_max_incomplete_event_size= h11_max_header_count=",
     "vLLM's environment variables are not read, except VLLM_API_KEY": "fail_on_environ_validation",
     "it only tunes a feature that is not here": """
@@ -211,7 +212,6 @@ REFUSED = {
     "put a reverse proxy in front, which does this": """
         ssl_keyfile= ssl_certfile= ssl_ca_certs= ssl_cert_reqs=0 ssl_ciphers= enable_ssl_refresh root_path=
         max_tokenize_tokens=""",
-    "raise the read timeout of the proxy in front": "sse_keep_alive_interval=0",
     "use HTTP on --host and --port": "uds= grpc grpc_port=",
     "bind deployments.app.build_service into a Serve deployment of your own": "middleware= io_processor_plugin=",
     "read /metrics, or run `shardserve trace`": """
