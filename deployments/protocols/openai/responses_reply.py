@@ -3,24 +3,31 @@
 import uuid
 from dataclasses import dataclass, field
 
-from deployments.frontend.delta import Delta
+from deployments.frontend.delta import Delta, ToolCallDelta
 from deployments.frontend.request import Json
 from deployments.protocols.adapter import Reply
+from deployments.protocols.openai.responses_tools import CustomInput, ShownTool
 
 # For each type of item: the start of its id, and the name of its events.
-ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc"}
-EVENTS = {"reasoning": "reasoning_text", "message": "output_text", "function_call": "function_call_arguments"}
+ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc", "custom_tool_call": "ctc"}
+EVENTS = {
+    "reasoning": "reasoning_text",
+    "message": "output_text",
+    "function_call": "function_call_arguments",
+    "custom_tool_call": "custom_tool_call_input",
+}
 
 
 @dataclass
 class _Item:
     type: str
-    call: Json  # for a function call, its id and name
+    call: Json  # for a call, its id, name and any namespace
     text: str = ""
     status: str = "in_progress"
 
     def __post_init__(self) -> None:
         self.id = f"{ID_PREFIXES[self.type]}_{uuid.uuid4().hex}"
+        self.custom_input = CustomInput() if self.type == "custom_tool_call" else None
 
     def part(self) -> Json:
         annotations: Json = {"annotations": []} if self.type == "message" else {}
@@ -29,7 +36,7 @@ class _Item:
     def json(self) -> Json:
         item: Json = {"id": self.id, "type": self.type, "status": self.status}
         if self.call:
-            return item | self.call | {"arguments": self.text}
+            return item | self.call | {"input" if self.custom_input else "arguments": self.text}
         item["content"] = [] if self.status == "in_progress" else [self.part()]
         return {**item, "role": "assistant"} if self.type == "message" else {**item, "summary": []}
 
@@ -39,6 +46,7 @@ class ResponsesReply(Reply):
     has_named_events = True
 
     repeated_fields: Json  # fields of the request that the response repeats
+    tools: dict[str, ShownTool]  # by the names that the model calls
     _items: list[_Item] = field(default_factory=list)
     _status: str = "in_progress"
     _sequence_number: int = 0
@@ -57,8 +65,10 @@ class ResponsesReply(Reply):
                 events += [] if self._items and self._items[-1].type == kind else self._open(kind, {})
                 events.append(self._delta(text))
         for call in delta.calls:
-            events += self._open("function_call", {"call_id": call.id, "name": call.name}) if call.id else []
-            events += [self._delta(call.arguments)] if call.arguments else []
+            events += self._open_call(call) if call.id else []
+            custom_input = self._items[-1].custom_input
+            text = custom_input.add(call.arguments) if custom_input else call.arguments
+            events += [self._delta(text)] if text else []
         if delta.finish_reason:
             self._status = "incomplete" if delta.finish_reason == "length" else "completed"
             events += [] if self._items else self._open("message", {})
@@ -72,6 +82,11 @@ class ResponsesReply(Reply):
         self._status = "failed"
         cause = {"code": "server_error", "message": error["error"]["message"]}
         return [self._event("failed", response=self._response() | {"error": cause})]
+
+    def _open_call(self, call: ToolCallDelta) -> list[Json]:
+        tool = self.tools[str(call.name)]
+        fields = {"call_id": call.id, "name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
+        return self._open("custom_tool_call" if tool.is_custom else "function_call", fields)
 
     def _open(self, kind: str, call: Json) -> list[Json]:
         events = self._close("completed") if self._items else []
@@ -87,7 +102,9 @@ class ResponsesReply(Reply):
         item = self._items[-1]
         item.status = status
         done = f"{EVENTS[item.type]}.done"
-        if item.call:
+        if item.custom_input:
+            events = [self._item_event(done, input=item.text)]
+        elif item.call:
             events = [self._item_event(done, name=item.call["name"], arguments=item.text)]
         else:
             events = [self._item_event(done, text=item.text), self._item_event("content_part.done", part=item.part())]

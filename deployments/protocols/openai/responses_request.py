@@ -2,17 +2,34 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt
 
 from deployments.frontend.frontend import Frontend
 from deployments.frontend.request import Chat, ChatMessage, ChatToolCall, GenerationRequest, Json
 from deployments.frontend.stream import DeltaStream
 from deployments.protocols.adapter import GenerationBody, Reply
 from deployments.protocols.body import Body, string_shorthand
-from deployments.protocols.openai.messages import MAX_MESSAGES, MAX_TOOLS, Arguments, Content, Function, to_content
-from deployments.protocols.openai.requests import IGNORED_FIELDS, ReasoningEffort, Scheduling, minus_one_as_none
+from deployments.protocols.openai.messages import MAX_MESSAGES, Arguments, Content, to_content
+from deployments.protocols.openai.requests import (
+    IGNORED_FIELDS,
+    ReasoningEffort,
+    Sampling,
+    Scheduling,
+    Stop,
+    minus_one_as_none,
+)
 from deployments.protocols.openai.responses_reply import ResponsesReply
-from engine_worker.generation_config import Probability, Seed, Temperature
+from deployments.protocols.openai.responses_tools import (
+    CUSTOM_ARGUMENT,
+    AllowedTools,
+    NamedChoice,
+    ShownTool,
+    Tools,
+    flat_name,
+    shown_tools,
+)
+from engine_worker.errors import RequestError
+from engine_worker.generation_config import Seed, TokenId
 
 
 class InputMessage(Body):
@@ -29,13 +46,30 @@ class InputCall(Body):
     type: Literal["function_call"]
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: Arguments
+
+    def to_call(self) -> ChatToolCall:
+        return ChatToolCall(self.call_id, flat_name(self.namespace, self.name), self.arguments)
+
+
+class InputCustomCall(Body):
+    ignored = {"id", "status"}
+
+    type: Literal["custom_tool_call"]
+    call_id: str
+    name: str
+    namespace: str | None = None
+    input: str
+
+    def to_call(self) -> ChatToolCall:
+        return ChatToolCall(self.call_id, flat_name(self.namespace, self.name), {CUSTOM_ARGUMENT: self.input})
 
 
 class InputResult(Body):
-    ignored = {"id", "status"}
+    ignored = {"id", "status", "name", "namespace"}
 
-    type: Literal["function_call_output"]
+    type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: Content
 
@@ -47,7 +81,14 @@ class InputReasoning(Body):
     content: Content = []
 
 
-AnyItem = InputMessage | InputCall | InputResult | InputReasoning
+class AdditionalTools(Body):
+    ignored = {"id", "role"}
+
+    type: Literal["additional_tools"]
+    tools: Tools
+
+
+AnyItem = InputMessage | InputCall | InputCustomCall | InputResult | InputReasoning | AdditionalTools
 
 
 def _with_type(item: Any) -> Any:
@@ -55,22 +96,6 @@ def _with_type(item: Any) -> Any:
 
 
 Item = Annotated[AnyItem, Field(discriminator="type"), BeforeValidator(_with_type)]
-
-
-class FunctionTool(Function):
-    type: Literal["function"]
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_other_types(cls, given: Any) -> Any:
-        if isinstance(given, dict) and isinstance(kind := given.get("type"), str) and kind != "function":
-            raise ValueError(f"tools of the type {kind[:40]!r} are not supported, so turn them off in the client")
-        return given
-
-
-class FunctionChoice(Body):
-    type: Literal["function"]
-    name: str
 
 
 class TextFormat(Body):
@@ -81,7 +106,7 @@ class TextFormat(Body):
 
 
 class TextOptions(Body):
-    neutral = {"verbosity": ("medium",)}
+    """`verbosity` is a hint that no open model takes. Codex always sends it, so it is reported and not refused."""
 
     format: TextFormat = TextFormat()
 
@@ -92,7 +117,7 @@ class ReasoningOptions(Body):
     effort: ReasoningEffort | None = None
 
 
-class ResponsesRequest(Scheduling, GenerationBody):
+class ResponsesRequest(Sampling, Scheduling, GenerationBody):
     """Nothing is stored, so each request carries its whole conversation."""
 
     id_prefix = "resp_"
@@ -102,6 +127,19 @@ class ResponsesRequest(Scheduling, GenerationBody):
         "include": ([], ["reasoning.encrypted_content"]),
         "top_logprobs": (0,),
         "truncation": ("disabled",),
+        "context_management": ([],),
+        "conversation": (),
+        "max_tool_calls": (),
+        "previous_response_id": (),
+        "prompt": (),
+        # vLLM's
+        "include_reasoning": (True,),
+        "include_stop_str_in_output": (False,),
+        "min_tokens": (0,),
+        "previous_input_messages": ([],),
+        "skip_special_tokens": (True,),
+        "structured_outputs": (),
+        "thinking_token_budget": (),
     }
 
     model: str | None = None
@@ -112,34 +150,55 @@ class ResponsesRequest(Scheduling, GenerationBody):
     ]
     instructions: str | None = None
     max_output_tokens: PositiveInt | None = None
-    temperature: Temperature | None = None
-    top_p: Probability | None = None
+    n: Literal[1] = 1
     seed: Seed | None = None
-    tools: list[FunctionTool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: Literal["none", "auto", "required"] | FunctionChoice = "auto"
+    stop: Annotated[list[Stop], Field(max_length=32), string_shorthand(lambda stop: [stop], Stop | list[Stop])] = []
+    stop_token_ids: list[TokenId] = Field(default=[], max_length=32)
+    ignore_eos: bool = False
+    tools: Tools = []
+    tool_choice: (
+        Literal["none", "auto", "required"] | Annotated[NamedChoice | AllowedTools, Field(discriminator="type")]
+    ) = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
+    chat_template_kwargs: Json = Field(default={}, max_length=64)
     stream: bool = False
 
     def to_request(self) -> GenerationRequest:
-        choice = self.tool_choice
-        chat = Chat(
-            self._messages(),
-            [tool.to_tool() for tool in self.tools],
-            choice if isinstance(choice, str) else "required",
-            None if isinstance(choice, str) else choice.name,
-            self.parallel_tool_calls,
-            reasoning_effort=self.reasoning.effort,
-        )
-        sampling = self.model_dump(include={"temperature", "top_p"}, exclude_none=True)
+        sampling = self.model_dump(include=set(Sampling.model_fields), exclude_none=True)
+        stops = self.model_dump(include={"stop", "stop_token_ids", "ignore_eos"})
         schema = {"json_schema": self.text.format.schema_, "json_object": {"type": "object"}}.get(self.text.format.type)
         seed = minus_one_as_none(self.seed)
-        return GenerationRequest(chat, sampling, seed, self.max_output_tokens, json_schema=schema, owner=self.owner())
+        return GenerationRequest(
+            self._chat(), sampling, seed, self.max_output_tokens, json_schema=schema, owner=self.owner(), **stops
+        )
 
     async def reply(self, reply_id: str, frontend: Frontend, stream: DeltaStream) -> Reply:
-        repeated = {"instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls"}
-        return ResponsesReply(reply_id, frontend, stream, self.stream, self.model_dump(include=repeated))
+        repeated = self.model_dump(include={"instructions", "max_output_tokens", "parallel_tool_calls"})
+        repeated |= self.model_dump(include={"tools", "tool_choice"}, exclude_none=True)
+        tools = {tool.function.name: tool for tool in self._shown_tools()}
+        return ResponsesReply(reply_id, frontend, stream, self.stream, repeated, tools)
+
+    def _shown_tools(self) -> list[ShownTool]:
+        added = [tool for item in self.input if isinstance(item, AdditionalTools) for tool in item.tools]
+        return shown_tools([*self.tools, *added])
+
+    def _chat(self) -> Chat:
+        if not (messages := self._messages()):
+            raise RequestError("input: it has no message", "input")
+        tools, choice = self._shown_tools(), self.tool_choice
+        named = [] if isinstance(choice, str) else choice.tools if isinstance(choice, AllowedTools) else [choice]
+        allowed = sorted({name for each in named for name in each.functions(tools)})
+        return Chat(
+            messages,
+            [tool.function for tool in tools],
+            choice if isinstance(choice, str) else choice.mode if isinstance(choice, AllowedTools) else "required",
+            parallel_tool_calls=self.parallel_tool_calls and not isinstance(choice, NamedChoice),
+            allowed_tools=None if isinstance(choice, str) else allowed,
+            reasoning_effort=self.reasoning.effort,
+            template_variables=self.chat_template_kwargs,
+        )
 
     def _messages(self) -> list[ChatMessage]:
         messages = [ChatMessage("system", [self.instructions])] if self.instructions else []
@@ -154,8 +213,10 @@ class ResponsesRequest(Scheduling, GenerationBody):
             return messages[-1]
 
         for item in self.input:
-            if isinstance(item, InputCall):
-                assistant("calls").tool_calls.append(ChatToolCall(item.call_id, item.name, item.arguments))
+            if isinstance(item, AdditionalTools):
+                continue
+            if isinstance(item, InputCall | InputCustomCall):
+                assistant("calls").tool_calls.append(item.to_call())
             elif isinstance(item, InputResult):
                 messages.append(ChatMessage("tool", to_content(item.output), tool_call_id=item.call_id))
             elif isinstance(item, InputReasoning):

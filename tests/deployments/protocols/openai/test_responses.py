@@ -8,6 +8,7 @@ from openai.types.responses import ResponseStreamEvent
 from deployments.frontend.request import ChatMessage
 from deployments.protocols.openai.responses_request import ResponsesRequest
 from tests.support.local_api import call_text, saying
+from tests.support.scripted import ScriptedModel
 
 TOOLS = [{"type": "function", "name": "get_time", "parameters": {"type": "object"}}]
 TEXT = f"<think>Hm</think>Wait.<tool_call>[{call_text('get_time', zone='UTC')}, {call_text('get_time')}]</tool_call>"
@@ -94,3 +95,15 @@ def test_reasoning_without_text_still_starts_a_turn():
     items = [hidden, call, call, hidden, {"role": "assistant", "content": "Done."}]
     chat = ResponsesRequest.parse(json.dumps({"input": items}).encode()).to_request().prompt
     assert [(len(turn.tool_calls), turn.content) for turn in chat.messages] == [(2, []), (0, ["Done."])]
+
+
+def test_vllms_sampling_fields_are_as_in_chat(api):
+    fields = {"temperature": 1, "seed": 5, "top_k": 20, "repetition_penalty": 1.5, "stop": "e", "ignore_eos": True}
+    answer = api.chat(max_tokens=30, extra_body=fields).choices[0].message.content
+    assert respond(api, max_output_tokens=30, extra_body=fields).output_text == answer
+
+
+def test_chat_template_kwargs_reach_the_template(tmp_path):
+    model = ScriptedModel(tmp_path, "{{ greeting }} {{ messages[0].content }}")
+    body = ResponsesRequest.from_fields({"input": "you", "chat_template_kwargs": {"greeting": "Hello"}})
+    assert model.inputs.detokenize(model.inputs.prepare("id", body.to_request(), 100)[0].prompt) == "Hello you"
