@@ -1,12 +1,14 @@
 """Reads request bodies, within limits of size, time and memory."""
 
 import asyncio
+from collections.abc import AsyncIterator
 
 from fastapi import Request
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from deployments.ingress.api_key import tenant_of
+from deployments.ingress.content_encoding import decoded
 from deployments.ingress.shared_limit import SharedLimit, too_busy
 from deployments.protocols.body import data_url_bytes
 
@@ -28,11 +30,9 @@ class BodyReader:
         body, tenant = bytearray(), tenant_of(request.scope)
         declared = request.headers.get("Content-Length", "")
         _check_size(int(declared) if declared.isdecimal() else 0, self._largest)
-        now = asyncio.get_running_loop().time
-        deadline = now() + BODY_TIMEOUT_S
         try:
-            async with asyncio.timeout_at(deadline) as limit:
-                async for part in request.stream():
+            async with asyncio.timeout(BODY_TIMEOUT_S) as limit:
+                async for part in decoded(self._as_sent(request, limit), request.headers.getlist("Content-Encoding")):
                     body += part
                     self._arriving.add(tenant, len(part))
                     _check_size(len(body), self._largest)
@@ -42,7 +42,6 @@ class BodyReader:
                         and not self._arriving.has_room(tenant, MAX_ARRIVING_BYTES)
                     ):
                         raise too_busy("The server is receiving too many large requests.")
-                    limit.reschedule(min(deadline + len(body) / SLOWEST_BYTES_PER_S, now() + BODY_TIMEOUT_S))
         except (TimeoutError, ClientDisconnect):
             raise HTTPException(408, "The request body did not arrive in time.", {"Connection": "close"}) from None
         finally:
@@ -50,6 +49,15 @@ class BodyReader:
         if len(body) > MAX_BODY_BYTES:
             _check_size(len(body) - data_url_bytes(body), MAX_BODY_BYTES, "The request body, without its images,")
         return bytes(body)
+
+    async def _as_sent(self, request: Request, limit: asyncio.Timeout) -> AsyncIterator[bytes]:
+        """Only bytes that were sent earn time. They are limited too, since any number can decompress to nothing."""
+        now = asyncio.get_running_loop().time
+        deadline, size = now() + BODY_TIMEOUT_S, 0
+        async for part in request.stream():
+            _check_size(size := size + len(part), self._largest)
+            limit.reschedule(min(deadline + size / SLOWEST_BYTES_PER_S, now() + BODY_TIMEOUT_S))
+            yield part
 
 
 def _check_size(size: int, limit: int, what: str = "The request body") -> None:

@@ -6,11 +6,11 @@ from contextlib import suppress
 
 import msgspec
 from fastapi.responses import StreamingResponse
-from starlette.types import Send
+from starlette.types import Receive, Scope, Send
 
 from deployments.client.engine_client import GenerationError
 from deployments.frontend.request import Json
-from deployments.ingress.responses import error_and_status
+from deployments.ingress.responses import error_and_status, in_protocol
 from deployments.protocols.adapter import Reply
 from engine_worker.errors import RequestError
 
@@ -25,6 +25,10 @@ class EventStream(StreamingResponse):
         self._has_named_events = reply.has_named_events
         self._was_silent = False
         super().__init__(self._body(reply, steps), 200, {"Cache-Control": "no-cache"}, "text/event-stream")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._scope = scope
+        await super().__call__(scope, receive, send)
 
     async def stream_response(self, send: Send) -> None:
         with suppress(TimeoutError):
@@ -54,7 +58,7 @@ class EventStream(StreamingResponse):
                     self._was_silent = False
                     yield b"".join(map(self._encode, events))
         except (GenerationError, RequestError) as error:
-            yield b"".join(map(self._encode, reply.failure(error_and_status(error)[0])))
+            yield b"".join(map(self._encode, reply.failure(in_protocol(self._scope, *error_and_status(error)))))
         if not self._has_named_events:
             yield b"data: [DONE]\n\n"
 

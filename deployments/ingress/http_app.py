@@ -4,10 +4,12 @@ from fastapi import FastAPI, Response
 from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from deployments.ingress.anthropic_routes import anthropic_routes
 from deployments.ingress.api_key import RequireKey
-from deployments.ingress.generation import ID_HEADER, Intake
+from deployments.ingress.generation import ID_HEADER, IGNORED_HEADER, Intake
 from deployments.ingress.openai_routes import openai_routes
 from deployments.ingress.openapi import add_schemas
+from deployments.ingress.paths import CanonicalPaths, no_such_route
 from deployments.ingress.registry import ModelRegistry
 from deployments.ingress.responses import add_error_handlers, json_response
 from deployments.ingress.tenants import KeysFile
@@ -15,20 +17,35 @@ from deployments.observability.console.page import console_page
 from deployments.observability.metrics.families import application_families, engine_families
 from deployments.observability.metrics.monitor import Monitor
 from deployments.observability.metrics.prometheus import exposition
+from deployments.protocols.anthropic.requests import CountTokensRequest, MessagesRequest
+from deployments.protocols.body import Body
 from deployments.protocols.openai.requests import ChatRequest, CompletionRequest
 from deployments.protocols.openai.responses_request import ResponsesRequest
 from deployments.protocols.openai.tokenize import DetokenizeRequest, TokenizeChat, TokenizeText
 from deployments.settings.api import ApiSettings
 
+BODIES: list[type[Body]] = [
+    ChatRequest,
+    CompletionRequest,
+    ResponsesRequest,
+    MessagesRequest,
+    CountTokensRequest,
+    TokenizeText,
+    TokenizeChat,
+    DetokenizeRequest,
+]
+
 
 def http_app(registry: ModelRegistry, settings: ApiSettings, monitor: Monitor) -> FastAPI:
-    app = FastAPI(title="shardserve", docs_url=None, redoc_url=None)
+    app = FastAPI(title="shardserve", docs_url=None, redoc_url=None, redirect_slashes=False)
+    app.router.default = no_such_route
     add_error_handlers(app)
-    add_schemas(app, [ChatRequest, CompletionRequest, ResponsesRequest, TokenizeText, TokenizeChat, DetokenizeRequest])
+    add_schemas(app, BODIES)
     keys, metrics_key = settings.required_keys(), settings.required_metrics_key()
     keys_file = KeysFile(settings.keys_file) if settings.keys_file else None
     if keys or metrics_key or keys_file:
         app.add_middleware(RequireKey, keys=keys, metrics_key=metrics_key, keys_file=keys_file)
+    app.add_middleware(CanonicalPaths)  # runs before the key is checked, so every spelling of a route is guarded alike
     # The last middleware added runs first. CORS must be first, because a CORS preflight carries no key.
     app.add_middleware(
         CORSMiddleware,
@@ -36,7 +53,7 @@ def http_app(registry: ModelRegistry, settings: ApiSettings, monitor: Monitor) -
         allow_methods=settings.allow_methods,
         allow_headers=settings.allow_headers,
         allow_credentials=settings.allow_credentials,
-        expose_headers=[ID_HEADER, "X-Request-Id"],
+        expose_headers=[ID_HEADER, IGNORED_HEADER, "X-Request-Id"],
     )
     app.get("/", include_in_schema=False)(console_page)
 
@@ -50,5 +67,7 @@ def http_app(registry: ModelRegistry, settings: ApiSettings, monitor: Monitor) -
     async def status(since: float = 0) -> Response:
         return json_response(await monitor.status(since))
 
-    app.include_router(openai_routes(registry, Intake(registry, settings.ingress_replicas)))
+    intake = Intake(registry, settings.ingress_replicas)
+    app.include_router(openai_routes(registry, intake))
+    app.include_router(anthropic_routes(intake))
     return app

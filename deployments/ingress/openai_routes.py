@@ -1,15 +1,15 @@
 """OpenAI's routes, and those that vLLM and MLC-LLM add to them."""
 
 import time
-from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
 from deployments.frontend.request import Json
 from deployments.ingress.generation import Intake
-from deployments.ingress.openapi import takes
-from deployments.ingress.registry import ModelRegistry, ServedModel
+from deployments.ingress.openapi import streams, takes
+from deployments.ingress.registry import ModelRegistry
 from deployments.ingress.responses import json_response
+from deployments.protocols.anthropic.models import anthropic_model, anthropic_page
 from deployments.protocols.openai.reply_types import ChatCompletion, Completion
 from deployments.protocols.openai.requests import ChatRequest, CompletionRequest
 from deployments.protocols.openai.responses_request import ResponsesRequest
@@ -20,12 +20,10 @@ def openai_routes(registry: ModelRegistry, intake: Intake) -> APIRouter:
     routes = APIRouter()
     started = int(time.time())
 
-    async def describe(served: ServedModel) -> Json:
-        model = {"id": served.frontend.name, "object": "model", "created": started, "owned_by": "shardserve"}
-        return model | {"max_model_len": (await served.frontend.engine.profile()).context}
-
-    def streams(whole: Any = dict) -> dict[int | str, dict[str, Any]]:
-        return {200: {"model": whole, "content": {"text/event-stream": {}}}}
+    async def describe(name: str) -> Json:
+        context = (await registry.named(name).frontend.engine.profile()).context
+        model = {"id": name, "object": "model", "created": started, "owned_by": "shardserve", "max_model_len": context}
+        return model | anthropic_model(name, started, context)
 
     @routes.post("/v1/chat/completions", openapi_extra=takes(ChatRequest), responses=streams(ChatCompletion))
     async def chat(request: Request) -> Response:
@@ -49,11 +47,13 @@ def openai_routes(registry: ModelRegistry, intake: Intake) -> APIRouter:
 
     @routes.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [await describe(served) for served in registry]})
+        listed = [await describe(name) for name in registry.by_name]
+        return json_response({"object": "list", "data": listed} | anthropic_page(listed))
 
     @routes.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        return json_response(await describe(registry.named(name)))
+        # The name of a folder may itself begin or end with a slash.
+        return json_response(await describe(name if name in registry.by_name else name.strip("/")))
 
     @routes.post("/debug/dump_engine_metrics")
     async def dump_engine_metrics(request: Request) -> Response:

@@ -16,6 +16,10 @@ def takes(*kinds: type[Body]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
+def streams(whole: Any = dict) -> dict[int | str, dict[str, Any]]:
+    return {200: {"model": whole, "content": {"text/event-stream": {}}}}
+
+
 def add_schemas(app: FastAPI, kinds: list[type[Body]]) -> None:
     default_document = app.openapi
 

@@ -11,6 +11,7 @@ def test_the_document_has_the_request_bodies(api):
     body = document["paths"]["/v1/chat/completions"]["post"]["requestBody"]["content"]["application/json"]
     name = body["schema"]["$ref"].rpartition("/")[2]
     assert {"messages", "tools", "top_k"} <= set(document["components"]["schemas"][name]["properties"])
+    assert {"/v1/messages", "/v1/messages/count_tokens"} <= set(document["paths"])  # so schemathesis covers them
 
 
 def test_schemathesis_finds_no_server_error(tiny_model, tmp_path):

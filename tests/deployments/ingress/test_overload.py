@@ -288,7 +288,8 @@ def test_the_key_guards_every_route(runtime, monkeypatch):
         for path, methods in (paths | {"/openapi.json": ["get"], "/health/../metrics": ["get"]}).items():
             for given in (None, "Bearer", "Bearer wrong", "Basic sécret".encode()):
                 response = requests.request(next(iter(methods)), api.url + path, headers={"Authorization": given})
-                assert (response.status_code, response.json()["error"]["code"]) == (401, "invalid_api_key")
+                kind = ("type", "authentication_error") if "messages" in path else ("code", "invalid_api_key")
+                assert response.status_code == 401 and kind in response.json()["error"].items()
         preflight = {"Origin": "http://a.test", "Access-Control-Request-Method": "POST"}
         assert requests.options(f"{api.url}/v1/completions", headers=preflight).ok
     monkeypatch.setenv(KEY_VARIABLE, "")
