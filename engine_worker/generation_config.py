@@ -6,14 +6,17 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 MAX_TOP_LOGPROBS = 20
+MAX_LISTED_TOKENS = 4096
 
+_FEW = Field(max_length=MAX_LISTED_TOKENS, fail_fast=True)
 Temperature = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 TopK = Annotated[int, Field(ge=-1, lt=2**63)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
-LogitBias = Annotated[dict[TokenId, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=4096, fail_fast=True)]
+LogitBias = Annotated[dict[TokenId, Annotated[float, Field(ge=-100, le=100)]], _FEW]
+TokenIds = Annotated[tuple[TokenId, ...], _FEW]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 ChoiceCount = Annotated[int, Field(ge=1, le=32)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
@@ -62,13 +65,18 @@ class GenerationConfig(BaseModel):
     presence_penalty: Penalty = 0.0
     repetition_penalty: RepetitionPenalty = 1.0
     logit_bias: LogitBias = {}
+    allowed_token_ids: TokenIds = ()  # empty allows every token
+    bad_words_token_ids: tuple[Annotated[TokenIds, Field(min_length=1)], ...] = ()
     grammar: str | None = None  # in llguidance's form of Lark
     seed: Seed | None = Field(default_factory=random_seed)  # None means a new one for each request
     max_tokens: NonNegativeInt | None = None
+    min_tokens: NonNegativeInt = 0
     logprobs: bool = False
     prompt_logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     stop_strs: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] | None = None  # None means the model's own
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
     preamble: Preamble | None = None

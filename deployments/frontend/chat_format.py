@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 _PART_BREAK = IMAGE_MARK.replace("<", "</")
 _PROBE = str(secrets.randbits(128))  # digits, which no filter of a template changes
+_CUT = str(secrets.randbits(128))  # marks the end of a message that the model continues
 
 
 class ChatFormat:
@@ -62,23 +63,34 @@ class ChatFormat:
         traits = self._traits
         tools = [] if chat.tool_choice == "none" else [template_tool(tool, traits) for tool in chat.tools]
         messages = [with_thought_shown(self._template_message(message), self._thinking) for message in chat.messages]
+        if chat.continue_final_message:
+            messages[-1]["content"] += _CUT
         messages = with_tools_described(with_calls_shown(with_one_opening_system(messages), traits), tools, traits)
         if traits.convention is GENERIC and not isinstance(self.template, MlcTemplate):
             tools = []  # or the template might ask for a form of its own
-        variables: Json = {"add_generation_prompt": chat.add_generation_prompt}
+        variables: Json = {"add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message}
         if chat.reasoning_effort is not None:
             is_on = chat.reasoning_effort != "none"
             variables |= {"reasoning_effort": chat.reasoning_effort, "enable_thinking": is_on, "thinking": is_on}
         messages, remarks = without_remarks(messages, traits)
         prompt = self._render_whole(messages, tools, variables | chat.template_variables)
-        return with_remarks(prompt, remarks, traits).replace(_PART_BREAK, "\n") if remarks else prompt
+        prompt = with_remarks(prompt, remarks, traits).replace(_PART_BREAK, "\n") if remarks else prompt
+        if not chat.continue_final_message:
+            return prompt
+        if prompt.count(_CUT) != 1:
+            raise RequestError(
+                "The model's chat template does not show the last message once.", "continue_final_message"
+            )
+        return prompt.partition(_CUT)[0]
 
     def output_format(self, chat: Chat, schema: Json | None, prompt: str) -> OutputFormat:
         ending = prompt[-100:].rstrip()
         # Where a grammar bars what it wanted to say, a model that does not think would often stray into a thought.
         may_think = self._thinks or chat.reasoning_effort is not None
         thought: Literal["unwanted", "may begin", "has begun"] = "may begin" if may_think else "unwanted"
-        if ending.endswith(self._thinking.openings):
+        if chat.continue_final_message:
+            thought = "has begun" if self._has_open_thought(chat.messages[-1]) else "unwanted"
+        elif ending.endswith(self._thinking.openings):
             thought = "has begun"
         elif chat.reasoning_effort == "none" or (
             ending.endswith(self._thinking.closing) and not self._thinking.has_channels
@@ -93,7 +105,12 @@ class ChatFormat:
             thinking=self._thinking,
             thought=thought,
             special_tokens=self._special_tokens,
+            has_answer_begun=chat.continue_final_message and thought == "unwanted",
         )
+
+    def _has_open_thought(self, message: ChatMessage) -> bool:
+        text = "".join(part for part in message.content if isinstance(part, str))
+        return text.lstrip().startswith(self._thinking.openings) and self._thinking.closing not in text
 
     def _template_message(self, message: ChatMessage) -> Json:
         """The content is joined into one string, which `_render` splits again if the template wants a list of parts."""

@@ -30,11 +30,12 @@ class Delta:
     text: str = ""
     calls: list[ToolCallDelta] = field(default_factory=list)
     tokens: list[ScoredToken] = field(default_factory=list)  # only if logprobs were asked for
+    token_ids: list[int] = field(default_factory=list)  # only if they were asked for
     finish_reason: str | None = None
     stop_reason: str | int | None = None  # the stop string or token that ended it, if the request named that one
 
     def __bool__(self) -> bool:
-        return bool(self.text or self.reasoning or self.calls or self.tokens or self.finish_reason)
+        return bool(self.text or self.reasoning or self.calls or self.tokens or self.token_ids or self.finish_reason)
 
     def add_call(self, call: ToolCallDelta) -> None:
         if self.calls and self.calls[-1].index == call.index:
@@ -46,6 +47,7 @@ class Delta:
         self.reasoning += later.reasoning
         self.text += later.text
         self.tokens += later.tokens
+        self.token_ids += later.token_ids
         self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
         for call in later.calls:
             self.add_call(call)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from deployments.frontend.helpers import HelperCrashError, HelperTimeoutError, Limits, in_helper
 from deployments.frontend.workers import Lane, Load
-from engine_worker.sampling.grammar import grammar_error
+from engine_worker.sampling.grammar import grammar_error_on_a_small_stack
 
 QUICK, SLOW = Limits(0.1, 2**30), Limits(3, 2**30)
 REMEMBERED = 1024
@@ -45,7 +45,7 @@ class GrammarChecker:
 def _verdict(lark: str, limits: Limits) -> Verdict | None:
     """None if the time ran out."""
     try:
-        fault = in_helper(limits, grammar_error, lark)
+        fault = in_helper(limits, grammar_error_on_a_small_stack, lark)
     except HelperTimeoutError:
         return None
     except HelperCrashError:

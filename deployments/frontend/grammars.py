@@ -1,10 +1,12 @@
-"""Writes the Lark grammar that constrains the output to a JSON schema and to well-formed tool calls."""
+"""Writes the Lark grammar that constrains the output to a JSON schema or another form and to well-formed tool calls."""
 
 import json
 from dataclasses import replace
 from typing import Any
 
+from deployments.frontend import text_constraints
 from deployments.frontend.conventions.arguments import JsonArguments
+from deployments.frontend.conventions.dialects import enforceable
 from deployments.frontend.conventions.lark import ANY_SPACE, ANY_TEXT, Lark, any_of
 from deployments.frontend.conventions.patterns import SPACE, Pattern, either, with_name
 from deployments.frontend.conventions.schemas import ToolSchema
@@ -19,9 +21,9 @@ MAX_SCHEMA_CHARACTERS = 200_000
 
 def write_grammar(format: OutputFormat) -> str | None:
     """None if the output is unconstrained."""
-    if format.schema is None and not format.tools:
+    if format.is_free:
         return None
-    schemas = [ToolSchema.enforced(tool, format.must_call) for tool in format.tools]
+    schemas = list(format.enforced_schemas.values())
     _check_size([format.schema, *(schema.root for schema in schemas)], format)
     lark = Lark(format.marks)
     calls = _calls(lark, format, schemas) if format.tools else None
@@ -34,7 +36,9 @@ def write_grammar(format: OutputFormat) -> str | None:
     else:
         space = "" if thinking.has_channels else lark.pattern(SPACE)
         thought = f"({lark.pattern(either(*thinking.openings))} {rest_of_thought} {space})"
-        thoughts = {"unwanted": "", "may begin": f"{space} {thought}?", "has begun": space}[format.thought]
+        # Space before JSON is harmless, but it would spoil a choice.
+        optional = f"({space} {thought})?" if format.constraint else f"{space} {thought}?"
+        thoughts = {"unwanted": "", "may begin": optional, "has begun": space}[format.thought]
         if thinking.has_channels and format.thought != "unwanted":
             thoughts = f"{thought}*"
         start = f"{thoughts} {_answer(lark, format, calls)}"
@@ -47,6 +51,8 @@ def trial_grammar(format: OutputFormat) -> str | None:
 
 
 def schema_error(format: OutputFormat, fault: str) -> RequestError:
+    if format.constraint:
+        return RequestError(f"This constraint cannot be enforced: {fault}", text_constraints.PARAM)
     return RequestError(f"This schema cannot be enforced: {fault}", _param(format))
 
 
@@ -69,9 +75,12 @@ def _answer(lark: Lark, format: OutputFormat, calls: str | None) -> str:
     """For an answer that cannot be mistaken for a thought."""
     options = [f"{lark.pattern(either(*format.calls.openings))} {calls}"] if calls else []
     if not format.must_call:
-        header = lark.pattern(either(*format.thinking.answer_openings)) if format.thinking.has_channels else ""
-        if format.schema is not None:
-            content = lark.json(format.schema, lenient=False)
+        needs_header = format.thinking.has_channels and not format.has_answer_begun
+        header = lark.pattern(either(*format.thinking.answer_openings)) if needs_header else ""
+        if format.constraint:
+            content = format.constraint.expression(lark)
+        elif format.schema is not None:
+            content = lark.json(enforceable(format.schema, format.is_schema_strict), not format.is_schema_strict)
         else:
             content = _prose_and_calls(lark, format, calls) if calls and format.calls.follows_text else ANY_TEXT
         options.append(f"{header} {content}")

@@ -2,21 +2,24 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
+from deployments.frontend import text_constraints
 from deployments.frontend.chat_format import ChatFormat
 from deployments.frontend.control_tokens import ControlTokens
-from deployments.frontend.grammars import write_grammar
+from deployments.frontend.generation_configs import GenerationConfigs, seed_for
 from deployments.frontend.image_loader import ImageLoader
 from deployments.frontend.image_prompt import ImagePrompts, PromptImage
 from deployments.frontend.output_format import OutputFormat
 from deployments.frontend.output_processor import Echo, OutputProcessor, echoed_logprobs
-from deployments.frontend.request import Chat, GenerationRequest, Json, Prompt
+from deployments.frontend.request import Chat, GenerationRequest, Prompt
 from deployments.frontend.workers import check_job
 from engine_worker.checkpoints.source import Checkpoint
 from engine_worker.data import Request, TokenData
 from engine_worker.data.request import check_prompt, check_tokens, context_exceeded
 from engine_worker.errors import RequestError, loading
-from engine_worker.generation_config import GenerationConfig, random_seed
+from engine_worker.generation_config import GenerationConfig
 from engine_worker.images.decoding import EncodedImage
 from engine_worker.images.settings import ImageSettings
 from engine_worker.text.detokenizer import Detokenizer
@@ -41,7 +44,6 @@ class InputProcessor:
         image_settings = image_settings or ImageSettings()
         self._vocab_size = checkpoint.model.vocab_size
         self._model_type = checkpoint.model.model_type
-        self._defaults = checkpoint.default_generation
         self.tokenizer = Tokenizer(checkpoint.folder)
         with loading("tokenizer"):
             self._images = ImagePrompts(checkpoint, self.tokenizer) if checkpoint.model.vision else None
@@ -51,6 +53,7 @@ class InputProcessor:
             self._controls = (
                 ControlTokens(self.tokenizer, self._format.template.source) if split_special_tokens else None
             )
+        self._configs = GenerationConfigs(checkpoint, self.tokenizer, self._format.template.eos_text)
         self.image_loader = ImageLoader(image_settings)
         self.max_image_bytes = image_settings.max_image_bytes if self._images else 0
 
@@ -70,16 +73,23 @@ class InputProcessor:
         """Returns an output processor for each prompt. Its `request` is the one to send to the engine."""
         if not isinstance(chat := request.prompt, Chat):
             return self._prepare_batch(request_id, request, chat, context)
+        if request.constraint and chat.callable_tools:
+            raise RequestError("A choice, regex or grammar cannot be combined with tools.", text_constraints.PARAM)
         text = self._render(chat)
-        self._refuse_if_far_too_long(text, context, "messages")
+        self._refuse_if_far_too_long(text, request, context, "messages")
         prompt_images = self._prompt_images(chat, images)
-        prompt = self._chat_tokens(text, prompt_images)
+        whole = self._chat_tokens(text, prompt_images)
+        prompt = _truncated(whole, request, context)
+        if images and (len(prompt) < len(whole) or request.prompt_logprobs is not None):
+            raise RequestError("A prompt with images can be neither truncated nor scored.", "messages")
         check_prompt(prompt, self._vocab_size, context, "messages")
-        format = self._format.output_format(chat, request.json_schema, text)
-        config = self._generation_config(request, format)
+        format = _constrained(self._format.output_format(chat, request.json_schema, text), request)
+        config = self._configs.for_request(request, format)
+        _check_echoed_logprobs(config, [prompt], request)
         inputs = self._images.inputs(prompt, prompt_images) if self._images else [TokenData(prompt)]
-        engine_request = Request(request_id, inputs, config, continues_prompt=False, owner=request.owner)
-        return [OutputProcessor(engine_request, prompt, self.tokenizer, format)]
+        continues = chat.continue_final_message and any(chat.messages[-1].content)
+        engine_request = Request(request_id, inputs, config, continues_prompt=continues, owner=request.owner)
+        return [OutputProcessor(engine_request, prompt, self.tokenizer, format, replace(request, prompt=[]))]
 
     def tokenize(self, prompt: Chat | str, add_special_tokens: bool, images: Sequence[EncodedImage]) -> list[int]:
         text = self._render(prompt) if isinstance(prompt, Chat) else prompt
@@ -99,19 +109,20 @@ class InputProcessor:
     def _prepare_batch(
         self, request_id: str, request: GenerationRequest, batch: list[Prompt], context: int
     ) -> list[OutputProcessor]:
-        if request.max_tokens == 0 and not request.echo:
-            raise RequestError("max_tokens must be at least 1, unless echo is true.", "max_tokens")
-        config = self._generation_config(request, format := OutputFormat(request.json_schema))
-        prompts = [self._completion_prompt(given, context) for given in batch]
-        if echoed_logprobs(config, sum(map(len, prompts))) > MAX_ECHOED_LOGPROBS:
-            raise RequestError(f"A reply may echo up to {MAX_ECHOED_LOGPROBS} logprobs, over all its choices.", "echo")
-        processors = []
-        for number, (given, prompt) in enumerate(zip(batch, prompts, strict=True)):
-            config = config.model_copy(update={"seed": _seed(request)})  # or equal prompts get equal answers
+        if request.max_tokens == 0 and not request.echo and request.prompt_logprobs is None:
+            raise RequestError("max_tokens must be at least 1, unless the prompt is echoed or scored.", "max_tokens")
+        format = _constrained(OutputFormat(request.json_schema), request)
+        config = self._configs.for_request(request, format)
+        prompts = [self._completion_prompt(given, request, context) for given in batch]
+        _check_echoed_logprobs(config, [tokens for _, tokens in prompts], request)
+        processors, asked = [], replace(request, prompt=[])
+        for number, (given, prompt) in enumerate(prompts):
+            config = config.model_copy(update={"seed": seed_for(request)})  # or equal prompts get equal answers
             own_id = f"{request_id}.{number}" if number else request_id
             engine_request = Request(own_id, [TokenData(prompt)], config, owner=request.owner)
             echo = self._echo(given, prompt) if request.echo else None
-            processors.append(OutputProcessor(engine_request, prompt, self.tokenizer, format, number * config.n, echo))
+            first_index = number * config.n
+            processors.append(OutputProcessor(engine_request, prompt, self.tokenizer, format, asked, first_index, echo))
         return processors
 
     def _render(self, chat: Chat) -> str:
@@ -129,13 +140,18 @@ class InputProcessor:
             return self._images.tokens(text, prompt_images, add_special_tokens=not has_bos)
         return [*template.prefix_tokens, *self.tokenizer.encode(text, add_special_tokens=False)]
 
-    def _completion_prompt(self, given: Prompt, context: int) -> list[int]:
+    def _completion_prompt(self, given: Prompt, request: GenerationRequest, context: int) -> tuple[Prompt, list[int]]:
+        """The prompt as it is to be echoed, and its tokens."""
         check_job()
         if isinstance(given, str):
-            self._refuse_if_far_too_long(given, context, "prompt")
-            given = self.tokenizer.encode(given, add_special_tokens=True) if given else []
-        check_prompt(given, self._vocab_size, context)
-        return given
+            self._refuse_if_far_too_long(given, request, context, "prompt")
+            encode = partial(self.tokenizer.encode, add_special_tokens=request.add_special_tokens)
+            whole, added = encode(given) if given else [], encode("") if request.truncation else []
+        else:
+            whole, added = given, []
+        prompt = _truncated(whole, request, context, added)
+        check_prompt(prompt, self._vocab_size, context)
+        return given if len(prompt) == len(whole) else prompt, prompt
 
     def _echo(self, given: Prompt, prompt: list[int]) -> Echo:
         check_job()
@@ -151,9 +167,12 @@ class InputProcessor:
                 special_length += len(name) if given.startswith(name, offsets[-1]) else 0
         return Echo(given if isinstance(given, str) else text + detokenizer.finish(), offsets)
 
-    def _refuse_if_far_too_long(self, text: str, context: int, param: str) -> None:
+    def _refuse_if_far_too_long(self, text: str, request: GenerationRequest, context: int, param: str) -> None:
         """Tokenizing megabytes at once takes seconds and gigabytes, so long text is first counted in parts."""
-        if len(text) > COUNTING_CHARACTERS:
+        if request.truncation:
+            if len(text) > MAX_TOKENIZED_CHARACTERS:
+                raise RequestError(f"A prompt of up to {MAX_TOKENIZED_CHARACTERS} characters can be truncated.", param)
+        elif len(text) > COUNTING_CHARACTERS:
             counted = 0
             for start in range(0, len(text), COUNTING_CHARACTERS):
                 check_job()
@@ -162,33 +181,18 @@ class InputProcessor:
                 if counted > 2 * context:
                     raise context_exceeded(context, f"more than {2 * context}", param)
 
-    def _generation_config(self, request: GenerationRequest, format: OutputFormat) -> GenerationConfig:
-        check_tokens(request.sampling.get("logit_bias", ()), self._vocab_size, "logit_bias")
-        check_tokens(request.stop_token_ids, self._vocab_size, "stop_token_ids")
-        has_logprobs = request.top_logprobs is not None
-        overrides = {
-            "seed": _seed(request),
-            "max_tokens": request.max_tokens,
-            "logprobs": has_logprobs,
-            "prompt_logprobs": has_logprobs and request.echo,
-            "top_logprobs": request.top_logprobs or 0,
-            "grammar": write_grammar(format),
-            "preamble": format.preamble if isinstance(request.prompt, Chat) else None,
-        }
-        return GenerationConfig(**self._defaults.model_dump() | request.sampling | self._stops(request) | overrides)
 
-    def _stops(self, request: GenerationRequest) -> Json:
-        strings, tokens = [*request.stop], [*request.stop_token_ids]
-        silent = self.tokenizer.silent_tokens_by_text  # these never show in the text
-        if not request.ignore_eos:
-            strings += self._defaults.stop_strs
-            tokens += self._defaults.stop_token_ids or ()
-            # A fine-tune may keep its base model's generation_config.json, and name its EOS only in the tokenizer's.
-            eos_text = self._format.template.eos_text
-            tokens += [silent[eos_text]] if eos_text in silent else []
-        return {"stop_strs": strings, "stop_token_ids": tokens + [silent[text] for text in strings if text in silent]}
+def _constrained(format: OutputFormat, request: GenerationRequest) -> OutputFormat:
+    return replace(format, is_schema_strict=request.is_schema_strict, constraint=request.constraint)
 
 
-def _seed(request: GenerationRequest) -> int:
-    """Drawn here rather than in the engine, so that a resumed request keeps it."""
-    return random_seed() if request.seed is None else request.seed
+def _truncated(prompt: list[int], request: GenerationRequest, context: int, added: Sequence[int] = ()) -> list[int]:
+    return (
+        request.truncation.apply(prompt, context - (request.max_tokens or 1), added) if request.truncation else prompt
+    )
+
+
+def _check_echoed_logprobs(config: GenerationConfig, prompts: list[list[int]], request: GenerationRequest) -> None:
+    if echoed_logprobs(config, sum(map(len, prompts))) > MAX_ECHOED_LOGPROBS:
+        param = "echo" if request.echo else "prompt_logprobs"
+        raise RequestError(f"A reply may echo up to {MAX_ECHOED_LOGPROBS} logprobs, over all its choices.", param)

@@ -89,7 +89,7 @@ class MessageParser:
             self._is_between_calls = False
             self._delta.add_call(ToolCallDelta(self._calls, id=new_id(convention), name=tool.name))
             self._calls += 1
-            schemas = ToolSchema(tool.parameters or {}), ToolSchema.enforced(tool, format.must_call)
+            schemas = ToolSchema(tool.parameters or {}), format.enforced_schemas[tool.name]
             yield from convention.arguments.read(
                 CallInProgress(self._buffer, self._add_arguments, format.marks, *schemas)
             )

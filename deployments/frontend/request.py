@@ -2,10 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
+from deployments.frontend.truncation import Truncation
 from engine_worker.errors import RequestError
 from engine_worker.scheduling.owner import Owner
+
+if TYPE_CHECKING:
+    from deployments.frontend.text_constraints import TextConstraint
 
 Json = dict[str, Any]
 Prompt = str | list[int]
@@ -65,6 +69,8 @@ class Chat:
         is_missing = set(self.allowed_tools or ()) - {tool.name for tool in self.tools}
         if is_missing or (self.tool_choice == "required" and not self.callable_tools):
             raise RequestError("tool_choice asks for a tool that is not in tools")
+        if self.continue_final_message and self.messages[-1].tool_calls:
+            raise RequestError("A message that has tool calls cannot be continued.", "continue_final_message")
         if taken := {"messages", "tools", "add_generation_prompt"} & set(self.template_variables):
             raise RequestError(f"chat_template_kwargs cannot set {min(taken)}; use the field of that name")
 
@@ -91,3 +97,12 @@ class GenerationRequest:
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False  # leaves out the model's own stops
     owner: Owner = field(default_factory=Owner)
+    is_schema_strict: bool = True  # otherwise the keywords that cannot be enforced are skipped
+    constraint: "TextConstraint | None" = None  # in place of a schema
+    bad_words: Sequence[str] = ()
+    truncation: Truncation | None = None
+    add_special_tokens: bool = True  # to a text that is continued
+    prompt_logprobs: int | None = None  # how many alternatives to give for each token of the prompt
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False  # logprobs then name a token as `token_id:5`
+    include_reasoning: bool = True

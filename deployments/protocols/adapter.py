@@ -43,7 +43,8 @@ class Reply(ABC):
             async for deltas in steps:
                 for delta in deltas:
                     choices[delta.index].extend(delta)
-        self.load = self._load_of(choices)
+        scored = sum(each.echoed_logprobs for each in self.stream.processors.values() if each.prompt_scores)
+        self.load = self._load_of(choices, scored)
         return await self.frontend.workers.run(self.load, self.whole, choices)
 
     async def events(self) -> AsyncGenerator[list[Json]]:
@@ -58,9 +59,9 @@ class Reply(ABC):
                     yield await self.frontend.workers.run(self._load_of([delta]), self.events_for, delta)
         yield self.closing()
 
-    def _load_of(self, deltas: list[Delta]) -> Load:
+    def _load_of(self, deltas: list[Delta], of_prompts: int = 0) -> Load:
         logprobs = sum(len(delta.tokens) * (1 + len(delta.tokens[-1].alternatives)) for delta in deltas if delta.tokens)
-        return replace(self.load, size=LOGPROB_COST * logprobs)
+        return replace(self.load, size=LOGPROB_COST * (logprobs + of_prompts))
 
     @abstractmethod
     def whole(self, choices: list[Delta]) -> Json: ...

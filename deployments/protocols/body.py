@@ -16,6 +16,7 @@ from deployments.protocols import ignored_fields
 from engine_worker.errors import RequestError, describe
 
 _URL_KEY = re.compile(rb'["_]url"\s*:\s*\Z')
+_BASE64_IMAGE = re.compile(rb'"data"\s{0,99}:\s{0,99}"(?=iVBOR|\\?/9j|R0lGOD|UklGR)')  # PNG, JPEG, GIF or WebP
 # An escaped backslash, a pair of escaped surrogates, or in the group half of such a pair.
 _ESCAPE = re.compile(r"\\(?:\\|u[dD][89abAB]..\\u[dD][c-fC-F]..|(u[dD][89a-fA-F][0-9a-fA-F]{2}))")
 MAX_CONTAINERS = 100_000  # the parser holds the GIL, and each of these costs it as much as a kilobyte of text
@@ -66,13 +67,17 @@ def from_json(text: str) -> Any:
 
 
 def data_url_bytes(body: bytes | bytearray) -> int:
-    """How much of a body is data URLs. Unlike other JSON, they cost little to parse."""
+    """How much of a body is images: data URLs, or Anthropic's bare base64. They cost little to parse."""
     size = end = 0
-    for _ in range(2 * MAX_IMAGES):
-        if (start := body.find(b'"data:', end)) < 0 or (end := body.find(b'"', start + 1)) < 0:
+    for _ in range(16 * MAX_IMAGES):
+        if (start := body.find(b'"data', end)) < 0:
+            break
+        bare = _BASE64_IMAGE.match(body, start)
+        if (end := body.find(b'"', bare.end() if bare else start + 1)) < 0:
             break
         # Only URL keys count: under another, such as `arguments`, the string may itself be parsed as JSON.
-        size += end - start if _URL_KEY.search(body, max(0, start - 100), start) else 0
+        if bare or (body.startswith(b'"data:', start) and _URL_KEY.search(body, max(0, start - 100), start)):
+            size += end - start
     return size
 
 

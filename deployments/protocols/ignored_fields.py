@@ -19,7 +19,8 @@ _logged: set[str] = set()
 @contextmanager
 def collecting() -> Iterator[list[str]]:
     """Gives a list, which receives the unknown fields of the bodies that are parsed inside."""
-    outer = _collected.set(names := [])
+    names: list[str] = []
+    outer = _collected.set(names)
     try:
         yield names
     finally:

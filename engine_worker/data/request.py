@@ -58,6 +58,12 @@ def check_prompt(tokens: Sequence[int], vocab_size: int, context: int, param: st
     check_tokens(tokens, vocab_size, param)
 
 
+def check_listed_tokens(config: GenerationConfig, vocab_size: int) -> None:
+    check_tokens(config.logit_bias, vocab_size, "logit_bias")
+    check_tokens(config.allowed_token_ids, vocab_size, "allowed_token_ids")
+    check_tokens([token for word in config.bad_words_token_ids for token in word], vocab_size, "bad_words")
+
+
 def check_tokens(tokens: Collection[int], vocab_size: int, param: str) -> None:
     for token in (min(tokens, default=0), max(tokens, default=0)):
         if not 0 <= token < vocab_size:

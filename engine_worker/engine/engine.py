@@ -17,7 +17,7 @@ from engine_worker.constants import PENDING_TOKEN
 from engine_worker.data import Request, RequestStreamCallback
 from engine_worker.data.occupancy import Occupancy
 from engine_worker.data.output import ChoiceOutput, OutputCallback, RequestOutput
-from engine_worker.data.request import check_progress, check_tokens
+from engine_worker.data.request import check_listed_tokens, check_progress
 from engine_worker.data.stream_output import stream_outputs
 from engine_worker.engine.metrics import EngineMetrics
 from engine_worker.engine.prompt import read_prompt
@@ -32,6 +32,7 @@ from engine_worker.generation_config import GenerationConfig
 from engine_worker.sampling.grammar import GrammarCompiler
 from engine_worker.sampling.sampler import Sample, SampleRequest
 from engine_worker.sampling.state import SamplingState
+from engine_worker.sampling.token_rules import TokenRules
 from engine_worker.scheduling.batch import Batch, Row
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.sequence import Sequence
@@ -106,12 +107,13 @@ class Engine:
         config = request.generation_config
         context = self._limits.max_single_sequence_length
         prompt = read_prompt(request.inputs, self._tokenizer, self._model, context)
-        check_tokens(config.logit_bias, self._model.vocab_size, "logit_bias")
+        check_listed_tokens(config, self._model.vocab_size)
         check_progress(request, len(prompt.tokens), self._model.vocab_size)
         stops, grammar = self._stop_tokens(config), None
         if config.grammar is not None:
             grammar = self.grammars.compile(config.grammar, stops, request.owner.request, request.has_slow_grammar)
-        sampling = SamplingState(config, prompt.tokens, context, stops, grammar)
+        rules = TokenRules.of(config, stops, self._model.vocab_size)
+        sampling = SamplingState(config, prompt.tokens, context, stops, grammar, rules)
         return RequestState(request, prompt, sampling, self._tokenizer)
 
     def start(self, state: RequestState) -> None:

@@ -14,6 +14,8 @@ from engine_worker.scheduling.sequence import Sequence
 from engine_worker.text.detokenizer import Detokenizer
 from engine_worker.text.tokenizer import Tokenizer
 
+NO_TOKEN_LEFT = "No token is left that allowed_token_ids, bad_words and the answer's format all allow."
+
 
 class RequestState:
     def __init__(self, request: Request, prompt: Prompt, sampling: SamplingState, tokenizer: Tokenizer) -> None:
@@ -30,11 +32,11 @@ class RequestState:
         self.metrics = RequestMetrics(length, choices=config.n)
         before = prompt.tokens if request.continues_prompt else []
         self._detokenizers = {
-            choice: Detokenizer(tokenizer, before, config.stop_strs, config.preamble)
-            for choice in range(config.n)
-            if config.stop_strs
+            choice: Detokenizer.for_choice(tokenizer, before, config) for choice in range(config.n) if config.stop_strs
         }
         self._cached_tokens: int | None = None
+        if (processor := sampling.processors.get(0)) and processor.is_stuck:
+            raise RequestError(NO_TOKEN_LEFT)
         self.already_ended = self._replay(request)
 
     @property
@@ -110,3 +112,8 @@ class RequestState:
             output.finish_reason = "stop"
         elif len(sequence.tokens) == self.sampling.max_length:
             output.finish_reason = "length"
+        elif processor and processor.is_stuck:
+            if grammar and grammar.may_end:
+                output.finish_reason = "stop"
+            else:
+                output.error, output.grammar_failed = NO_TOKEN_LEFT, True

@@ -2,8 +2,10 @@
 
 import copy
 import math
+import threading
 from array import array
 from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache, partial
 from typing import Self
 
@@ -19,6 +21,7 @@ _OPTIONS = '%llguidance {"no_forcing": true}\n'
 # so a choice that finds it full compiles a matcher of its own.
 _LIMITS = LLParserLimits(verbose_errors=False, max_lexer_states=64_000)
 _TOKENS_BETWEEN_RESTARTS = 16  # at least. A restart goes through all the choice's tokens.
+TRIAL_STACK_BYTES = 15 * 2**19  # a thread has 8 MiB on Linux
 _BYTES = LLTokenizer("byte")
 
 
@@ -28,6 +31,16 @@ def grammar_error(lark: str) -> str | None:
     if not matcher.is_error():
         matcher.compute_bitmask()
     return matcher.get_error() or None
+
+
+def grammar_error_on_a_small_stack(lark: str) -> str | None:
+    """For a process that may crash. llguidance recurses along rules, so what passes here has room on any thread."""
+    usual = threading.stack_size(TRIAL_STACK_BYTES)
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(grammar_error, lark).result()
+    finally:
+        threading.stack_size(usual)
 
 
 class Grammar:

@@ -6,12 +6,19 @@ from engine_worker.generation_config import GenerationConfig, random_seed
 from engine_worker.sampling.grammar import Grammar
 from engine_worker.sampling.logits_processor import LogitsProcessor, needs_logits_processor
 from engine_worker.sampling.sampler import SampleRequest, uniform
+from engine_worker.sampling.token_rules import TokenRules
 from engine_worker.scheduling.sequence import Sequence
 
 
 class SamplingState:
     def __init__(
-        self, config: GenerationConfig, prompt: list[int], context: int, stops: Collection[int], grammar: Grammar | None
+        self,
+        config: GenerationConfig,
+        prompt: list[int],
+        context: int,
+        stops: Collection[int],
+        grammar: Grammar | None,
+        rules: TokenRules | None = None,
     ) -> None:
         self.config = config
         self.stop_tokens = stops
@@ -20,9 +27,9 @@ class SamplingState:
         top_logprobs = config.top_logprobs if config.logprobs else None
         self._settings = config.temperature, config.top_p, top_logprobs, config.top_k, config.min_p
         self.processors = {  # by choice
-            choice: LogitsProcessor(config, prompt, grammar and grammar.fork())
+            choice: LogitsProcessor(config, prompt, grammar and grammar.fork(), rules)
             for choice in range(config.n)
-            if needs_logits_processor(config)
+            if rules or needs_logits_processor(config)
         }
 
     def sample_request(

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from itertools import islice
+from typing import Self
 
-from engine_worker.generation_config import Preamble
+from engine_worker.generation_config import GenerationConfig, Preamble
 from engine_worker.text.marks import Marks
 from engine_worker.text.preamble import PreambleReader
 from engine_worker.text.tokenizer import Tokenizer
@@ -17,7 +18,15 @@ class Detokenizer:
     """Holds back half a character, and anything that may turn out to begin a stop string."""
 
     def __init__(
-        self, tokenizer: Tokenizer, before: Sequence[int], stops: Sequence[str], preamble: Preamble | None = None
+        self,
+        tokenizer: Tokenizer,
+        before: Sequence[int],
+        stops: Sequence[str],
+        preamble: Preamble | None = None,
+        *,
+        min_tokens: int = 0,
+        shows_special_tokens: bool = False,
+        shows_stop: bool = False,
     ) -> None:
         """`before` is what the text continues. With a preamble the text is the answer alone, and may hold marks."""
         self.preamble = PreambleReader(preamble) if preamble else None
@@ -31,16 +40,38 @@ class Detokenizer:
         self._unfinished = 0  # characters at the end of the context that have not been released
         self._held = ""
         self.characters = 0  # decoded so far, whether held back or not
-        self.stopped = False
+        self._tokens_owed = min_tokens + 1  # as in vLLM, a stop string must end after that many tokens
+        self._shows_special_tokens = shows_special_tokens
+        self._shows_stop = shows_stop
+        self.stop: str | None = None  # the stop string that it has met
+
+    @classmethod
+    def for_choice(cls, tokenizer: Tokenizer, before: Sequence[int], config: GenerationConfig) -> Self:
+        return cls(
+            tokenizer,
+            before,
+            config.stop_strs,
+            config.preamble,
+            min_tokens=config.min_tokens,
+            shows_special_tokens=not config.skip_special_tokens,
+            shows_stop=config.include_stop_str_in_output,
+        )
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop is not None
 
     def add(self, token: int) -> str:
         """Returns the new text that can no longer change. Once `stopped` is set, the text is complete."""
         if self.stopped:
             return ""
+        self._tokens_owed -= 1
         if token in self._marks:
             return self._release(self._new_text() + self._marks[token])
         if token in self._silent:
-            return ""
+            if not self._shows_special_tokens:
+                return ""
+            return self._release(self._new_text() + self._decode([token], keep_silent=True))
         self._undecoded.append(token)
         decoded = self._new_text()
         if decoded and not decoded.endswith(INCOMPLETE):
@@ -63,10 +94,12 @@ class Detokenizer:
         self._unfinished = unfinished
         self.characters += len(decoded)
         text = self._held + (self.preamble.add(decoded, is_last) if self.preamble else decoded)
-        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.stopped = True
+        # What was held may be a whole stop string, which came too early to count.
+        found = [(text.find(stop, max(len(self._held) - len(stop) + 1, 0)), stop) for stop in self._stops]
+        if self._tokens_owed <= 0 and (met := [(start, stop) for start, stop in found if start >= 0]):
+            start, self.stop = min(met)
             self._held = ""
-            return text[: min(starts)]
+            return text[:start] + (self.stop if self._shows_stop else "")
         certain = next(n for n in range(len(text) + 1) if n == len(text) or self._may_begin_stop(text[n:]))
         self._held = text[certain:]
         return text[:certain]

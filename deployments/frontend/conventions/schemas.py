@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 from urllib.parse import unquote
 
+from deployments.frontend.conventions.dialects import enforceable
 from deployments.frontend.request import ChatTool, Json
 
 TYPES = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
@@ -16,7 +17,6 @@ _KEYWORD = re.compile(
     "|(m|exclusiveM)(in|ax)imum|(min|max)(Length|Items|Contains|Properties)|items|(prefix|additional|unique)Items"
     "|contains|properties|(additional|pattern)Properties|propertyNames|unevaluated.*|dependen(cies|tRequired|tSchemas)"
 )
-_UNSUPPORTED_REGEX = re.compile(r"\(\?<?[=!]|\\[bB]")  # look-arounds and word boundaries
 
 
 class Member(NamedTuple):
@@ -37,8 +37,7 @@ class ToolSchema:
         """Enforcing a schema fixes the order of its properties, so only strict tools and forced calls get theirs."""
         if not (tool.strict or must_call):
             return cls({"type": "object"})
-        schema = (tool.parameters or {"properties": {}}) | {"type": "object"}
-        schema = schema if tool.strict else _without_unsupported_regexes(schema)
+        schema = enforceable((tool.parameters or {"properties": {}}) | {"type": "object"}, tool.strict)
         # With additional properties allowed, the model would invent arguments that the function does not take.
         return cls({"additionalProperties": False} | schema if _lists_every_argument(schema) else schema, tool.strict)
 
@@ -143,13 +142,3 @@ def _lists_every_argument(schema: Json) -> bool:
     if is_composed or not (isinstance(listed, dict) and isinstance(required, list)):
         return False
     return all(str(name) in listed for name in required)
-
-
-def _without_unsupported_regexes(schema: Any) -> Any:
-    """In lenient mode llguidance skips unsupported keywords, but it still fails on unsupported regexes."""
-    if isinstance(schema, list):
-        return [*map(_without_unsupported_regexes, schema)]
-    if not isinstance(schema, dict):
-        return schema
-    unsupported = isinstance(pattern := schema.get("pattern"), str) and _UNSUPPORTED_REGEX.search(pattern)
-    return {k: _without_unsupported_regexes(v) for k, v in schema.items() if not (k == "pattern" and unsupported)}

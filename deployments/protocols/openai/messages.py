@@ -92,6 +92,7 @@ class ToolCall(Body):
 
 class Message(Body):
     ignored = {"annotations", "parsed", "cache_control", "provider_specific_fields"}
+    neutral = {"function_call": (), "audio": (), "refusal": ("",), "prefix": (False,), "partial": (False,)}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content = []
@@ -141,10 +142,26 @@ class NamedTool(Body):
     function: FunctionName
 
 
+class AllowedTools(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[NamedTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
+
+
+class AllowedToolsChoice(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+ToolChoice = (
+    Literal["none", "auto", "required"] | Annotated[NamedTool | AllowedToolsChoice, Field(discriminator="type")]
+)
+
+
 class NamedSchema(Body):
-    ignored = {"name", "description", "strict"}  # a schema is always enforced
+    ignored = {"name", "description"}
 
     schema_: Json = Field(default={}, alias="schema")
+    strict: bool = True
 
 
 class ResponseFormat(Body):
@@ -159,6 +176,10 @@ class ResponseFormat(Body):
         if self.schema_ is not None and self.type != "json_object":
             raise ValueError("schema needs the type json_object")
         return self
+
+    @property
+    def is_strict(self) -> bool:
+        return self.json_schema is None or self.json_schema.strict
 
     @property
     def wanted_schema(self) -> Json | None:

@@ -2,12 +2,15 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass, field
+from functools import cache, cached_property
 from typing import ClassVar
 
 from deployments.frontend.delta import Delta, ScoredToken, ToolCallDelta, token_text
+from deployments.frontend.output_processor import OutputProcessor
 from deployments.frontend.request import Json
 from deployments.frontend.workers import check_job
 from deployments.protocols.adapter import Reply
+from deployments.protocols.openai.prompt_fields import prompt_fields
 from engine_worker.data.stream_output import usage_fields
 
 
@@ -20,16 +23,22 @@ def error_object(message: str, status: int, param: str | None = None, code: str 
 class ChoicesReply(Reply):
     streams_usage: bool = False
     engine_metrics: Json | None = None  # for `query_engine_metrics`, which generates nothing
+    has_usage_in_every_chunk: bool = False
+    _begun: set[int] = field(default_factory=set)  # choices that have had a chunk
 
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
     def whole(self, choices: list[Delta]) -> Json:
         written = [self._choice(delta, self._whole_content(delta)) for delta in choices]
-        return self._envelope(self.whole_object, written) | {"usage": self._usage()}
+        return self._with_prompts(self._envelope(self.whole_object, written)) | {"usage": self._usage()}
 
     def events_for(self, delta: Delta) -> list[Json]:
-        return [self._envelope(self.chunk_object, [self._choice(delta, self._chunk_content(delta))])]
+        chunk = self._envelope(self.chunk_object, [self._choice(delta, self._chunk_content(delta))])
+        if delta.index not in self._begun:
+            self._begun.add(delta.index)
+            chunk = self._with_prompts(chunk)
+        return [chunk | {"usage": self._usage()} if self.has_usage_in_every_chunk else chunk]
 
     def closing(self) -> list[Json]:
         return [self._envelope(self.chunk_object, []) | {"usage": self._usage()}] if self.streams_usage else []
@@ -41,7 +50,14 @@ class ChoicesReply(Reply):
     def _choice(self, delta: Delta, content: Json) -> Json:
         check_job()
         logprobs = self._logprobs(delta.tokens) if self.stream.configs[0].logprobs else None
-        return {"index": delta.index, **content, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+        choice = {"index": delta.index, **content, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+        if delta.finish_reason:
+            choice["stop_reason"] = delta.stop_reason
+        return choice | {"token_ids": delta.token_ids} if self._processors[0].asked.return_token_ids else choice
+
+    @cached_property
+    def _processors(self) -> list[OutputProcessor]:
+        return list(self.stream.processors.values())
 
     def _usage(self) -> Json:
         counts = self.stream.usage
@@ -49,6 +65,10 @@ class ChoicesReply(Reply):
         timings = [processor.timings for processor in self.stream.processors.values()]
         extra = timings[0] if self.frontend.shows_timings and len(timings) == 1 else self.engine_metrics
         return usage | {"extra": extra} if extra else usage
+
+    @abstractmethod
+    def _with_prompts(self, envelope: Json) -> Json:
+        """Adds what the request has asked to know about its prompts."""
 
     @abstractmethod
     def _whole_content(self, delta: Delta) -> Json: ...
@@ -60,12 +80,12 @@ class ChoicesReply(Reply):
     def _logprobs(self, tokens: list[ScoredToken]) -> Json: ...
 
 
-@dataclass
 class ChatReply(ChoicesReply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    _begun: set[int] = field(default_factory=set)  # choices whose role has been sent
+    def _with_prompts(self, envelope: Json) -> Json:
+        return envelope | prompt_fields(self._processors[0]) if self._processors else envelope
 
     def _whole_content(self, delta: Delta) -> Json:
         message = {"role": "assistant", "content": delta.text or (None if delta.calls else ""), **_reasoning(delta)}
@@ -73,7 +93,6 @@ class ChatReply(ChoicesReply):
 
     def _chunk_content(self, delta: Delta) -> Json:
         message: Json = {} if delta.index in self._begun else {"role": "assistant"}
-        self._begun.add(delta.index)
         if delta.calls:
             message["tool_calls"] = [{"index": call.index, **_call(call)} for call in delta.calls]
         return {"delta": {**message, "content": delta.text, **_reasoning(delta)}}
@@ -91,6 +110,12 @@ class ChatReply(ChoicesReply):
 
 class CompletionReply(ChoicesReply):
     whole_object = chunk_object = "text_completion"
+
+    def _with_prompts(self, envelope: Json) -> Json:
+        of_prompt = cache(lambda number: prompt_fields(self._processors[number]))
+        for choice in envelope["choices"]:
+            choice |= of_prompt(choice["index"] // self.stream.configs[0].n)
+        return envelope
 
     def _whole_content(self, delta: Delta) -> Json:
         return {"text": delta.text}

@@ -60,9 +60,22 @@ class AssistantMessage(BaseModel):
     tool_calls: list[MadeCall] | None = None
 
 
+class PromptLogprob(BaseModel):
+    logprob: float
+    rank: int | None
+    decoded_token: str
+
+
+class AboutPrompt(BaseModel):
+    prompt_token_ids: list[int] | None = None
+    prompt_logprobs: list[dict[str, PromptLogprob] | None] | None = None
+
+
 class Choice(BaseModel):
     index: int
     finish_reason: FinishReason | None
+    stop_reason: str | int | None = None
+    token_ids: list[int] | None = None
 
 
 class ChatChoice(Choice):
@@ -75,7 +88,7 @@ class ChatChunkChoice(Choice):
     logprobs: ChatLogprobs | None
 
 
-class CompletionChoice(Choice):
+class CompletionChoice(AboutPrompt, Choice):
     text: str
     logprobs: CompletionLogprobs | None
 
@@ -89,11 +102,11 @@ class Envelope(BaseModel):
     usage: Usage | None = None
 
 
-class ChatCompletion(Envelope):
+class ChatCompletion(AboutPrompt, Envelope):
     choices: list[ChatChoice]
 
 
-class ChatCompletionChunk(Envelope):
+class ChatCompletionChunk(AboutPrompt, Envelope):
     choices: list[ChatChunkChoice]
 
 

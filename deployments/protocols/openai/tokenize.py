@@ -19,8 +19,6 @@ class TokenizeText(Body):
 
 
 class TokenizeChat(Conversation):
-    neutral = {"add_special_tokens": (False,)}
-
     model: str | None = None
     return_token_strs: bool = False
 

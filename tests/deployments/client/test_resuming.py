@@ -36,6 +36,13 @@ BODIES = {
     "echo": SAMPLED | PROMPT | {"echo": True},
     "only scores": PROMPT | {"echo": True, "max_tokens": 0, "n": 2},
     "batch": SAMPLED | {"prompt": ["a", "bc"], "logprobs": 0},
+    "token rules": SAMPLED
+    | PROMPT
+    | {"allowed_token_ids": [97, 98, 256, 257], "bad_words": ["aab", "bb"], "min_tokens": 9, "stop": "<s>a"}
+    | {"skip_special_tokens": False, "include_stop_str_in_output": True, "return_token_ids": True, "temperature": 9},
+    "a scored chat": SAMPLED
+    | {"messages": [*HI, {"role": "assistant", "content": "a" * 90}], "continue_final_message": True}
+    | {"truncate_prompt_tokens": 70, "prompt_logprobs": 2, "guided_regex": "[ab]{9}c+"},
     "schema": SAMPLED
     | {"messages": HI, "logprobs": True, "max_tokens": 32}
     | {"response_format": {"type": "json_schema", "json_schema": {"name": "list", "schema": SCHEMA}}},

@@ -137,7 +137,7 @@ def test_seeds(model):
                 ("response_format", {"type": "json_schema"}),
                 ("response_format", {"type": "json_object", "schema": "{"}),
                 ("debug_config", {"disagg_config": {}}),
-                ("max_token", 5),
+                ("max_new_tokens", 5),
             ]
         ),
     ],
@@ -148,9 +148,7 @@ def test_bad_fields_are_refused_by_name(model, fields, param):
     assert raised.value.param == param
 
 
-@pytest.mark.parametrize(
-    "body", [b"", b"{", b"[]", b"\xff", b'{"prompt": "\\ud800"}', b'{"prompt": "a", "top_p": NaN}', b"[" * 100_000]
-)
+@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff", b'{"prompt": "a", "top_p": NaN}', b"[" * 100_000])
 def test_bad_bodies_are_refused(body):
     with pytest.raises(RequestError, match="JSON"):
         CompletionRequest.parse(body)

@@ -20,6 +20,8 @@ OPTIONS = {
     "penalties": {"temperature": 0.5, "prompt_logprobs": True, **PENALTIES, **NARROW},
     "schema": {"temperature": 2, "grammar": 'start: %json {"type": "array", "items": {"type": "integer"}}', **NARROW},
     "stop string": {"temperature": 1, "n": 4, "stop_strs": ["b1,"], **NARROW},
+    "token rules": {"temperature": 1, "ignore_eos": False, "stop_token_ids": [ord(",")], "min_tokens": 30}
+    | {"allowed_token_ids": [*b"ab1,"], "bad_words_token_ids": [[*b"ba1"], [*b"11"]]},
     "stop token": {"temperature": 1, "n": 4, "ignore_eos": False, "stop_token_ids": [ord(",")], **NARROW},
 }
 

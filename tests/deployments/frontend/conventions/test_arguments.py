@@ -149,7 +149,7 @@ def test_random_calls_fit_the_schema(models, name, schema):
     [
         ({"minProperties": 1}, "minProperties"),
         ({"properties": {"a>": {}}}, "a>"),
-        ({"properties": {"a": {"not": {}}}}, "not"),
+        ({"properties": {"a": {"not": {"const": 1}}}}, "not"),
     ],
 )
 def test_a_schema_that_tags_cannot_follow_is_refused(models, schema, cause):

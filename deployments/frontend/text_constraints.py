@@ -1,0 +1,60 @@
+"""Constraints on an answer that are not JSON schemas: a list of choices, a regex or a grammar."""
+
+from dataclasses import dataclass
+
+from llguidance import gbnf_to_lark, regex_to_lark
+
+from deployments.frontend.conventions.lark import Lark, any_of, literal
+from deployments.frontend.conventions.regexes import portable_regex
+from engine_worker.errors import RequestError
+
+PARAM = "structured_outputs"
+MAX_GBNF_RULES = 1000  # converting them takes time in the square of their number
+
+
+@dataclass(frozen=True)
+class Choices:
+    texts: tuple[str, ...]
+
+    def expression(self, lark: Lark) -> str:
+        return lark.terminal(any_of([*map(literal, self.texts)]))
+
+
+@dataclass(frozen=True)
+class Regex:
+    pattern: str
+
+    def expression(self, lark: Lark) -> str:
+        try:
+            return lark.terminal(f"/{regex_to_lark(portable_regex(self.pattern), 'dw')}/")
+        except ValueError as error:
+            raise RequestError(f"This regex cannot be enforced: {error}", PARAM) from None
+
+
+@dataclass(frozen=True)
+class UserGrammar:
+    text: str  # GBNF, or llguidance's form of Lark
+
+    def expression(self, lark: Lark) -> str:
+        rules = self.text if gbnf_to_lark.is_lark_syntax(self.text) else _from_gbnf(self.text)
+        return lark.rule(f"%lark {{\n{rules}\n}}")
+
+
+TextConstraint = Choices | Regex | UserGrammar
+
+
+def _from_gbnf(text: str) -> str:
+    if text.count("::=") > MAX_GBNF_RULES:
+        raise RequestError(f"A grammar may have up to {MAX_GBNF_RULES} rules.", PARAM)
+    try:
+        rules = gbnf_to_lark.GrammarParser().parse(text)
+        gbnf_to_lark.resolve(rules)
+        start, lines = rules["start"], []
+        # The lexer never backs up between terminals, so a grammar is exact only as a single one.
+        if start.alternatives.is_terminal():
+            start.name = "WHOLE__ANSWER"
+            lines.append(f"start: {start.name}")
+        return "\n".join([*lines, *map(str, rules.values())])
+    except Exception as error:  # the converter raises nothing more specific
+        cause = str(error)[:300]
+        raise RequestError(f"This is neither GBNF with a `root` nor Lark with a `start`: {cause}", PARAM) from None
