@@ -3,7 +3,6 @@
 Unless it is told to skip what it cannot enforce, every value of the result is also a value of the original.
 """
 
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -39,6 +38,13 @@ _PYDANTIC_DECIMAL = r"^(?!^[-+.]*$)"
 
 def enforceable(root: Json, is_strict: bool) -> Json:
     """What is malformed in another way is left for llguidance to name."""
+    shared: Json = {}
+
+    def define(schema: Any) -> Json:
+        """A reference to it. Copies would multiply at every depth."""
+        rewritten = rewrite(schema)
+        shared[name := f"shardserve{len(shared)}"] = rewritten
+        return {"$ref": f"#/$defs/{name}"}
 
     def rewrite(schema: Any) -> Any:
         check_job()
@@ -51,11 +57,14 @@ def enforceable(root: Json, is_strict: bool) -> Json:
         schema = {key: value for key, value in schema.items() if value is not None or key == "const"}
         for step in (_drop_idle, _name_types, _narrow_bounds, _spell_format, _prefer_numbers):
             step(schema)
-        _list_names(schema, root)
+        _list_names(schema, root, define)
         _port_patterns(schema, is_strict)
         return _with_subschemas(schema, rewrite)
 
-    return dict(rewrite(root))
+    result: Json = rewrite(root)
+    if shared and isinstance(defined := result.get("$defs", {}), dict):
+        result["$defs"] = defined | shared
+    return result
 
 
 def _with_subschemas(schema: Json, rewrite: Callable[[Any], Any]) -> Json:
@@ -111,14 +120,14 @@ def _spell_format(schema: Json) -> None:
 
 
 def _prefer_numbers(schema: Json) -> None:
-    """pydantic's `Decimal` is a number, or a string whose pattern has look-aheads."""
+    """In some releases of pydantic, `Decimal` is a number, or a string whose pattern has look-aheads."""
     options = schema.get("anyOf")
     if isinstance(options, list) and all(isinstance(each, dict) for each in options):
         others = [each for each in options if not str(each.get("pattern")).startswith(_PYDANTIC_DECIMAL)]
         schema["anyOf"] = others if any(each.get("type") == "number" for each in others) else options
 
 
-def _list_names(schema: Json, root: Json) -> None:
+def _list_names(schema: Json, root: Json, define: Callable[[Any], Json]) -> None:
     """A dictionary's keys are described by `propertyNames`, which llguidance lacks."""
     if not isinstance(names := schema.get("propertyNames"), dict):
         return
@@ -131,9 +140,7 @@ def _list_names(schema: Json, root: Json) -> None:
     if limits and (len(limits) > 1 or "properties" in schema or "patternProperties" in schema):
         return
     if isinstance(listed := limits.get("enum"), list):
-        # One pattern, since a property for each name would repeat the values' schema, again at every depth.
-        any_name = "|".join(re.escape(str(name)) for name in listed)
-        schema |= {"patternProperties": {f"^(?:{any_name})$": values}, "additionalProperties": False}
+        schema |= {"properties": dict.fromkeys(map(str, listed), define(values)), "additionalProperties": False}
     elif isinstance(pattern := limits.get("pattern"), str):
         schema |= {"patternProperties": {pattern: values}, "additionalProperties": False}
     elif limits:

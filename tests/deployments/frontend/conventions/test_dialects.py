@@ -34,12 +34,12 @@ class Dog(pydantic.BaseModel):
 
 
 PYDANTIC = [
-    Decimal,
+    Annotated[Decimal, pydantic.WithJsonSchema({"anyOf": [{"type": "number"}, {"pattern": r"^(?!^[-+.]*$)\d*$"}]})],
     pydantic.UUID4,
     Path,
     pydantic.SecretStr,
     bytes,
-    dict[Colour, bool],
+    dict[Colour, dict[Colour, bool]],
     dict[Literal["a", "b"], bool],
     tuple[bool, None],
     Annotated[Cat | Dog, pydantic.Field(discriminator="kind")],

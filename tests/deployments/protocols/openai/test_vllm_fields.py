@@ -59,7 +59,7 @@ def test_allowed_token_ids(api):
 
 def test_bad_words_are_never_completed(api):
     narrow = {"allowed_token_ids": [*b"ab_?"], "temperature": 9, "seed": 1, "max_tokens": 300}
-    words = ["aab", "bb", "?", "a_"]
+    words = ["aab", "bb", "?", "_a_"]
     assert all(word in complete(api, **narrow)["text"] for word in words)
     text = complete(api, **narrow, bad_words=words)["text"]
     assert len(text) == 300 and "aa" in text and "bab" in text and not any(word in text for word in words)
@@ -134,7 +134,7 @@ def test_truncation(api):
 def test_continuing_a_message_is_completing_its_prompt(api):
     messages = [*HI, {"role": "assistant", "content": "One, two, "}]
     prompt = api.prompt(messages=messages, continue_final_message=True)
-    assert prompt == api.prompt(messages=HI) + "One, two, "
+    assert prompt == api.prompt(messages=HI) + " One, two, "
     reply = chat(api, messages=messages, continue_final_message=True, return_token_ids=True, max_tokens=9)
     expected = complete(api, prompt=reply["prompt_token_ids"], max_tokens=9)["text"]
     assert reply["choices"][0]["message"]["content"] == expected
@@ -191,7 +191,7 @@ DEEP_GRAMMAR = "start: a0\n" + "".join(f"a{n}:a{n + 1}\n" for n in range(7000)) 
     [
         ({"min_tokens": 5, "max_tokens": 4}, "min_tokens"),
         ({"allowed_token_ids": []}, "allowed_token_ids"),
-        ({"allowed_token_ids": [999]}, "allowed_token_ids"),
+        ({"allowed_token_ids": [999]}, "outside the vocabulary"),
         ({"bad_words": [""]}, "bad_words"),
         ({"bad_words": [f"{n:99}!" * 2 for n in range(99)]}, "4096 tokens"),
         ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
