@@ -21,7 +21,7 @@ def rewrite(words: list[str], own: OwnFlags) -> tuple[list[str], list[str]]:
     """Returns the new words, and notes for the user. The line wins over its `--config` file."""
     line, file = _Options(own), _Options(own)
     line.read_words(words)
-    if path := line.values.pop("config", None):
+    if (path := line.values.pop("config", None)) is not None:
         for key, value in read_yaml(path).items():
             file.read_entry(key, value)
     from_line, from_file = (Translation({*own, "model"}, as_flags=True) for _ in range(2))
@@ -84,6 +84,8 @@ class _Options:
             value = rest.popleft()
         if value is None and arity is not None and name != "hf_token":
             raise ValueError(f"{flag} needs a value")
+        if name == "config" and (name in self.values or path or not value):
+            raise ValueError("--config takes one file, once")
         given: list[Any] = [True if value is None else value]
         while arity != "one" and may_take_more and rest and not _is_flag(rest[0]):
             given.append(rest.popleft())

@@ -34,7 +34,7 @@ def own_settings(args: Mapping[str, Any]) -> dict[str, Any]:
         logger.warning("note: %s", note)
     if not models:
         return shared.settings
-    if named := shared.settings.keys() & {"model", "other_models", "served_model_name"}:
+    if named := shared.settings.keys() & {"model", "other_models", "served_model_name", "model_aliases"}:
         raise ValueError(f"llm_configs names the models, so leave out {min(named)}")
     first, *others = models
     # Entries of `other_models` inherit from the first model, and those of `llm_configs` must not.

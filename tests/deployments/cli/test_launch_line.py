@@ -113,6 +113,8 @@ def test_a_recipes_line_starts_with_one_note_for_each_reason(launch):
         ("--metrics-key a secret", "a word too many after --metrics-key"),
         ("--model other", "name MODEL once"),
         ("--port.number 1", "no dotted keys"),
+        ("--config a.yaml --config b.yaml", "--config takes one file, once"),
+        ("--config ''", "--config takes one file, once"),
         ("--config absent.yaml", "cannot read absent.yaml"),
     ],
 )
