@@ -28,7 +28,7 @@ from engine_worker.errors import FixableError, loading
 from engine_worker.kernels.parameters import Vector, WeightSlice
 from engine_worker.kernels.target import CompileTarget
 from engine_worker.models.shard_model import ShardModel, split_model
-from engine_worker.quantization.formats import STORED
+from engine_worker.quantization.formats import STORED, Formats
 from engine_worker.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ def write_compiled_folder(config: EngineConfig, targets: Sequence[CompileTarget]
                 for spec in specs:
                     libraries[spec.file] = _write(folder / spec.file, store.find(spec).read_bytes())
         with loading("weights"):
-            (whole,) = split_model(model, 1, 1, targets[0].formats(quantization))
+            (whole,) = split_model(model, 1, 1, targets[0].formats(quantization) if targets else Formats(quantization))
             weights = {}
             for number, tensors in enumerate(_files_of_weights(whole, checkpoint.reader()), 1):
                 name = f"weights/{number:05}.safetensors"
