@@ -4,27 +4,22 @@ A GPU is given the next forward pass before the host waits for this step's sampl
 that pass. Its sampling is given only after that wait, so penalties and grammars always know every token.
 """
 
-import json
 import time
 from collections import abc, deque
 from dataclasses import dataclass
-from typing import Any
 
 import tvm_ffi
 
 from engine_worker.config import EngineConfig
 from engine_worker.constants import PENDING_TOKEN
 from engine_worker.data import Request, RequestStreamCallback
-from engine_worker.data.occupancy import Occupancy
-from engine_worker.data.output import ChoiceOutput, OutputCallback, RequestOutput
+from engine_worker.data.output import ChoiceOutput, RequestOutput
 from engine_worker.data.request import check_listed_tokens, check_progress
 from engine_worker.data.stream_output import stream_outputs
-from engine_worker.engine.metrics import EngineMetrics
+from engine_worker.engine.base import BaseEngine
 from engine_worker.engine.prompt import read_prompt
 from engine_worker.engine.request_state import RequestState
-from engine_worker.engine.request_trace import RequestTrace
 from engine_worker.engine.start_up import start_up
-from engine_worker.errors import RequestError, StepError
 from engine_worker.executor.encoder_runner import encoder_shape
 from engine_worker.executor.executor import Executor
 from engine_worker.executor.local_group import local_executor
@@ -48,8 +43,10 @@ class EngineCreationOutput:
     default_generation_config: GenerationConfig
 
 
-class Engine:
-    """Not thread-safe: `EngineLoop` runs one for several threads."""
+class Engine(BaseEngine[RequestState]):
+    """For a model that generates text."""
+
+    _scheduler: Scheduler
 
     @classmethod
     def create(
@@ -69,17 +66,12 @@ class Engine:
 
     def __init__(self, config: EngineConfig, executor: Executor, recorder: EventTraceRecorder | None = None) -> None:
         runner = executor.runner
-        self.request_stream_callback = lambda outputs: None
-        self._executor = executor
-        self._model = runner.checkpoint.model
         self._defaults = runner.checkpoint.default_generation
         self._tokenizer = Tokenizer(runner.checkpoint.folder)
-        self._limits, self._speculator = start_up(config, executor, recorder)
-        self.config = config.model_copy(update=self._limits.settings | {"quantization": runner.quantization})
-        self.shard_fingerprint = runner.fingerprint
+        limits, self._speculator = start_up(config, executor, recorder)
+        super().__init__(config, executor, limits, recorder)
+        self.request_stream_callback = lambda outputs: None
         self.grammars = GrammarCompiler(self._tokenizer, self._model.vocab_size)
-        self._trace = RequestTrace(recorder)
-        self._requests: dict[str, RequestState] = {}
         self._in_flight: deque[tuple[Batch, dict[Sequence, Draft]]] = deque()
         self.reset()
 
@@ -91,19 +83,9 @@ class Engine:
     @request_stream_callback.setter
     def request_stream_callback(self, callback: RequestStreamCallback) -> None:
         self._stream_callback = callback
-        self.on_outputs: OutputCallback = lambda outputs: callback([*stream_outputs(outputs)])
-
-    def add_request(self, request: Request) -> None:
-        """Raises `RequestError`, and changes nothing, if the request cannot be served."""
-        self.check_id(request.id)
-        self.start(self.prepare(request))
-
-    def check_id(self, request_id: str) -> None:
-        if request_id in self._requests:
-            raise RequestError(f"A request with the id {request_id!r} is still running.")
+        self.on_outputs = lambda outputs: callback([*stream_outputs(outputs)])
 
     def prepare(self, request: Request) -> RequestState:
-        """The slow part of adding a request. Unlike the other methods, it may run on any thread, even mid-step."""
         config = request.generation_config
         context = self._limits.max_single_sequence_length
         prompt = read_prompt(request.inputs, self._tokenizer, self._model, context)
@@ -116,26 +98,14 @@ class Engine:
         sampling = SamplingState(config, prompt.tokens, context, stops, grammar, rules)
         return RequestState(request, prompt, sampling, self._tokenizer)
 
+    def prepare_to_serve(self) -> None:
+        _ = self.grammars.vocabulary
+
     def start(self, state: RequestState) -> None:
-        self._requests[state.request_id] = state
-        for sequence in state.sequences:
-            self._scheduler.add(sequence)
-        self._trace.added(state.request_id, state.metrics.prompt_tokens)
+        super().start(state)
         if state.already_ended:
             choices = [state.already_ended.get(each.choice) or ChoiceOutput() for each in state.sequences]
             self.on_outputs([self._retire(state, choices)])
-
-    def abort_request(self, request_id: str) -> None:
-        """Does nothing if the request has ended."""
-        if (state := self._requests.get(request_id)) is None:
-            return
-        self._trace.aborted(request_id)
-        choices = [ChoiceOutput(finish_reason=None if each.finished else "abort") for each in state.sequences]
-        self.on_outputs([self._retire(state, choices)])
-
-    def abort_all_requests(self) -> None:
-        for request_id in list(self._requests):
-            self.abort_request(request_id)
 
     def step(self) -> None:
         began = time.monotonic()
@@ -146,14 +116,11 @@ class Engine:
         if self._in_flight:
             self._finish_oldest(began, self._executor.runner.device.is_asynchronous)
 
-    def empty(self) -> bool:
-        return not self._requests and not self._in_flight
+    def _abort(self, state: RequestState) -> RequestOutput:
+        choices = [ChoiceOutput(finish_reason=None if each.finished else "abort") for each in state.sequences]
+        return self._retire(state, choices)
 
-    def reset(self) -> None:
-        """Aborts every request, and clears the prefix cache and the metrics."""
-        self.abort_all_requests()
-        self._drain()
-        self._metrics = EngineMetrics()
+    def _reset_scheduling(self) -> None:
         share_prefixes = self.config.prefix_cache_mode == "radix"
         self._scheduler = Scheduler(
             self._limits.pages,
@@ -170,34 +137,12 @@ class Engine:
         if self._speculator:
             self._speculator.reset()
 
-    def json_metrics(self) -> str:
-        return json.dumps(self.metrics())
-
-    def metrics(self) -> dict[str, Any]:
-        return self._metrics.report() | self._levels()
-
-    def occupancy(self) -> Occupancy:
-        """It may run on any thread, even mid-step, and so it reads copies."""
-        running = {sequence.request_id for sequence in self._scheduler.running.copy()}
-        preempted = {id_ for id_, state in self._requests.copy().items() if state.metrics.preemptions}
-        return Occupancy(self._levels(), running, preempted - running)
-
-    def _levels(self) -> dict[str, int]:
+    def _cache_levels(self) -> dict[str, int]:
         scheduler = self._scheduler
-        state = {
-            "running_sequences": len(scheduler.running),
-            "waiting_sequences": len(scheduler.waiting),
-            "kv_pages_in_use": scheduler.pool.in_use,
-            "kv_pages": scheduler.pool.size,
-        }
+        state = {"kv_pages_in_use": scheduler.pool.in_use, "kv_pages": scheduler.pool.size}
         for cache in scheduler.side_caches:
             state |= {f"{cache.name}_in_use": cache.pool.in_use, cache.name: cache.pool.size}
         return state
-
-    def debug_call_func_on_all_workers(self, name: str, args: abc.Sequence[Any] | None = None) -> list[Any]:
-        """Calls a registered TVM global function on every shard. Results come by stage, then by rank."""
-        self._drain()  # a function may wait for its device, which may be waiting for the leader
-        return self._executor.call_on_all_workers(name, args or ())
 
     def _sampling(self, request_id: str) -> SamplingState:
         return self._requests[request_id].sampling
@@ -231,12 +176,8 @@ class Engine:
             self._metrics.count_drafting(len(drafts), time.monotonic() - began)
         return {draft.sequence: draft for draft in drafts}
 
-    def _drain(self) -> None:
-        try:
-            while self._in_flight:
-                self._finish_oldest(time.monotonic(), may_run_ahead=False)
-        except Exception as error:
-            raise StepError(f"A step failed: {error!r}") from error
+    def _finish_step(self) -> None:
+        self._finish_oldest(time.monotonic(), may_run_ahead=False)
 
     def _finish_oldest(self, began: float, may_run_ahead: bool) -> None:
         batch, drafts = self._in_flight.popleft()
@@ -310,7 +251,4 @@ class Engine:
                 self._scheduler.finish(sequence)
         if state.unfinished:
             return RequestOutput(state.request_id, choices)
-        del self._requests[state.request_id]
-        self._trace.ended(state.request_id, **state.metrics.outcome())
-        self._metrics.count_request(state.metrics)
-        return RequestOutput(state.request_id, choices, state.usage())
+        return RequestOutput(state.request_id, choices, self._let_go(state))

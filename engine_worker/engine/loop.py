@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from engine_worker.data import Request
 from engine_worker.data.occupancy import Occupancy
 from engine_worker.data.output import OutputCallback, RequestOutput
-from engine_worker.engine.engine import Engine
+from engine_worker.engine.base import BaseEngine
 from engine_worker.engine.fair_pool import FairPool
 from engine_worker.errors import PreparationError, RequestError, StepError
 
@@ -23,10 +23,10 @@ QUICK_REPLAY = 256  # tokens of a resumed request
 class EngineLoop:
     """Takes over the engine's callback, and passes its outputs on to `deliver` on the engine's thread."""
 
-    def __init__(self, engine: Engine, deliver: OutputCallback) -> None:
+    def __init__(self, engine: BaseEngine[Any], deliver: OutputCallback) -> None:
         self._engine = engine
         self._deliver = deliver
-        self._calls: queue.SimpleQueue[tuple[Callable[[Engine], Any], Future[Any]]] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[tuple[Callable[[BaseEngine[Any]], Any], Future[Any]]] = queue.SimpleQueue()
         self._finished: dict[str, Future[None]] = {}
         self._arriving: dict[str, int] = {}  # the choices of each request that waits for a step to end
         self._error: Exception | None = None
@@ -34,9 +34,9 @@ class EngineLoop:
         self._quick_grammars, self._slow_grammars = FairPool("grammars"), FairPool("slow grammars")
         self._replays = FairPool("replays")
         engine.on_outputs = self._on_outputs
-        _ = engine.grammars.vocabulary  # build it now, while there is no stream for it to stall
+        engine.prepare_to_serve()
 
-    def call(self, function: Callable[[Engine], Result]) -> Future[Result]:
+    def call(self, function: Callable[[BaseEngine[Any]], Result]) -> Future[Result]:
         """Runs `function(engine)` between two steps. Calls keep their order, and an error goes to its caller."""
         future: Future[Result] = _uncancellable_future()
         with self._error_lock:
@@ -54,7 +54,7 @@ class EngineLoop:
             with _preparing():
                 state = await asyncio.wrap_future(pool.submit(request.owner.tenant, self._engine.prepare, request))
 
-        def add(engine: Engine) -> None:
+        def add(engine: BaseEngine[Any]) -> None:
             self._arriving.pop(request.id, None)
             # Do all that can fail first: once the engine has the request, its outputs need a receiver.
             engine.check_id(request.id)
@@ -102,7 +102,7 @@ class EngineLoop:
             return self._replays
         return None if request.generation_config.grammar is None else self._quick_grammars
 
-    def _run_call(self, function: Callable[[Engine], Result], future: Future[Result]) -> None:
+    def _run_call(self, function: Callable[[BaseEngine[Any]], Result], future: Future[Result]) -> None:
         try:
             future.set_result(function(self._engine))
         except Exception as error:
