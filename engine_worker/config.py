@@ -46,7 +46,7 @@ class EngineConfig(MlcSettings):
 
     model: str = ""  # may be left for `MLCEngine` to fill in
     model_lib: str | None = Field(default=None, description="A folder from `shardserve compile`, for its libraries.")
-    revision: str | None = Field(default=None, description="Branch, tag or commit of a model on the Hub.")
+    revision: str | None = Field(default=None, description="Branch, tag or commit on the Hub, or a bucket's version.")
     quantization: Quantization | None = Field(
         default=None, description="Format of the weights. Unset, it is q8 on a CPU and the checkpoint's own on a GPU."
     )

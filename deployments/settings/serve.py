@@ -28,7 +28,9 @@ APPLICATION_WIDE = {"other_models", "grace_period_s", *ApiSettings.model_fields}
 
 
 class ServeSettings(ApiSettings, EngineConfig):
-    model: str = Field(min_length=1, description="A folder, a config file in one, owner/name or HF://owner/name.")
+    model: str = Field(
+        min_length=1, description="A folder, a config file in one, owner/name, or an s3:// or gs:// URL."
+    )
     overrides: str | None = Field(default=None, exclude=True, description='Engine settings, as "key=value;key=value".')
     device: str = Field(
         default="auto", pattern=DEVICE_PATTERN, description="auto, cpu, cuda or cuda:N. auto is cuda if Ray has GPUs."
@@ -153,11 +155,10 @@ class ServeSettings(ApiSettings, EngineConfig):
 
     def _pin_one(self) -> Self:
         checkpoint = find_checkpoint(self)
-        hub_revision, compiled = checkpoint.hub_revision, checkpoint.compiled
+        compiled = checkpoint.compiled
         resolved: dict[str, Any] = {
-            "model": f"HF://{hub_revision.repository}" if hub_revision else str(checkpoint.folder),
+            **checkpoint.pinned,
             "model_lib": str(compiled.path) if compiled and self.model_lib else None,
-            "revision": hub_revision and hub_revision.commit,
             "additional_models": pinned_drafts(self, checkpoint),
             "served_model_name": self.served_model_name or self.model,
             "cache_dir": self.cache_dir and self.cache_dir.expanduser().absolute(),

@@ -1,23 +1,30 @@
 """Finds the draft model that a config names, and checks that it suits the target. This needs no TVM."""
 
+import re
+
 from engine_worker.checkpoints.source import Checkpoint, find_checkpoint
 from engine_worker.config import EngineConfig
 from engine_worker.errors import FixableError, loading
 from engine_worker.text.tokenizer import Tokenizer
 
+# A draft model has no `revision` setting, so its version follows its name.
+_VERSIONED = re.compile(r"^(.*?)(?:@([0-9a-f:]{32,}))?$", re.DOTALL)
+
 
 def pinned_drafts(config: EngineConfig, target: Checkpoint) -> tuple[str, ...]:
-    """Checks `additional_models`, and makes its paths absolute so that they are valid in any process."""
+    """Checks `additional_models`, and names its files so that they are the same in any process."""
     if not config.additional_models:
         return ()
     draft = draft_config(config, target)
-    return (",".join(filter(None, [draft.model, draft.model_lib])),)
+    model = "@".join(filter(None, [draft.model, draft.revision]))
+    return (",".join(filter(None, [model, draft.model_lib])),)
 
 
 def draft_config(config: EngineConfig, target: Checkpoint) -> EngineConfig:
     model, _, model_lib = config.additional_models[0].partition(",")
     shared = config.model_dump(include={"quantization", "cache_dir", "tensor_cores", "cuda_graphs"})
-    own = EngineConfig(model=model, model_lib=model_lib or None, **shared)
+    model, revision = _VERSIONED.findall(model)[0]
+    own = EngineConfig(model=model, revision=revision or None, model_lib=model_lib or None, **shared)
     draft = find_checkpoint(own)
     ours, theirs = Tokenizer(draft.folder).vocabulary(), Tokenizer(target.folder).vocabulary()
     if ours != theirs:
@@ -26,7 +33,7 @@ def draft_config(config: EngineConfig, target: Checkpoint) -> EngineConfig:
         with loading("tokenizer"):
             raise FixableError(cause, "use a smaller model of the same family, or the speculative mode ngram")
     pinned = {
-        "model": f"HF://{draft.hub_revision.repository}" if draft.hub_revision else str(draft.folder),
+        **draft.pinned,
         "model_lib": str(draft.compiled.path) if draft.compiled and model_lib else None,
         "quantization": draft.quantization or own.quantization or target.quantization,
     }

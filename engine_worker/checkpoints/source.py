@@ -1,25 +1,23 @@
-"""Finds a checkpoint, in a folder or on the Hugging Face Hub, and reads its settings."""
+"""Finds a checkpoint, in a folder, on the Hugging Face Hub or in a bucket, and reads its settings."""
 
-import logging
-import re
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from engine_worker.checkpoints.generation_defaults import default_generation
-from engine_worker.checkpoints.hub import HubRevision, fetch_revision
+from engine_worker.checkpoints.locations import open_snapshot
 from engine_worker.checkpoints.manifest import MANIFEST, CompiledFolder
 from engine_worker.checkpoints.mlc_config import MLC_CONFIG, read_mlc_config
 from engine_worker.checkpoints.model_config import HF_CONFIG, PROCESSOR_CONFIGS, read_model_config
 from engine_worker.checkpoints.portable_weights import PortableReader
 from engine_worker.checkpoints.reader import Reader
 from engine_worker.checkpoints.safetensors_files import WEIGHTS_INDEX, SafetensorsReader
+from engine_worker.checkpoints.snapshot import Snapshot
 from engine_worker.checkpoints.tensor_cache import TENSOR_INDEXES, TensorCacheReader
 from engine_worker.config import EngineConfig, Quantization
 from engine_worker.errors import FixableError, LoadError, loading
 from engine_worker.generation_config import GenerationConfig
 from engine_worker.models.architectures.base import Architecture
-
-logger = logging.getLogger(__name__)
 
 CONFIG_FILES = [HF_CONFIG, MLC_CONFIG, "generation_config.json"]
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
@@ -32,9 +30,14 @@ class Checkpoint:
     folder: Path
     model: Architecture
     default_generation: GenerationConfig
-    hub_revision: HubRevision | None  # if it is from the Hub
+    snapshot: Snapshot  # of its weights
     compiled: CompiledFolder | None  # a folder that may have compiled libraries for it
     quantization: Quantization | None  # the one to use unless another is asked for
+
+    @property
+    def pinned(self) -> dict[str, str | None]:
+        """The settings that name these same files in any process."""
+        return {"model": self.snapshot.address, "revision": self.snapshot.version}
 
     def default_layout(self, config: EngineConfig) -> dict[str, int]:
         """A compiled folder's shard counts, for those that the config leaves unset."""
@@ -44,14 +47,7 @@ class Checkpoint:
     def reader(self) -> Reader:
         """Downloads the weights that are not cached yet."""
         reader = self._reader_for_folder()
-        for path in reader.files:
-            if path.exists():
-                continue
-            name = str(path.relative_to(self.folder))
-            if self.hub_revision is None:
-                raise FileNotFoundError(f"{self.folder} has no {name}")
-            logger.info("Downloading %s of %s", name, self.hub_revision.repository)
-            self.hub_revision.download(name)
+        self.snapshot.fetch(os.path.relpath(path, self.snapshot.folder) for path in reader.files)
         return reader
 
     def _reader_for_folder(self) -> Reader:
@@ -65,41 +61,34 @@ class Checkpoint:
 def find_checkpoint(config: EngineConfig) -> Checkpoint:
     """Fetches everything but the weights."""
     with loading("model discovery"):
-        folder, hub_revision = _locate(config)
+        snapshot = _locate(config)
+        folder = snapshot.folder
         compiled = CompiledFolder.open(folder) if (folder / MANIFEST).exists() else None
         model = read_model_config(folder)
         generation = default_generation(folder)
         quantization = read_mlc_config(folder).our_quantization if (folder / MLC_CONFIG).exists() else None
-    if hub_revision and not (folder / "tokenizer.json").exists():  # fail before the weights are downloaded
-        raise LoadError(
-            "tokenizer", f"{hub_revision.repository} has no tokenizer.json", "use a copy of the model that has"
-        )
+    if snapshot.version and not (folder / "tokenizer.json").exists():  # fail before the weights are downloaded
+        raise LoadError("tokenizer", f"{snapshot.address} has no tokenizer.json", "use a copy of the model that has")
     if config.model_lib:
         with loading("library"):
             compiled = _open_model_lib(config.model_lib, model)
     if compiled:
         quantization = compiled.manifest.quantization
-    if hub_revision and not config.model_lib:
-        compiled = None  # a library is native code, which is never taken from the Hub
+    if snapshot.version and not config.model_lib:
+        compiled = None  # a library is native code, which is never downloaded
     model = model.for_context(config.max_single_sequence_length)
-    return Checkpoint(folder, model, generation, hub_revision, compiled, quantization)
+    return Checkpoint(folder, model, generation, snapshot, compiled, quantization)
 
 
-def _locate(config: EngineConfig) -> tuple[Path, HubRevision | None]:
-    path = Path(config.model).expanduser().absolute()
-    if path.suffix == ".gguf":
+def _locate(config: EngineConfig) -> Snapshot:
+    if config.model.endswith(".gguf"):
         remedy = "use the model's original checkpoint, which is quantized here"
         raise FixableError("GGUF files are not supported", remedy)
-    if config.model and path.exists():
-        return path if path.is_dir() else path.parent, None
-    name = re.fullmatch(r"(?:HF://)?(\w[\w.-]*/[\w.-]+)", config.model, re.IGNORECASE)
-    if name is None:
-        raise FileNotFoundError(f"{config.model!r} is neither a folder on this machine nor a Hub name like owner/name")
-    hub_revision = fetch_revision(name[1], config.revision, SETTINGS_FILES + INDEXES, config.cache_root)
-    if (folder := hub_revision.folder_of([HF_CONFIG, MLC_CONFIG])) is None:
+    snapshot = open_snapshot(config.model, config.revision, SETTINGS_FILES + INDEXES, config.cache_root)
+    if snapshot.version and not snapshot.matching([HF_CONFIG, MLC_CONFIG]):
         remedy = "if it holds GGUF files or an adapter, which are not supported, use the original model"
-        raise FixableError(f"{hub_revision.repository} has no {HF_CONFIG} or {MLC_CONFIG}", remedy)
-    return folder, hub_revision
+        raise FixableError(f"{snapshot.address} has no {HF_CONFIG} or {MLC_CONFIG}", remedy)
+    return snapshot
 
 
 def _open_model_lib(model_lib: str, model: Architecture) -> CompiledFolder:
