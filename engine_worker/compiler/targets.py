@@ -2,14 +2,12 @@
 
 import re
 
-from engine_worker.config import Quantization
+from engine_worker.config import QUANTIZATION_BY_DTYPE, Quantization
 from engine_worker.errors import FixableError
 from engine_worker.kernels.cpu.processors import PROCESSORS, Processor
 from engine_worker.kernels.gpu.hardware import cuda_gpu
 from engine_worker.kernels.target import CompileTarget
 from engine_worker.models.architectures.base import Architecture
-
-QUANTIZATION_BY_DTYPE: dict[str, Quantization] = {"float32": "q0f32", "float16": "q0f16", "bfloat16": "q0bf16"}
 
 
 def default_quantization(target: CompileTarget, model: Architecture) -> Quantization:

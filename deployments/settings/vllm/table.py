@@ -194,7 +194,7 @@ REFUSED = {
         masked_token_ids+ logits_processors+ logits_processor_pattern=""",
     "a request gets up to 20 logprobs, of the model's own distribution; leave it out": """
         max_logprobs=20 logprobs_mode=raw_logprobs""",
-    "send return_token_ids in each request": "return_tokens_as_token_ids",
+    "send return_tokens_as_token_ids in each request": "return_tokens_as_token_ids",
     "send stream_options.include_usage in each request": "enable_force_include_usage",
     "send token ids as the prompt of /v1/completions": """
         skip_tokenizer_init tokens_only enable_prompt_token_ids enable_prompt_embeds enable_mm_embeds""",

@@ -7,6 +7,7 @@ from pathlib import Path
 import yaml
 
 from deployments.observability.metrics.families import application_families
+from deployments.protocols.openai.requests import ChatRequest, CompletionRequest
 from deployments.settings.llm_configs import own_settings
 from deployments.settings.serve import ServeSettings
 from deployments.settings.vllm.options import OPTIONS
@@ -58,6 +59,19 @@ def test_the_serve_config():
     (application,) = yaml.safe_load(re.search(r"```yaml\n(.*?)```", PAGE, re.DOTALL)[1])["applications"]
     settings = ServeSettings(**own_settings(application["args"]))
     assert (settings.served_model_name, settings.shards, settings.replica_range) == ("qwen", 2, (0, 4))
+
+
+def test_each_request_field_is_treated_as_the_page_says():
+    def treatment(body, name):
+        kinds = {"Supported": body.model_fields, "Refused": body.neutral, "Accepted": body.ignored}
+        return next((kind for kind, names in kinds.items() if name in names), "Ignored")
+
+    table = re.findall(r"^\| (`.*`) \| (Supported|Refused|Accepted|Ignored)\b", PAGE.partition("# Request f")[2], re.M)
+    assert len(table) == len(rows("Request fields"))
+    for names, said in table:
+        for name in re.findall(r"\w+", names):
+            found = {treatment(body, name) for body in (ChatRequest, CompletionRequest)}
+            assert said == min(found, key=["Supported", "Refused", "Accepted", "Ignored"].index), name
 
 
 def test_the_metrics_exist():

@@ -1,6 +1,5 @@
 """A model with several names."""
 
-
 import pytest
 
 from deployments.settings.api import ApiSettings
