@@ -35,14 +35,14 @@ def shard_name(replica: str, coord: ShardCoord, model: str = "", generation: int
     return f"{_prefix()}{serve.get_replica_context().deployment}: {model}: replica {replica} {coord}{suffix}"
 
 
-async def find_shards(deployment: str = "") -> dict[ShardName, ActorHandle]:
-    """Returns the shard actors of one deployment, or of the whole application, sorted by name."""
-    return await asyncio.to_thread(_find_shards, _prefix(), f"{deployment}: " if deployment else "")
+async def find_shards(*deployments: str) -> dict[ShardName, ActorHandle]:
+    """Returns the shard actors of these deployments, or of the whole application, sorted by name."""
+    return await asyncio.to_thread(_find_shards, _prefix(), [f"{each}: " for each in deployments] or [""])
 
 
 async def call_shards(method: str, timeout_s: float, *arguments: Any, deployment: str = "") -> dict[ShardName, Any]:
     """Calls a method on every shard. The result is None for a shard that fails or times out."""
-    shards = await find_shards(deployment)
+    shards = await (find_shards(deployment) if deployment else find_shards())
     calls = [result_within(getattr(shard, method).remote(*arguments), timeout_s) for shard in shards.values()]
     return dict(zip(shards, await asyncio.gather(*calls), strict=True))
 
@@ -75,8 +75,9 @@ def _prefix() -> str:
     return f"shardserve {serve.get_replica_context().app_name}: "
 
 
-def _find_shards(prefix: str, deployment: str) -> dict[ShardName, ActorHandle]:
-    own = (name for name in ray.util.list_named_actors() if name.startswith(prefix + deployment))
+def _find_shards(prefix: str, deployments: list[str]) -> dict[ShardName, ActorHandle]:
+    beginnings = tuple(prefix + each for each in deployments)
+    own = (name for name in ray.util.list_named_actors() if name.startswith(beginnings))
     names = filter(None, (_NAME.fullmatch(name, len(prefix)) for name in own))
     shards = {}
     for parts in sorted(names, key=lambda parts: (parts.string[: parts.end(4)], int(parts[5] or 0))):

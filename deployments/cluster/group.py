@@ -32,10 +32,10 @@ SPARES_DELAY_S = 5  # they would slow the first requests, and the prefill of tho
 class ShardGroup:
     """Owns its shards and their placement group, so Ray removes them when this process ends."""
 
-    async def start(self, settings: ServeSettings, replica: str | None = None) -> EngineInfo:
+    async def start(self, settings: ServeSettings, replica: str | None = None, spared_cpus: float = 0) -> EngineInfo:
         """Given a Serve `replica`, the shards become named actors, so that an ingress can find them."""
         self._device = device = choose_device(settings)
-        self._placement = await reserve(settings, device)
+        self._placement = await reserve(settings, device, spared_cpus)
         self._actors = ShardActors(settings, replica, device, self._placement)
         coords = shard_coords(settings.pipeline_parallel_stages, settings.tensor_parallel_shards)
         self._shards = {coord: self._actors.create(coord) for coord in coords}

@@ -48,7 +48,7 @@ def choose_device(settings: ServeSettings) -> Literal["cpu", "cuda"]:
     return "cuda" if settings.device == "cuda" else "cpu"
 
 
-async def reserve(settings: ServeSettings, device: str) -> Placement:
+async def reserve(settings: ServeSettings, device: str, spared_cpus: float = 0) -> Placement:
     """Reserves one bundle for each shard, waiting for free resources or for the autoscaler if need be."""
     began = remind_at = time.monotonic()
     demand: PlacementGroup | None = None  # not pinned to nodes, so that an autoscaler adds nodes for it
@@ -56,7 +56,7 @@ async def reserve(settings: ServeSettings, device: str) -> Placement:
     while True:
         alive = [node for node in ray.nodes() if node["Alive"]]
         nodes = await _reachable(alive)
-        bundle = _bundle(settings, device, nodes)
+        bundle = _bundle(settings, device, nodes, spared_cpus)
         free = free_resources_by_node()
         if demand and demand.bundle_specs[0] != bundle:  # new nodes have changed each shard's share of CPUs
             remove_placement_group(demand)
@@ -115,11 +115,11 @@ async def _reachable(nodes: list[Node]) -> dict[str, Node]:
     return {node["NodeID"]: node for node in compress(nodes, reachable)}
 
 
-def _bundle(settings: ServeSettings, device: str, nodes: dict[str, Node]) -> dict[str, float]:
+def _bundle(settings: ServeSettings, device: str, nodes: dict[str, Node], spared_cpus: float) -> dict[str, float]:
     totals = [node["Resources"] for node in nodes.values()]
     if device == "cpu":
         stages, ranks = settings.most_groups * settings.pipeline_parallel_stages, settings.tensor_parallel_shards
-        return {"CPU": rounded_cpus(settings.cpus_per_shard or cpus_to_compute(totals, stages, ranks))}
+        return {"CPU": rounded_cpus(settings.cpus_per_shard or cpus_to_compute(totals, stages, ranks, spared_cpus))}
     # Ray selects a GPU type by a request for a tiny amount of this resource.
     kind = {f"accelerator_type:{settings.accelerator_type}": 0.001} if settings.accelerator_type else {}
     return {"CPU": rounded_cpus(settings.cpus_per_shard or cpus_to_drive_a_gpu(totals)), "GPU": 1, **kind}

@@ -28,12 +28,14 @@ def rounded_cpus(cpus: float) -> float:
     return math.floor(cpus) if cpus >= 1 else max(math.floor(round(cpus * 100, 6)) / 100, 0.01)
 
 
-def cpus_to_compute(nodes: Iterable[Resources], stages: int, ranks: int) -> float:
+def cpus_to_compute(nodes: Iterable[Resources], stages: int, ranks: int, spared: float = 0) -> float:
     """Returns the most CPUs that every shard can have. Shares are equal, since a step waits for its slowest shard.
 
-    A stage's ranks stay on one node, unless only spreading them out gives each a whole CPU.
+    A stage's ranks stay on one node, unless only spreading them out gives each a whole CPU. `spared` CPUs are left
+    for other deployments, whose replicas Serve spreads over the nodes.
     """
-    cpus = [node.get("CPU", 0) for node in nodes]
+    cpus = [node["CPU"] for node in nodes if node.get("CPU")]
+    cpus = [max(0, each - min(spared, math.ceil(spared / len(cpus)))) for each in cpus]
     if not any(cpus):
         return 1  # ask for one CPU, so that an autoscaler adds a node
     together = rounded_cpus(_largest_share(cpus, stages) / ranks)

@@ -1,5 +1,6 @@
 """Every use of Ray's private interfaces. Check these when Ray is upgraded."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
@@ -50,6 +51,14 @@ async def broadcast_calls(broadcast: DeploymentBroadcastResponse) -> list[Awaita
 def with_version(deployment: serve.Deployment, version: str) -> serve.Deployment:
     """`serve.run` keeps the replicas of a deployment whose version is unchanged. A config file overrides it."""
     return deployment.options(version=version, _internal=True)
+
+
+async def own_deployments() -> dict[str, dict[str, Any]]:
+    """From a replica, the `DeploymentDetails` of its application, by name. `serve.status` has no configs."""
+    application = serve.get_replica_context().app_name
+    controller = await asyncio.to_thread(find_serve_actor, CONTROLLER)
+    details = await controller.get_serve_instance_details.remote()
+    return details["applications"][application]["deployments"]
 
 
 def begin_deleting(application: str) -> None:

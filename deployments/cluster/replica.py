@@ -19,7 +19,9 @@ from deployments.client.engine_client import (
     EngineRestartingError,
 )
 from deployments.cluster.group import ShardGroup, cancellable
+from deployments.cluster.neighbours import Neighbours
 from deployments.cluster.output_sockets import ReturnAddress
+from deployments.cluster.ray_compat import own_deployments
 from deployments.settings.logs import show_logs
 from deployments.settings.serve import ServeSettings
 from engine_worker.data import Request
@@ -36,10 +38,15 @@ class EngineGroup(ShardGroup):
 
     _quarantined: str | None = None  # the id of the quarantined request that is running
 
-    async def __init__(self, settings: ServeSettings) -> None:  # type: ignore[misc]  # Serve awaits it
+    async def __init__(self, settings: ServeSettings, has_neighbours: bool = False) -> None:  # type: ignore[misc]
+        """Serve awaits this. The group of a service that is bound into a user's application `has_neighbours`."""
         show_logs()
         self._name = serve.get_replica_context().replica_id.unique_id
-        await self.start(settings, self._name)
+        if has_neighbours:
+            others = Neighbours.among(await own_deployments())
+            await self.start(settings.beside(others.groups - settings.replica_range[1]), self._name, others.cpus)
+        else:
+            await self.start(settings, self._name)
         self._has_engine = asyncio.Event()
         self._open()
         self._keeper = asyncio.create_task(self._repair_or_exit())

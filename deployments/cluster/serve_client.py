@@ -1,6 +1,7 @@
 """The `EngineClient` through which an ingress calls one model's engine groups in Serve."""
 
 import asyncio
+import time
 from contextvars import Context
 from typing import Any
 
@@ -18,28 +19,39 @@ from deployments.client.engine_client import (
 )
 from deployments.cluster.directory import ShardName, call_shards
 from deployments.cluster.output_sockets import ReturnAddress
+from deployments.cluster.sleep import SleepWatch
 from deployments.settings.serve import ServeSettings
 from engine_worker.data import Request
 from engine_worker.errors import PreparationError, RequestError
+from engine_worker.scheduling.limits import choose_limits
 
 METRICS_TIMEOUT_S = 30  # long, because a leader responds only between steps
+SLEEP_CHECK_S = 0.5
 _REPLIES = RequestError, PreparationError, EngineBusyError, EngineCrashedError, EngineRestartingError
 
 
 class ServeClient:
-    def __init__(self, settings: ServeSettings, groups: DeploymentHandle, reply_to: ReturnAddress) -> None:
+    def __init__(
+        self, settings: ServeSettings, groups: DeploymentHandle, reply_to: ReturnAddress, model_context: int
+    ) -> None:
         self.settings = settings
         self.groups = groups
+        self.sleep = SleepWatch(groups.deployment_name)
+        self._model_context = model_context
         self._reply_to = reply_to
         self._ask_profile = groups.profile
         self._generate = groups.options(stream=True).generate
         # Each accepted attempt updates the profile and the number of engines.
         self._profile: EngineProfile | None = None
-        self.engine_count = settings.replica_range[0]
+        self.engine_count = max(1, settings.replica_range[0])  # with no slot, no request could wake a model
+        if not settings.replica_range[0]:
+            self._expected_profile()  # no engine starts yet, so this is what refuses limits that cannot hold
 
     async def profile(self) -> EngineProfile:
-        """Returns the last known profile. If there is none yet, waits for an engine."""
+        """Returns the last known profile. If there is none yet, waits for an engine, but wakes none."""
         if self._profile is None:
+            if await self.sleep.state():
+                return self._expected_profile()
             attempt = Attempt(self.settings.engine_wait_s)
             try:
                 self._profile = await self._call(self._ask_profile, attempt)
@@ -68,16 +80,16 @@ class ServeClient:
     async def call_shards(self, method: str, timeout_s: float) -> dict[ShardName, Any]:
         return await call_shards(method, timeout_s, deployment=self.groups.deployment_name)
 
+    def _expected_profile(self) -> EngineProfile:
+        """That of an engine with ample memory. One with a shorter context ends or refuses a request by itself."""
+        limits = choose_limits(self.settings, self._model_context, capacities=[], step_tokens=1)
+        return EngineProfile(model_version(self.settings), "", "", limits.max_single_sequence_length)
+
     async def _call(self, method: DeploymentHandle, attempt: Attempt, *arguments: Any) -> Any:
         # Serve identifies a call by the id of the current HTTP request. An empty context gives this one its own id.
         call = Context().run(method.remote, *arguments, model=model_version(self.settings), attempt=attempt)
-
-        def time_out_unless_accepted() -> None:
-            if not attempt.is_accepted:
-                limit.reschedule(0)  # expire now
-
         async with asyncio.timeout(None) as limit:
-            timer = asyncio.get_running_loop().call_later(attempt.wait_s, time_out_unless_accepted)
+            timer = asyncio.create_task(self._expire_unless_accepted(attempt, limit))
             try:
                 # A streamed call carries no tokens, and only ends with its request.
                 return await call if isinstance(call, DeploymentResponse) else [_ async for _ in call]
@@ -86,3 +98,16 @@ class ServeClient:
                 raise
             finally:
                 timer.cancel()
+
+    async def _expire_unless_accepted(self, attempt: Attempt, limit: asyncio.Timeout) -> None:
+        """The wait counts only from the end of a cold start, which may have to download a model or to add a node."""
+        deadline = time.monotonic() + attempt.wait_s
+        while True:
+            await asyncio.sleep(min(SLEEP_CHECK_S, deadline - time.monotonic()))
+            if not attempt.is_accepted and await self.sleep.state():
+                deadline = time.monotonic() + self.settings.engine_wait_s
+            elif attempt.is_accepted:
+                return
+            elif time.monotonic() >= deadline:
+                break
+        limit.reschedule(0)  # expire now

@@ -46,9 +46,13 @@ class BodyReader:
             raise HTTPException(408, "The request body did not arrive in time.", {"Connection": "close"}) from None
         finally:
             self._arriving.add(tenant, -len(body))
+        self.check(body)
+        return bytes(body)
+
+    def check(self, body: bytes | bytearray) -> None:
+        _check_size(len(body), self._largest)
         if len(body) > MAX_BODY_BYTES:
             _check_size(len(body) - data_url_bytes(body), MAX_BODY_BYTES, "The request body, without its images,")
-        return bytes(body)
 
     async def _as_sent(self, request: Request, limit: asyncio.Timeout) -> AsyncIterator[bytes]:
         """Only bytes that were sent earn time. They are limited too, since any number can decompress to nothing."""

@@ -39,6 +39,8 @@ class Quotas:
             yield
         finally:
             self._running[tenant.name] -= 1
+            if not self._running[tenant.name]:  # a handle's callers may name any number of tenants
+                del self._running[tenant.name]
 
     def begin(self, tenant: Tenant, prompt_tokens: int) -> None:
         """Checks again, because all the requests of a burst pass `check` before the first has been tokenized."""

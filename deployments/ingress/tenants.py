@@ -17,6 +17,7 @@ from engine_worker.errors import describe
 logger = logging.getLogger(__name__)
 
 READ_EVERY_S = 1
+NAME_RULE = "up to 64 letters, digits, spaces and signs among . @ - _"
 
 Key = Annotated[str, Field(pattern=r"^\S+$")]
 
@@ -30,6 +31,10 @@ class Tenant:
 
 
 OPERATOR = Tenant("")  # whoever has an API key, or everyone on a server without keys
+
+
+def is_tenant_name(name: object) -> bool:
+    return isinstance(name, str) and re.fullmatch(r"[\w.@ -]{1,64}", name) is not None
 
 
 class _Entry(BaseModel):
@@ -52,6 +57,14 @@ class KeysFile:
         self._read_if_changed()
 
     def tenant_with(self, key: bytes) -> Tenant | None:
+        self._refresh()
+        return self._tenants.get(_digest(key))
+
+    def tenant_named(self, name: str) -> Tenant | None:
+        self._refresh()
+        return next((tenant for tenant in self._tenants.values() if tenant.name == name), None)
+
+    def _refresh(self) -> None:
         if time.monotonic() >= self._read_at + READ_EVERY_S:
             try:
                 self._read_if_changed()
@@ -59,7 +72,6 @@ class KeysFile:
                 if str(error) != self._fault:
                     logger.error("The earlier keys stay in force, since %s", error)
                 self._fault = str(error)
-        return self._tenants.get(_digest(key))
 
     def _read_if_changed(self) -> None:
         self._read_at = time.monotonic()
@@ -87,8 +99,8 @@ def _parse(text: str) -> dict[bytes, Tenant]:
         raise ValueError(describe(error, quotes_values=False)) from None
     tenants: dict[bytes, Tenant] = {}
     for name, entry in entries.items():
-        if not re.fullmatch(r"[\w.@ -]{1,64}", name):
-            raise ValueError("a tenant's name has up to 64 letters, digits, spaces and signs among . @ - _")
+        if not is_tenant_name(name):
+            raise ValueError(f"a tenant's name has {NAME_RULE}")
         tenant = Tenant(name, **entry.model_dump(exclude={"key"}))
         for key in entry.key:
             if (holder := tenants.setdefault(_digest(key.encode()), tenant)) is not tenant:

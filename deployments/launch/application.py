@@ -5,9 +5,11 @@ from typing import Any
 
 from ray import serve
 
+from deployments.cluster.neighbours import GROUP_DEPLOYMENT
 from deployments.cluster.ray_compat import HEAD_NODE, with_version
 from deployments.cluster.replica import EngineGroup
 from deployments.ingress.ingress import Ingress
+from deployments.ingress.service import Service
 from deployments.launch.versions import group_version
 from deployments.observability.otlp.environment import otlp_variables
 from deployments.settings.serve import ServeSettings
@@ -16,6 +18,7 @@ from deployments.settings.serve import ServeSettings
 MAX_ONGOING_REQUESTS = 100_000
 # An ingress that is being replaced keeps its streams, which move to new groups if they outlast the old ones.
 INGRESS_DRAIN_S = 3600
+WAKE_ATTEMPTS = 3  # after so many failed starts, Serve tries no more until the model has scaled to zero again
 
 _SHARED_OPTIONS: dict[str, Any] = {
     # No CPU, so the shards can have them all. On the head node, so that the loss of a worker node takes only shards.
@@ -29,10 +32,29 @@ _SHARED_OPTIONS: dict[str, Any] = {
 
 def application(settings: ServeSettings, start_attempts: int, given_up: Sequence[str] = ()) -> serve.Application:
     """`settings` must be pinned. `given_up` names a deployment once for each time that Serve has given up on it."""
+    return _bind(serve.ingress()(Ingress), settings, start_attempts, given_up, has_neighbours=False)
+
+
+def service(settings: ServeSettings, start_attempts: int) -> serve.Application:
+    """The same without HTTP, to be bound into a user's application."""
+    return _bind(Service, settings, start_attempts, (), has_neighbours=True)
+
+
+def group_name(number: int) -> str:
+    """The deployment of the model with this number, from 1."""
+    return GROUP_DEPLOYMENT if number == 1 else f"{GROUP_DEPLOYMENT}{number}"
+
+
+def _bind(
+    ingress_class: Any, settings: ServeSettings, start_attempts: int, given_up: Sequence[str], has_neighbours: bool
+) -> serve.Application:
     options: dict[str, Any] = _SHARED_OPTIONS | {"max_constructor_retry_count": start_attempts}
-    groups = [_groups(own, number, options, given_up) for number, own in enumerate(settings.each_model(), start=1)]
+    groups = [
+        _groups(own, number, options, given_up).bind(own, has_neighbours)
+        for number, own in enumerate(settings.each_model(), start=1)
+    ]
     ingress = serve.deployment(
-        serve.ingress()(Ingress),
+        ingress_class,
         num_replicas=settings.ingress_replicas,
         max_surge_percent=100,  # in an update, the old ingress serves until the new one is ready
         graceful_shutdown_timeout_s=INGRESS_DRAIN_S,
@@ -41,14 +63,15 @@ def application(settings: ServeSettings, start_attempts: int, given_up: Sequence
     return ingress.bind(settings, *groups, otlp=otlp_variables(settings))
 
 
-def _groups(
-    settings: ServeSettings, number: int, options: dict[str, Any], given_up: Sequence[str]
-) -> serve.Application:
-    name = "EngineGroup" if number == 1 else f"EngineGroup{number}"
+def _groups(settings: ServeSettings, number: int, options: dict[str, Any], given_up: Sequence[str]) -> serve.Deployment:
+    name = group_name(number)
     fewest, most = settings.replica_range
     target = min(settings.target_ongoing_requests, settings.sequences)
-    scaling = {"min_replicas": fewest, "max_replicas": most, "target_ongoing_requests": target}
+    scaling: dict[str, Any] = {"min_replicas": fewest, "max_replicas": most, "target_ongoing_requests": target}
+    scaling |= settings.autoscaling_config
     size: dict[str, Any] = {"num_replicas": most} if fewest == most else {"autoscaling_config": scaling}
+    if not fewest:
+        size["max_constructor_retry_count"] = max(options["max_constructor_retry_count"], WAKE_ATTEMPTS)
     groups = serve.deployment(
         EngineGroup,
         name=name,
@@ -58,4 +81,4 @@ def _groups(
         **options | size,
     )
     # Serve tries again only for a new version.
-    return with_version(groups, f"{group_version(settings)}.{given_up.count(name)}").bind(settings)
+    return with_version(groups, f"{group_version(settings)}.{given_up.count(name)}")

@@ -109,7 +109,11 @@ def _keep_deployed(settings: ServeSettings) -> NoReturn:
     from ray import serve
 
     from deployments.cluster.ray_compat import replica_names
+    from deployments.launch.application import group_name
 
+    # A request starts these, and so must not be able to end the command, as by asking for a model that has no room.
+    models = enumerate(settings.each_model(), start=1)
+    wake_faults = {group_name(number): "" for number, own in models if not own.replica_range[0]}
     failed_starts = FailedStarts()
     given_up: list[str] = []
     is_calm = True
@@ -120,7 +124,12 @@ def _keep_deployed(settings: ServeSettings) -> NoReturn:
         is_calm = status.status == "RUNNING"
         for name, each in status.deployments.items():
             is_running = any(state == "RUNNING" and count for state, count in each.replica_states.items())
-            if failed_starts.is_hopeless(name, set(replica_names(APP_NAME, name)), is_running, each.message):
+            if name in wake_faults:
+                fault = root_cause(each.message) if "failed to start" in each.message else ""
+                if fault and fault != wake_faults[name]:
+                    logger.error("%s fails to start: %s", name, fault)
+                wake_faults[name] = fault
+            elif failed_starts.is_hopeless(name, set(replica_names(APP_NAME, name)), is_running, each.message):
                 raise StartupError(f"{name} was lost, and fails to start again: {root_cause(each.message)}")
         # A new controller has seen no replica start, and so gives up at the first that fails.
         if failed := {name: it.message for name, it in status.deployments.items() if it.status == "DEPLOY_FAILED"}:

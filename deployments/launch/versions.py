@@ -9,15 +9,16 @@ from deployments.settings.api import ApiSettings
 from deployments.settings.serve import ServeSettings
 from engine_worker.compiler.code_digest import SOURCES, read_sources
 
-# Only the ingress reads these. The shards read `enable_tracing` too, and their actors bear the name of the model.
-_INGRESS_SETTINGS = {*ApiSettings.model_fields, "engine_wait_s"} - {"enable_tracing", "served_model_name"}
+_READ_BY_SHARDS = {"enable_tracing", "served_model_name"}  # their actors bear the name of the model
+_NOT_READ_BY_GROUPS = {*ApiSettings.model_fields, "engine_wait_s", "autoscaling_config"} - _READ_BY_SHARDS
 
 
 def group_version(settings: ServeSettings) -> str:
     """`settings` must be one of a pinned `each_model`."""
     code = sorted((SOURCES | read_sources(Path(deployments.__file__).parent)).items())
     packages = sorted(f"{each.name} {each.version}" for each in metadata.distributions())
-    parts = settings.model_dump_json(exclude=_INGRESS_SETTINGS), settings.most_groups, _files(settings), code, packages
+    read = settings.model_dump_json(exclude=_NOT_READ_BY_GROUPS)
+    parts = read, settings.most_groups, _files(settings), code, packages
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 

@@ -8,7 +8,8 @@ from deployments.cluster.directory import ShardName
 class Roster:
     """The actors that one ingress has seen at work. A shard's replacement has its name, but is another actor."""
 
-    def __init__(self) -> None:
+    def __init__(self, *deployments: str) -> None:
+        self.deployments = deployments  # those of its groups. The application may also have another service's.
         self._seen: dict[ShardName, ActorHandle] = {}
 
     def note_serving(self, name: ShardName, actor: ActorHandle) -> None:

@@ -1,8 +1,5 @@
 """A tiny model on 2 x 2 shards, through `serve run` and Serve's default proxy."""
 
-import json
-import subprocess
-import sys
 from collections import Counter
 
 import psutil
@@ -12,6 +9,7 @@ from tests.support import reference, tiny
 from tests.support.servers import (
     START_TIMEOUT_S,
     assert_hanging_up_aborts,
+    drive,
     events,
     is_running,
     metric,
@@ -97,16 +95,6 @@ def test_reset_ends_running_streams(server):
     assert server.post("/debug/reset_engine").json() is None
     assert "aborted" in events(response)[-1]["error"]["message"]
     assert server.metrics()["finished_requests"] == 0
-
-
-def drive(server, code):
-    """Runs code as a Ray driver in the server's cluster, and gives the JSON that it prints."""
-    raylet = next(process for process in server.descendants() if process.name() == "raylet")
-    address = next(part.split("=")[1] for part in raylet.cmdline() if part.startswith("--gcs-address="))
-    script = f"import json, ray.serve\nray.init({address!r}, log_to_driver=False)\n{code}"
-    result = subprocess.run([sys.executable, "-c", script], env=server.environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
 
 
 def test_a_debug_call_reaches_every_shard(server):

@@ -58,8 +58,8 @@ class Server:
         os.killpg(self.process.pid, signal.SIGINT)
         return self.process.wait(90)
 
-    def get(self, path):
-        return requests.get(self.url + path, headers=self.headers, timeout=120)
+    def get(self, path, **options):
+        return requests.get(self.url + path, headers=self.headers, timeout=120, **options)
 
     def post(self, path, body=None, **options):
         return requests.post(self.url + path, json=body, **{"headers": self.headers, "timeout": 120} | options)
@@ -130,17 +130,27 @@ def shardserve_serve(*arguments, port=None):
     )
 
 
-def serve_run(environment=None, device="cpu", **settings):
+def serve_run(environment=None, device="cpu", builder="deployments.app:build", **settings):
     socket.create_server(("127.0.0.1", 8000)).close()  # the command has no other port; fail now if this one is taken
     command = [
         BIN / "serve",
         "run",
-        "deployments.app:build",
+        builder,
         f"device={device}",
         *(f"{key}={value}" for key, value in settings.items()),
     ]
     environment = {"RAY_DEDUP_LOGS": "0"} | (environment or {})  # tests count lines that Ray would merge
     return running(command, 8000, lambda folder: isolating_settings(folder) | environment)
+
+
+def drive(server, code):
+    """Runs code as a Ray driver in the server's cluster, and gives the JSON that it prints."""
+    raylet = next(process for process in server.descendants() if process.name() == "raylet")
+    address = next(part.split("=")[1] for part in raylet.cmdline() if part.startswith("--gcs-address="))
+    script = f"import json, ray.serve\nray.init({address!r}, log_to_driver=False)\n{code}"
+    result = subprocess.run([sys.executable, "-c", script], env=server.environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
 
 
 def assert_hanging_up_aborts(server, stream, max_tokens):

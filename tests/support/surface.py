@@ -33,8 +33,8 @@ def flags():
 def without_ray():
     """Lets an `Ingress` start in this process. Its shards are all said to be serving."""
     with (
-        patch("deployments.ingress.ingress.show_logs"),
-        patch("deployments.ingress.ingress.favour_the_event_loop"),
+        patch("deployments.ingress.base.show_logs"),
+        patch("deployments.ingress.base.favour_the_event_loop"),
         patch("ray.get_runtime_context"),
         patch("ray.util.get_node_ip_address", lambda: "127.0.0.1"),
         patch.object(ServeClient, "call_shards", AsyncMock(return_value={"shard": "replica"})),
@@ -42,9 +42,9 @@ def without_ray():
         yield
 
 
-async def start_ingress(model, **settings):
+async def start_ingress(model, groups=None, **settings):
     ingress = Ingress.__new__(Ingress)
-    await ingress.__init__(ServeSettings(model=str(model), **settings), Mock())
+    await ingress.__init__(ServeSettings(model=str(model), **settings), groups or Mock())
     return ingress
 
 

@@ -34,7 +34,8 @@ function show() {
   setAlerts("shards", shardAlerts(models, waitedFor));
   const ready = stats.ready_replicas;
   if (ready) setHealth("good", `${ready} ${ready > 1 ? "replicas" : "replica"} ready`);
-  else if (isStarting(stats.shards)) setHealth("busy", "Starting");
+  else if (stats.sleep === "asleep") setHealth("good", "Asleep");
+  else if (stats.sleep || isStarting(stats.shards)) setHealth("busy", "Starting");
   else setHealth("bad", "No replica ready");
 }
 

@@ -51,14 +51,15 @@ function showShards(stats, earlier, seconds, waitedFor) {
         element("h3", {}, "Replica ", element("code", {}, name)),
         stats.engines[name] && engineLoad(stats.engines[name])),
       element("div", { class: "stages" }, [...Map.groupBy(shards, (shard) => shard.stage)].sort(([a], [b]) => a - b).map(stage))));
-  byId("replicas").replaceChildren(...(replicas.length ? replicas : [element("p", { class: "empty" }, "No shard is running.")]));
+  const none = stats.sleep === "asleep" ? "No shard is running. The next request starts a replica." : "No shard is running.";
+  byId("replicas").replaceChildren(...(replicas.length ? replicas : [element("p", { class: "empty" }, none)]));
 }
 
 function shardAlerts(models, waitedFor) {
-  const unready = (model, shards) =>
-    isStarting(shards) ? ["busy", `${model} is starting. Requests wait for it.`] : ["bad", `${model} has no replica that is ready. Requests wait for one.`];
-  return Object.entries(models).flatMap(([model, { shards, ready_replicas }]) => [
-    ...(ready_replicas ? [] : [unready(model, shards)]),
+  const unready = (model, shards, sleep) =>
+    sleep || isStarting(shards) ? ["busy", `${model} is starting. Requests wait for it.`] : ["bad", `${model} has no replica that is ready. Requests wait for one.`];
+  return Object.entries(models).flatMap(([model, { shards, ready_replicas, sleep }]) => [
+    ...(ready_replicas || sleep === "asleep" ? [] : [unready(model, shards, sleep)]),
     ...shards.filter((shard) => shard.state === "silent").map(({ name }) => ["bad", `${model}: ${name} does not answer.`]),
     ...shards.filter(({ name }) => waitedFor.includes(name)).map(({ name }) => ["warn", `${model}: the other shards wait for ${name}.`]),
   ]);

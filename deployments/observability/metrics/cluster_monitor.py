@@ -49,7 +49,7 @@ class ClusterMonitor(Monitor):
         super().__init__(engines, own_stats)
         self._clients = engines
         self._leaders: dict[str, dict[ActorHandle, LatestReport]] = {name: {} for name in self._clients}
-        self.roster = Roster()
+        self.roster = Roster(*(client.groups.deployment_name for client in engines.values()))
         self._exporting = asyncio.create_task(self._export_to_ray())
 
     async def exchange_with_others(self, ingresses: StatsByIngress) -> list[StatsByIngress]:
@@ -67,7 +67,8 @@ class ClusterMonitor(Monitor):
             engines[replica] = engines.get(replica, {}) | occupancy.levels
         serving = Counter(shard["replica"] for shard in shards if shard["state"] == "serving")
         ready = list(serving.values()).count(client.settings.shards)
-        return ModelStats(engines=engines, occupancies=list(occupancies.values()), shards=shards, ready_replicas=ready)
+        stats = ModelStats(engines=engines, occupancies=list(occupancies.values()), shards=shards, ready_replicas=ready)
+        return stats if ready else replace(stats, sleep=await client.sleep.state())
 
     async def _status(self, name: ShardName, actor: ActorHandle) -> Json:
         status = await result_within(actor.status.remote(), ANSWER_TIMEOUT_S)

@@ -27,6 +27,7 @@ class ModelStats:
     occupancies: list[Occupancy] = field(default_factory=list)  # of the same engines
     shards: list[Json] = field(default_factory=list)
     ready_replicas: int = 0
+    sleep: str | None = None  # "asleep" or "waking", if it has scaled to zero
 
     def levels_of(self, ids: Iterable[str]) -> Counter[str]:
         """How many of these requests are running, and how many waiting."""

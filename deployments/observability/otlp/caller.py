@@ -22,6 +22,11 @@ class RememberCaller:
             _headers.reset(token)
 
 
+def remember_caller(traceparent: str | None) -> None:
+    """For a call through a Serve handle, which has no headers. It holds until the current task ends."""
+    _headers.set(Headers({"traceparent": traceparent} if traceparent and traceparent.isascii() else {}))
+
+
 def caller_context() -> Context:
     """Empty if the current request has no valid `traceparent`, and its span then begins a trace."""
     return TraceContextTextMapPropagator().extract(_headers.get(Headers()))

@@ -53,6 +53,9 @@ class RequestExporter:
         """Exports the requests that `app` serves and these logs record, until it shuts down."""
         app.add_middleware(RememberCaller)
         app.router.add_event_handler("shutdown", self.close)
+        self.watch(logs)
+
+    def watch(self, logs: list[RequestLog]) -> None:
         for log in logs:
             log.on_close = self._export
 

@@ -43,7 +43,7 @@ async def collect_own(recorder: EventTraceRecorder, roster: Roster, query: Trace
 
 async def _with_shards(ingresses: dict[str, Answer], query: TraceQuery, roster: Roster) -> Recording:
     node = ray.get_runtime_context().get_node_id()
-    shards = await find_shards()
+    shards = await find_shards(*roster.deployments)
     query = replace(query, max_chunks=MAX_CHUNKS // max(1, len(shards)))
     of_shards = await asyncio.gather(*(_ask(shard, query, node) for shard in shards.values()))
     starting = []

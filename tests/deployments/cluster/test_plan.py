@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from deployments.cluster.neighbours import Neighbours
 from deployments.cluster.plan import assign_nodes, bundles_that_fit, cpus_to_compute, cpus_to_drive_a_gpu, rounded_cpus
 
 
@@ -64,3 +65,23 @@ def test_every_replica_finds_its_share(sizes, replicas, stages, ranks):
         assert whole == min(stages, sum(count // ranks for count in free.values()))
         free.subtract(plan)
         assert min(free.values()) >= 0
+
+
+@pytest.mark.parametrize(
+    ("cpus", "spared", "each"), [([2], 1, 0.5), ([16], 1, 7), ([0, 8, 8], 1, 7), ([8, 8], 10, 3), ([2], 0.5, 0.75)]
+)
+def test_cpus_are_spared_for_other_deployments_on_any_node(cpus, spared, each):
+    assert cpus_to_compute([{"CPU": count} for count in cpus], stages=2, ranks=1, spared=spared) == each
+
+
+def test_neighbours_count_at_their_most_replicas():
+    def deployment(cpus, **config):
+        return {"required_resources": {"CPU": cpus}, "deployment_config": config}
+
+    deployments = {
+        "EngineGroup": deployment(0, num_replicas=2),
+        "EngineGroup_1": deployment(0, autoscaling_config={"max_replicas": 3}),
+        "Service": deployment(0, num_replicas=1),
+        "Tutor": deployment(0.5, autoscaling_config={"max_replicas": 4}),
+    }
+    assert Neighbours.among(deployments) == Neighbours(groups=5, cpus=2)
