@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 import ray
@@ -14,6 +14,9 @@ from ray.actor import ActorHandle
 from ray.serve._private.common import REPLICA_ID_FULL_ID_STR_PREFIX
 from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE, SERVE_PROXY_NAME
 from ray.serve.handle import DeploymentBroadcastResponse
+
+if TYPE_CHECKING:
+    from ray.data import Dataset
 
 HEAD_NODE = "node:__internal_head__"  # a resource that only the head node has
 CONTROLLER = SERVE_CONTROLLER_NAME
@@ -101,3 +104,11 @@ def _serve_actors(*prefixes: str) -> list[str]:
     return [
         each["name"] for each in actors if each["namespace"] == SERVE_NAMESPACE and each["name"].startswith(prefixes)
     ]
+
+
+def split_blocks(dataset: "Dataset", rows: int) -> "Dataset":
+    """`repartition`, whose task would otherwise pause after every second block, and give about ten a second."""
+    split = dataset.repartition(target_num_rows_per_block=rows)
+    operator: Any = split._logical_plan.dag
+    operator.ray_remote_args["_generator_backpressure_num_objects"] = -1
+    return split

@@ -13,7 +13,6 @@ from typing import Any
 from deployments.client.engine_client import Attempt, EngineInfo, EngineLostError, EngineProfile
 from deployments.frontend.request import Json
 from deployments.settings.serve import ServeSettings
-from engine_worker.config import EngineConfig
 from engine_worker.data import Request
 from engine_worker.data.output import OutputCallback
 from engine_worker.engine import Engine
@@ -26,10 +25,10 @@ STDERR = 2  # where all of Ray's output goes, so that the caller's own stays cle
 
 
 class InprocClient:
-    def __init__(
-        self, config: EngineConfig, device: Any, deliver: OutputCallback, recorder: EventTraceRecorder | None
-    ) -> None:
-        engine = Engine(config, local_executor(config, device, recorder), recorder)
+    def __init__(self, settings: ServeSettings, deliver: OutputCallback, recorder: EventTraceRecorder | None) -> None:
+        config = settings.engine_config()
+        executor = local_executor(config, settings.device, recorder, settings.cpus_per_shard, settings.most_groups)
+        engine = Engine(config, executor, recorder)
         self.info = EngineInfo.of(engine.config, [engine.shard_fingerprint])
         self._loop = EngineLoop(engine, deliver)
         self._thread = threading.Thread(target=self._loop.run, name="steps", daemon=True)

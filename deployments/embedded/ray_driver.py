@@ -10,7 +10,11 @@ from deployments.launch.private_ray import prepare_driver, private_cluster, runn
 from deployments.settings.logs import show_logs
 
 
-def _joined_cluster(address: str) -> AbstractContextManager[object]:
+def any_cluster() -> AbstractContextManager[object]:
+    """Joins the running cluster, or starts a private one. Import Ray only inside it."""
+    prepare_driver()
+    if not (address := running_cluster()):
+        return private_cluster()
     import ray
 
     return ray.init(address=address)
@@ -19,9 +23,7 @@ def _joined_cluster(address: str) -> AbstractContextManager[object]:
 def main(descriptor: int) -> None:
     show_logs()
     os.set_inheritable(descriptor, False)
-    prepare_driver()
-    address = running_cluster()
-    with _joined_cluster(address) if address else private_cluster():
+    with any_cluster():
         from deployments.embedded.group_host import GroupHost  # only now, because it imports Ray
 
         asyncio.run(GroupHost(Connection(descriptor)).run())

@@ -21,6 +21,7 @@ from deployments.settings.serve import ServeSettings
 from engine_worker.checkpoints.source import find_checkpoint
 from engine_worker.config import EngineConfig
 from engine_worker.data.output import RequestOutput
+from engine_worker.devices.selection import device_name
 from engine_worker.errors import RequestError
 from engine_worker.images.settings import ImageSettings
 from engine_worker.trace import EventTraceRecorder
@@ -35,13 +36,18 @@ class EmbeddedRuntime:
     def __init__(
         self, config: EngineConfig, device: Any, enable_tracing: bool, image_settings: ImageSettings | None = None
     ) -> None:
+        """If `config` is a `ServeSettings`, its template, name and CPUs apply too."""
+        given = config.model_dump(exclude_unset=True) | (image_settings.model_dump() if image_settings else {})
+        given |= {"device": device_name(device).removesuffix(":0"), "enable_tracing": enable_tracing}
+        settings = ServeSettings(**given)
         self._recorder = EventTraceRecorder() if enable_tracing else None
-        checkpoint = find_checkpoint(config)
-        config = config.model_copy(update=checkpoint.default_layout(config))
-        inputs = InputProcessor(checkpoint, image_settings=image_settings)
-        self.engine = self._open_engine(config, device)
+        checkpoint = find_checkpoint(settings)
+        settings = settings.model_copy(update=checkpoint.default_layout(settings))
+        inputs = InputProcessor(checkpoint, settings.chat_template, settings, settings.splits_special_tokens)
+        self.engine = self._open_engine(settings)
         # Nothing replaces this engine, so there is nothing to wait for if it stops.
-        self.frontend = Frontend(config.model, inputs, Dispatcher(self.engine, 0, self._recorder), shows_timings=True)
+        dispatcher = Dispatcher(self.engine, 0, self._recorder)
+        self.frontend = Frontend(settings.served_model_name or settings.model, inputs, dispatcher, shows_timings=True)
         self._readers: set[asyncio.Task[Any]] = set()
         self._replies: WeakValueDictionary[str, Reply] = WeakValueDictionary()
         self._loop = asyncio.new_event_loop()
@@ -94,11 +100,9 @@ class EmbeddedRuntime:
         self._loop.call_soon_threadsafe(self._closing.set)
         self._thread.join()
 
-    def _open_engine(self, config: EngineConfig, device: Any) -> InprocClient | SubprocessClient:
-        if config.shards == 1:
-            return InprocClient(config, device, self._deliver, self._recorder)
-        device_name = str(device).removesuffix(":0")
-        settings = ServeSettings(**config.model_dump(), device=device_name, enable_tracing=self._recorder is not None)
+    def _open_engine(self, settings: ServeSettings) -> InprocClient | SubprocessClient:
+        if settings.shards == 1:
+            return InprocClient(settings, self._deliver, self._recorder)
         return SubprocessClient(settings.pinned(), self._deliver)
 
     def _deliver(self, outputs: list[RequestOutput]) -> None:

@@ -11,11 +11,16 @@ from engine_worker.devices.device import Device
 from engine_worker.errors import FixableError, loading
 
 
-def open_device(device: str | tvm_ffi.Device, config: EngineConfig, threads: int, groups: int = 1) -> Device:
-    """Never falls back to the CPU: `auto` means CUDA wherever an NVIDIA GPU is present."""
+def device_name(device: str | tvm_ffi.Device) -> str:
     name = device if isinstance(device, str) else str(device).replace("cpu:0", "cpu")
     if not re.match(DEVICE_PATTERN, name):
         raise ValueError(f"the device {name!r} is not supported; use auto, cpu, cuda or cuda:N")
+    return name
+
+
+def open_device(device: str | tvm_ffi.Device, config: EngineConfig, threads: int, groups: int = 1) -> Device:
+    """Never falls back to the CPU: `auto` means CUDA wherever an NVIDIA GPU is present."""
+    name = device_name(device)
     if name == "cpu" or (name == "auto" and not any(Path("/dev").glob("nvidia[0-9]*"))):
         return CpuDevice(threads, groups)
     with loading("library"):

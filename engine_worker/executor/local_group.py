@@ -17,10 +17,14 @@ from engine_worker.executor.model_runner import ModelRunner
 from engine_worker.trace import EventTraceRecorder
 
 
-def local_executor(config: EngineConfig, device: Any, recorder: EventTraceRecorder | None) -> Executor:
+def local_executor(
+    config: EngineConfig, device: Any, recorder: EventTraceRecorder | None, cpus: float | None = None, groups: int = 1
+) -> Executor:
+    """`cpus` limits its threads, and `groups` is how many engines may share this host's memory."""
     if config.shards > 1:
         raise ValueError("several shards need Ray actors; start them with `MLCEngine` or `shardserve serve`")
-    runner = ModelRunner(config, ShardCoord(), open_device(device, config, usable_cores()), recorder)
+    threads = min(usable_cores(), max(1, int(cpus))) if cpus else usable_cores()
+    runner = ModelRunner(config, ShardCoord(), open_device(device, config, threads, groups), recorder)
     runner.load()
     return Executor(runner)
 
