@@ -64,8 +64,8 @@ def test_a_stream_has_mlcs_shape_and_a_completion_no_limit(engine):
 
 
 def test_a_bad_request_raises_at_once(engine):
-    with pytest.raises(RequestError, match="temprature"):
-        engine.chat.completions.create(messages=HI, stream=True, temprature=1)
+    with pytest.raises(RequestError, match="temperature"):
+        engine.chat.completions.create(messages=HI, stream=True, temperature=-1)
 
 
 def test_abort_frees_the_id(engine):
