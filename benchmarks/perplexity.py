@@ -1,6 +1,6 @@
-"""Perplexity of each quantization on a text file, and its ratio to that of q0f32.
+"""Perplexity of each quantization on a text file, and its ratio to that of the first.
 
-python benchmarks/perplexity.py HuggingFaceTB/SmolLM2-360M-Instruct TEXT_FILE
+python benchmarks/perplexity.py HuggingFaceTB/SmolLM2-360M-Instruct TEXT_FILE [QUANTIZATION...]
 
 It scores the second half of each of the first eight windows of 512 tokens, as llama.cpp does.
 """
@@ -39,10 +39,11 @@ def perplexity(model: str, quantization: str, text: str) -> float:
     return math.exp(-statistics.mean(scores))
 
 
-def main(model: str, text_file: str) -> None:
-    results = {name: perplexity(model, name, Path(text_file).read_text()) for name in WEIGHT_TYPES}
+def main(model: str, text_file: str, *quantizations: str) -> None:
+    results = {name: perplexity(model, name, Path(text_file).read_text()) for name in quantizations or WEIGHT_TYPES}
+    first = next(iter(results))
     for name, value in results.items():
-        print(f"{name}: {value:.3f}, {value / results['q0f32']:.4f} of q0f32")
+        print(f"{name}: {value:.3f}, {value / results[first]:.4f} of {first}")
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ EXPERT_NAMES = (
     (r"\.w2\.(?=\w+$)", ".down_proj."),
     (r"\.w3\.(?=\w+$)", ".up_proj."),
 )
-_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.(weight|bias)")
+EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.(weight|bias)")
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class StackedExpert:
 
     @classmethod
     def find(cls, name: str, names: Container[str]) -> Self | None:
-        if not (match := _EXPERT.fullmatch(name)):
+        if not (match := EXPERT.fullmatch(name)):
             return None
         experts, number, projection, kind = match.groups()
         matrices = f"{experts}.down_proj" if projection == "down" else f"{experts}.gate_up_proj"

@@ -63,7 +63,7 @@ def open_repository(repository: str, revision: str | None, wanted: Collection[st
     """Resolves the revision, and fetches the files that match `wanted`. Whatever the Hub says, a cached one opens."""
     cached = _cached(repository, revision, cache_root)
     is_listed = cached is not None and _listing(repository, str(cached.version), cache_root).exists()
-    has_settings = cached is not None and _has_all(cached, wanted)
+    has_settings = cached is not None and _has_all(cached, wanted, is_listed)
     if cached and cached.version == revision and is_listed and has_settings:
         return cached
     current = None
@@ -102,9 +102,10 @@ def _cached(repository: str, revision: str | None, cache_root: Path) -> HubSnaps
     return HubSnapshot(f"HF://{repository}", commit, folder, names, repository)
 
 
-def _has_all(snapshot: Snapshot, wanted: Collection[str]) -> bool:
+def _has_all(snapshot: Snapshot, wanted: Collection[str], is_listed: bool) -> bool:
+    """A repository of GGUF files has none of those wanted, which only its listing can tell."""
     names = snapshot.matching(wanted)
-    return bool(names) and all((snapshot.folder / name).exists() for name in names)
+    return (is_listed or bool(names)) and all((snapshot.folder / name).exists() for name in names)
 
 
 def _storage(repository: str) -> Path:

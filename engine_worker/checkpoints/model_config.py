@@ -5,6 +5,7 @@ from pathlib import Path
 
 from engine_worker.checkpoints.json_files import read_object, validate_settings
 from engine_worker.checkpoints.mlc_config import MLC_CONFIG, read_mlc_config
+from engine_worker.checkpoints.quantization_config import quantization_config
 from engine_worker.errors import FixableError
 from engine_worker.models.architectures.base import ARCHITECTURES, Architecture
 from engine_worker.models.architectures.config_fields import NULLABLE, Fields
@@ -21,10 +22,7 @@ def read_model_config(folder: Path) -> Architecture:
         fields = read_object(path, NULLABLE)
     else:
         raise FileNotFoundError(f"{folder} has no {HF_CONFIG} or {MLC_CONFIG}")
-    if isinstance(scheme := fields.get("quantization_config"), dict):
-        method = scheme.get("quant_method", "a method")
-        cause = f"the checkpoint is already quantized, with {method!r}, which is not supported"
-        raise FixableError(cause, "use the original model, and set quantization to q8 or q4")
+    quantized = quantization_config(fields, path)
     kind = _model_type(fields, [*ARCHITECTURES, *MULTIMODAL], "model_type")
     if (classes := fields.get("architectures")) and not re.search("ForCausalLM|ForConditionalGeneration", str(classes)):
         cause = f"the model does not generate text: architectures is {classes}"
@@ -32,7 +30,8 @@ def read_model_config(folder: Path) -> Architecture:
     if kind in MULTIMODAL:
         fields = MULTIMODAL[kind](fields, read_image_processor(folder))
         kind = _model_type(fields, [*ARCHITECTURES], "text_config.model_type")
-    return validate_settings(fields, ARCHITECTURES[kind], path)
+    model = validate_settings(fields | {"stored_types": ()}, ARCHITECTURES[kind], path)
+    return model.model_copy(update={"stored_types": quantized.stored_types}) if quantized else model
 
 
 def read_image_processor(folder: Path) -> Fields:

@@ -29,7 +29,7 @@ def stored_form(name: str, values: Weights, weight_type: WeightType) -> Iterator
         yield name, as_floats(values).astype(weight_type)
         return
     quantized = quantize(values, weight_type)
-    levels = quantized.levels.reshape(len(values), -1)
+    levels = np.ascontiguousarray(quantized.levels).reshape(len(values), -1)  # safetensors ignores strides
     yield from zip((f"{name}.scales", f"{name}.offsets"), quantized.group_floats, strict=False)
     if weight_type == INT8:
         yield f"{name}.levels8", levels

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engine_worker.checkpoints.generation_defaults import default_generation
-from engine_worker.checkpoints.locations import open_snapshot
+from engine_worker.checkpoints.gguf.location import open_model
+from engine_worker.checkpoints.gguf.reader import GGUF_INDEX, GgufReader
 from engine_worker.checkpoints.manifest import MANIFEST, CompiledFolder
 from engine_worker.checkpoints.mlc_config import MLC_CONFIG, read_mlc_config
 from engine_worker.checkpoints.model_config import HF_CONFIG, PROCESSOR_CONFIGS, read_model_config
 from engine_worker.checkpoints.portable_weights import PortableReader
+from engine_worker.checkpoints.quantized.reader import safetensors_reader
 from engine_worker.checkpoints.reader import Reader
-from engine_worker.checkpoints.safetensors_files import WEIGHTS_INDEX, SafetensorsReader
+from engine_worker.checkpoints.safetensors_files import WEIGHTS_INDEX
 from engine_worker.checkpoints.snapshot import Snapshot
 from engine_worker.checkpoints.tensor_cache import TENSOR_INDEXES, TensorCacheReader
 from engine_worker.config import EngineConfig, Quantization
@@ -55,14 +57,13 @@ class Checkpoint:
             return PortableReader(CompiledFolder.open(self.folder))
         if (self.folder / MLC_CONFIG).exists():
             return TensorCacheReader(self.folder, read_mlc_config(self.folder), self.model)
-        return SafetensorsReader.of_folder(self.folder)
+        return GgufReader(self.folder) if (self.folder / GGUF_INDEX).exists() else safetensors_reader(self.folder)
 
 
 def find_checkpoint(config: EngineConfig) -> Checkpoint:
     """Fetches everything but the weights."""
     with loading("model discovery"):
-        snapshot = _locate(config)
-        folder = snapshot.folder
+        snapshot, folder = _locate(config)
         compiled = CompiledFolder.open(folder) if (folder / MANIFEST).exists() else None
         model = read_model_config(folder)
         generation = default_generation(folder)
@@ -72,6 +73,8 @@ def find_checkpoint(config: EngineConfig) -> Checkpoint:
     if config.model_lib:
         with loading("library"):
             compiled = _open_model_lib(config.model_lib, model)
+    if model.stored_types:
+        quantization = "stored"
     if compiled:
         quantization = compiled.manifest.quantization
     if snapshot.version and not config.model_lib:
@@ -80,15 +83,12 @@ def find_checkpoint(config: EngineConfig) -> Checkpoint:
     return Checkpoint(folder, model, generation, snapshot, compiled, quantization)
 
 
-def _locate(config: EngineConfig) -> Snapshot:
-    if config.model.endswith(".gguf"):
-        remedy = "use the model's original checkpoint, which is quantized here"
-        raise FixableError("GGUF files are not supported", remedy)
-    snapshot = open_snapshot(config.model, config.revision, SETTINGS_FILES + INDEXES, config.cache_root)
-    if snapshot.version and not snapshot.matching([HF_CONFIG, MLC_CONFIG]):
-        remedy = "if it holds GGUF files or an adapter, which are not supported, use the original model"
+def _locate(config: EngineConfig) -> tuple[Snapshot, Path]:
+    snapshot, folder = open_model(config.model, config.revision, SETTINGS_FILES + INDEXES, config.cache_root)
+    if snapshot.version and not any((folder / name).exists() for name in (HF_CONFIG, MLC_CONFIG)):
+        remedy = "if it holds an adapter, which is not supported, use the original model"
         raise FixableError(f"{snapshot.address} has no {HF_CONFIG} or {MLC_CONFIG}", remedy)
-    return snapshot
+    return snapshot, folder
 
 
 def _open_model_lib(model_lib: str, model: Architecture) -> CompiledFolder:

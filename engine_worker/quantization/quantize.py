@@ -39,7 +39,7 @@ class Quantized:
     @property
     def group_floats(self) -> list[np.ndarray]:
         """The scales and any offsets, as they are held."""
-        return [each.astype(np.float16) for each in (self.scales, self.offsets) if each is not None]
+        return [each.astype(np.float16, order="C") for each in (self.scales, self.offsets) if each is not None]
 
     def map(self, change: Callable[[np.ndarray], np.ndarray]) -> Self:
         """Applies a change of the outputs or of the groups to each of its arrays."""

@@ -153,6 +153,6 @@ def test_a_missing_folder_is_not_looked_for_on_the_hub(tmp_path):
         find(tmp_path / "absent")
 
 
-def test_a_gguf_file_is_refused_as_such(tmp_path):
-    with pytest.raises(LoadError, match="GGUF files are not supported"):
+def test_a_missing_gguf_file_is_named(tmp_path):
+    with pytest.raises(LoadError, match=r"has no GGUF file for model-Q4_K_M\.gguf"):
         find(tmp_path / "model-Q4_K_M.gguf")

@@ -189,10 +189,10 @@ def only_pickles(folder):
     ("write", "message"),
     [
         (configured(model_type="mamba", hidden_size=None), "architecture is not supported.*'mamba'.*llama"),
-        (configured(quantization_config={"quant_method": "awq"}), "quantized, with 'awq', which is not supported"),
+        (configured(quantization_config={"quant_method": "hqq"}), "quantized, with 'hqq', which is not supported"),
         (configured(vocab_size=10**11), "too large for memory.*GB is free"),
         (mlc_in_three_bits, "quantization 'q3f16_1' is not supported"),
-        (lambda folder: (folder / "model-Q4_K_M.gguf").touch(), "no config.json.*GGUF"),
+        (lambda folder: (folder / "README.md").touch(), "no config.json"),
         (only_pickles, "owner/tiny has no model.safetensors"),
     ],
 )

@@ -12,8 +12,8 @@ from engine_worker.kernels.cpu.processors import usable_processors
 from engine_worker.kernels.parameters import Vector, VectorSlice
 from engine_worker.quantization.code_types import CODE_TYPES, INT4, INT5, INT8
 from engine_worker.quantization.formats import WEIGHT_TYPES, CpuWeightFormat, Formats
-from engine_worker.quantization.quantize import as_floats, quantize
 from tests.support import engines, kernels, reference, tiny
+from tests.support.held import as_held
 
 each_processor = pytest.mark.parametrize("processor", usable_processors(), ids=lambda processor: processor.name)
 
@@ -32,7 +32,7 @@ def exact_product(rows, matrix, quantization):
 
 
 def dequantized(matrix, kind):
-    return as_floats(quantize(matrix, kind).map(lambda each: each.astype(np.float16))).astype(np.float64)
+    return as_held(matrix, kind).astype(np.float64)
 
 
 @pytest.mark.parametrize(("kind", "levels"), [(INT8, 127), (INT5, 15), (INT4, 7)], ids=str)
