@@ -15,9 +15,10 @@ from deployments.protocols.anthropic.reply import MessageReply
 from deployments.protocols.anthropic.tools import Tool, ToolAddition, ToolChoice, ToolRemoval, tools_after
 from deployments.protocols.body import Body
 from deployments.protocols.openai.messages import MAX_MESSAGES, MAX_TOOLS
-from deployments.protocols.openai.requests import ReasoningEffort, Scheduling, Stop, minus_one_as_none
+from deployments.protocols.openai.requests import ReasoningEffort, Sampling, Scheduling, Stop, minus_one_as_none
+from deployments.protocols.openai.unsupported import UNSUPPORTED, UNSUPPORTED_IN_CHAT
 from engine_worker.errors import RequestError
-from engine_worker.generation_config import Probability, Seed, Temperature, TopK
+from engine_worker.generation_config import Seed
 
 
 class Thinking(Body):
@@ -55,7 +56,7 @@ class CountTokensRequest(Body):
     """What decides the prompt."""
 
     ignored = {"metadata", "cache_control", "diagnostics", "inference_geo", "speed", "fallbacks"}
-    neutral = {
+    neutral = UNSUPPORTED_IN_CHAT | {
         "container": (),
         "mcp_servers": ([],),
         "compaction": (),
@@ -102,14 +103,12 @@ class CountTokensRequest(Body):
         return next((config.effort for config in reversed(configs) if config.effort), None)
 
 
-class MessagesRequest(CountTokensRequest, Scheduling, GenerationBody):
+class MessagesRequest(CountTokensRequest, Sampling, Scheduling, GenerationBody):
     id_prefix = "msg_"
-    neutral = CountTokensRequest.neutral | {"min_tokens": (0,)}
+    neutral = CountTokensRequest.neutral | UNSUPPORTED
 
     max_tokens: PositiveInt | None = None
-    temperature: Temperature | None = None
-    top_k: TopK | None = None
-    top_p: Probability | None = None
+    n: Literal[1] = 1
     seed: Seed | None = None
     stop_sequences: list[Stop] = Field(default=[], max_length=32)
     output_format: JsonFormat | None = Field(default=None, description="The earlier name of output_config.format.")
@@ -119,7 +118,7 @@ class MessagesRequest(CountTokensRequest, Scheduling, GenerationBody):
         format = self.output_config.format or self.output_format
         return GenerationRequest(
             self.to_chat(),
-            self.model_dump(include={"temperature", "top_k", "top_p"}, exclude_none=True),
+            self.model_dump(include=set(Sampling.model_fields), exclude_none=True),
             minus_one_as_none(self.seed),
             self.max_tokens,
             json_schema=format.schema_ if format else None,

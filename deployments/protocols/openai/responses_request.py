@@ -28,6 +28,8 @@ from deployments.protocols.openai.responses_tools import (
     flat_name,
     shown_tools,
 )
+from deployments.protocols.openai.structured_outputs import ConstrainedAnswer
+from deployments.protocols.openai.unsupported import UNSUPPORTED, UNSUPPORTED_IN_CHAT
 from engine_worker.errors import RequestError
 from engine_worker.generation_config import Seed, TokenId
 
@@ -99,10 +101,11 @@ Item = Annotated[AnyItem, Field(discriminator="type"), BeforeValidator(_with_typ
 
 
 class TextFormat(Body):
-    ignored = {"name", "description", "strict"}
+    ignored = {"name", "description"}
 
     type: Literal["text", "json_object", "json_schema"] = "text"
     schema_: Json = Field(default={}, alias="schema")
+    strict: bool = True
 
 
 class TextOptions(Body):
@@ -117,30 +120,30 @@ class ReasoningOptions(Body):
     effort: ReasoningEffort | None = None
 
 
-class ResponsesRequest(Sampling, Scheduling, GenerationBody):
+class ResponsesRequest(Sampling, Scheduling, ConstrainedAnswer, GenerationBody):
     """Nothing is stored, so each request carries its whole conversation."""
 
     id_prefix = "resp_"
     ignored = IGNORED_FIELDS | {"stream_options", "client_metadata"}
-    neutral = {
-        "background": (False,),
-        "include": ([], ["reasoning.encrypted_content"]),
-        "top_logprobs": (0,),
-        "truncation": ("disabled",),
-        "context_management": ([],),
-        "conversation": (),
-        "max_tool_calls": (),
-        "previous_response_id": (),
-        "prompt": (),
-        # vLLM's
-        "include_reasoning": (True,),
-        "include_stop_str_in_output": (False,),
-        "min_tokens": (0,),
-        "previous_input_messages": ([],),
-        "skip_special_tokens": (True,),
-        "structured_outputs": (),
-        "thinking_token_budget": (),
-    }
+    neutral = (
+        UNSUPPORTED
+        | UNSUPPORTED_IN_CHAT
+        | {
+            "background": (False,),
+            "include": ([], ["reasoning.encrypted_content"]),
+            "top_logprobs": (0,),
+            "truncation": ("disabled",),
+            "context_management": ([],),
+            "conversation": (),
+            "max_tool_calls": (),
+            "previous_response_id": (),
+            "prompt": (),
+            # vLLM's
+            "bad_words": ([],),
+            "previous_input_messages": ([],),
+            "truncate_prompt_tokens": (),
+        }
+    )
 
     model: str | None = None
     input: Annotated[
@@ -163,15 +166,20 @@ class ResponsesRequest(Sampling, Scheduling, GenerationBody):
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
     chat_template_kwargs: Json = Field(default={}, max_length=64)
+    include_reasoning: bool = True
     stream: bool = False
 
     def to_request(self) -> GenerationRequest:
         sampling = self.model_dump(include=set(Sampling.model_fields), exclude_none=True)
         stops = self.model_dump(include={"stop", "stop_token_ids", "ignore_eos"})
-        schema = {"json_schema": self.text.format.schema_, "json_object": {"type": "object"}}.get(self.text.format.type)
-        seed = minus_one_as_none(self.seed)
         return GenerationRequest(
-            self._chat(), sampling, seed, self.max_output_tokens, json_schema=schema, owner=self.owner(), **stops
+            self._chat(),
+            sampling,
+            minus_one_as_none(self.seed),
+            self.max_output_tokens,
+            owner=self.owner(),
+            include_reasoning=self.include_reasoning,
+            **self._constraint() | stops,
         )
 
     async def reply(self, reply_id: str, frontend: Frontend, stream: DeltaStream) -> Reply:
@@ -179,6 +187,15 @@ class ResponsesRequest(Sampling, Scheduling, GenerationBody):
         repeated |= self.model_dump(include={"tools", "tool_choice"}, exclude_none=True)
         tools = {tool.function.name: tool for tool in self._shown_tools()}
         return ResponsesReply(reply_id, frontend, stream, self.stream, repeated, tools)
+
+    def _constraint(self) -> Json:
+        format, others = self.text.format, self.constraint_options()
+        if format.type == "text":
+            return others
+        if any(others.get(name) is not None for name in ("json_schema", "constraint")):
+            raise RequestError("text: its format cannot be combined with another constraint on the answer", "text")
+        schema = format.schema_ if format.type == "json_schema" else {"type": "object"}
+        return {"json_schema": schema, "is_schema_strict": format.strict}
 
     def _shown_tools(self) -> list[ShownTool]:
         added = [tool for item in self.input if isinstance(item, AdditionalTools) for tool in item.tools]

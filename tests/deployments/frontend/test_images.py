@@ -20,6 +20,7 @@ from deployments.client.engine_client import EngineLostError
 from deployments.frontend import image_loader, image_prompt
 from deployments.frontend.image_loader import DECODING_REQUESTS, ImageLoader
 from deployments.frontend.workers import Load
+from deployments.ingress.bodies import MAX_BODY_BYTES
 from deployments.settings.api import ApiSettings
 from engine_worker.errors import RequestError
 from engine_worker.executor.encoder_runner import EncoderRunner
@@ -213,3 +214,15 @@ def test_the_terminal_chat_shows_a_file(viewer, tmp_path, monkeypatch, capsys):
     chat(SimpleNamespace(chat=SimpleNamespace(completions=SimpleNamespace(create=create))))
     assert "none.png" in capsys.readouterr().err
     assert [prompt.count("<global-img>") for prompt in sent] == [1, 1]
+
+
+def test_anthropics_images_are_seen_as_openais_and_are_exempt_from_the_limit_on_text(viewer):
+    url = data_url(file := saved(noise(1200, 1000)))
+    assert len(url) > MAX_BODY_BYTES
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}}
+    messages = [{"role": "user", "content": [image, {"type": "text", "text": "What is it?"}]}]
+    reply = viewer.post("/v1/messages", {"messages": messages, "max_tokens": 4, "temperature": 0}).json()
+    same = ask(viewer, file, extra_body={})
+    assert reply["content"][0]["text"] == same.choices[0].message.content
+    counted = viewer.post("/v1/messages/count_tokens", {"messages": messages}).json()
+    assert counted == {"input_tokens": same.usage.prompt_tokens}

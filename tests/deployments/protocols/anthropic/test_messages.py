@@ -122,10 +122,27 @@ def test_a_call_that_is_cut_short_keeps_its_finished_arguments(client):
     assert (message.stop_reason, message.content[0].input) == ("max_tokens", {"zone": "UTC"})
 
 
+def test_stop_sequences(client):
+    with saying("One. Two. Three."):
+        message = ask(client, stop_sequences=["Three", "Two"])
+    assert (message.content[0].text, message.stop_reason, message.stop_sequence) == ("One. ", "stop_sequence", "Two")
+
+
 def test_an_empty_answer_has_a_text_block(client):
     with saying(""):
         message = ask(client)
     assert ([block.text for block in message.content], message.stop_reason) == ([""], "end_turn")
+
+
+def test_a_final_assistant_message_is_continued(api, client):
+    message = ask(client, messages=[*HI, {"role": "assistant", "content": "One, two,"}], max_tokens=8, min_tokens=8)
+    tokens = api.post("/tokenize", {"messages": HI}).json()["tokens"] + [*b" One, two,"]
+    assert (
+        message.content[0].text
+        == api.complete(prompt=tokens, max_tokens=8, extra_body={"min_tokens": 8}).choices[0].text
+        != ""
+    )
+    assert message.usage.input_tokens + message.usage.cache_read_input_tokens == len(tokens)
 
 
 def test_the_parse_helper(client):

@@ -78,6 +78,9 @@ def test_a_failure_ends_the_stream_with_its_cause(api):
     [
         {"previous_response_id": "resp_1"},
         {"background": True},
+        {"conversation": "c"},
+        {"prompt": {"id": "p"}},
+        {"max_tool_calls": 1},
         {"truncation": "auto"},
         {"tools": [{"type": "web_search"}]},
         {"input": [{"type": "item_reference", "id": "a"}]},
@@ -107,3 +110,18 @@ def test_chat_template_kwargs_reach_the_template(tmp_path):
     model = ScriptedModel(tmp_path, "{{ greeting }} {{ messages[0].content }}")
     body = ResponsesRequest.from_fields({"input": "you", "chat_template_kwargs": {"greeting": "Hello"}})
     assert model.inputs.detokenize(model.inputs.prepare("id", body.to_request(), 100)[0].prompt) == "Hello you"
+
+
+def test_vllms_structured_outputs(api):
+    choice = {"structured_outputs": {"choice": ["yes", "no"]}}
+    assert respond(api, extra_body=choice).output_text in ("yes", "no")
+    with pytest.raises(openai.BadRequestError, match="cannot be combined"):
+        respond(api, extra_body=choice, text={"format": {"type": "json_object"}})
+
+
+def test_only_a_format_that_is_not_strict_may_skip_keywords(api):
+    format = {"type": "json_schema", "name": "a", "schema": {"type": "array", "uniqueItems": True}}
+    with saying("[1]"):
+        assert respond(api, text={"format": format | {"strict": False}}).output_text == "[1]"
+    with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+        respond(api, text={"format": format})
