@@ -68,10 +68,11 @@ def _groups(settings: ServeSettings, number: int, options: dict[str, Any], given
     fewest, most = settings.replica_range
     target = min(settings.target_ongoing_requests, settings.sequences)
     scaling: dict[str, Any] = {"min_replicas": fewest, "max_replicas": most, "target_ongoing_requests": target}
+    if not fewest:
+        scaling["policy"] = {"policy_function": "deployments.cluster.sleep_policy:scale_to_zero"}
+        options = options | {"max_constructor_retry_count": max(options["max_constructor_retry_count"], WAKE_ATTEMPTS)}
     scaling |= settings.autoscaling_config
     size: dict[str, Any] = {"num_replicas": most} if fewest == most else {"autoscaling_config": scaling}
-    if not fewest:
-        size["max_constructor_retry_count"] = max(options["max_constructor_retry_count"], WAKE_ATTEMPTS)
     groups = serve.deployment(
         EngineGroup,
         name=name,

@@ -5,9 +5,11 @@ from unittest.mock import AsyncMock, Mock, patch
 
 import httpx2
 import pytest
+from ray.serve.config import AutoscalingConfig
 
 from deployments.cluster import serve_client, sleep
 from deployments.cluster.serve_client import ServeClient
+from deployments.cluster.sleep_policy import scale_to_zero
 from tests.support import surface
 
 
@@ -36,6 +38,15 @@ FAILING = details(target=1, status="UNHEALTHY", replicas=["STARTING"])
 )
 def test_only_a_sound_deployment_that_may_have_no_replica_sleeps(deployment, state):
     assert sleep.sleep_state(deployment) == state
+
+
+@pytest.mark.parametrize(
+    ("running", "requests", "woken_at", "target"), [(0, 0, 5, 0), (0, 1, 5, 1), (0, 0, None, 1), (1, 32, 5, 2)]
+)
+def test_only_a_wake_that_no_request_waits_for_is_dropped(running, requests, woken_at, target):
+    context = Mock(current_num_replicas=running, total_num_requests=requests, last_scale_up_time=woken_at)
+    context.configure_mock(target_num_replicas=1, config=AutoscalingConfig(min_replicas=0, target_ongoing_requests=16))
+    assert scale_to_zero(context)[0] == target
 
 
 @pytest.fixture
