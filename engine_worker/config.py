@@ -10,6 +10,7 @@ from engine_worker.constants import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, PAGE
 
 DEVICE_PATTERN = r"^(auto|cpu|cuda(:[0-9]+)?)$"
 MAX_DRAFT_LENGTH = 15
+MAX_LORA_RANK = 512
 
 Quantization = Literal["q0f32", "q0f16", "q0bf16", "q8", "q4", "stored"]
 
@@ -75,6 +76,9 @@ class EngineConfig(MlcSettings):
     spec_draft_length: int = Field(
         default=0, ge=0, le=MAX_DRAFT_LENGTH, description="Draft tokens in a step. 0 adapts to acceptance and load."
     )
+    enable_lora: bool = Field(default=False, description="Make room for LoRA adapters beside the base model.")
+    max_loras: int = Field(default=8, ge=1, le=MAX_STEP_SEQUENCES, description="Adapters that share a step.")
+    max_lora_rank: int = Field(default=16, ge=1, le=MAX_LORA_RANK, description="The largest rank of an adapter.")
     gpu_memory_utilization: float = Field(
         default=0.85, gt=0, le=1, description="Share of each GPU's memory to fill with weights and KV pages."
     )

@@ -21,6 +21,11 @@ GROUP = 32
 TILE = GROUP  # outputs of a matrix that are stored side by side, and that a matmul computes together
 STRIP = 16  # outputs that one tensor-core instruction computes
 
+NO_ADAPTER = -1  # in place of an adapter's slot: the base model
+RANK_BLOCK = 16  # an adapter's rank is padded to a multiple of this
+ADAPTER_BAND = 8  # the most rows of one adapter that go through its weights together
+BAND_FIELDS = 3  # integers in an entry of a table of bands, which `executor/adapter_tables.py` describes
+
 # GPU ranks sum up to this many rows by gathering all of them. Past it, each rank sums a share of the rows.
 GATHERED_ROWS = 64
 # The global functions through which compiled code reaches NCCL.

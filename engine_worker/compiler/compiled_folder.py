@@ -25,6 +25,7 @@ from engine_worker.compiler.weights import read_in_pieces
 from engine_worker.config import EngineConfig
 from engine_worker.constants import whole_groups
 from engine_worker.errors import FixableError, loading
+from engine_worker.kernels.lora_slots import LoraLimits
 from engine_worker.kernels.parameters import Vector, WeightSlice
 from engine_worker.kernels.target import CompileTarget
 from engine_worker.models.shard_model import ShardModel, split_model
@@ -48,7 +49,8 @@ def write_compiled_folder(config: EngineConfig, targets: Sequence[CompileTarget]
             libraries = {}
             for target in targets:
                 formats = target.formats(quantization)
-                shards = split_model(model, config.pipeline_parallel_stages, config.tensor_parallel_shards, formats)
+                layout = config.pipeline_parallel_stages, config.tensor_parallel_shards
+                shards = split_model(model, *layout, formats, LoraLimits.of(config))
                 specs = [LibrarySpec.of_model(target, shard) for shard in shards]
                 specs += [check.library(spec) for spec in specs for check in self_checks(target, spec.model)]
                 for spec in specs:

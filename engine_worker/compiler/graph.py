@@ -1,14 +1,23 @@
 """Builds the Relax functions of a library, by running forward passes on symbolic tensors."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
 
 from tvm.ir import IRModule
 from tvm.relax.frontend import nn
 
-from engine_worker.constants import LOAD_COUNTERS, MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, RUN_FIELDS, SCAN_FIELDS
+from engine_worker.constants import (
+    BAND_FIELDS,
+    LOAD_COUNTERS,
+    MAX_STEP_SEQUENCES,
+    MAX_STEP_TOKENS,
+    RUN_FIELDS,
+    SCAN_FIELDS,
+)
+from engine_worker.kernels.lora import Adapters
+from engine_worker.kernels.lora_slots import SlotTensor
 from engine_worker.kernels.operations import Ops
 from engine_worker.kernels.parameters import Parameter
 from engine_worker.kernels.target import CompileTarget
@@ -23,7 +32,7 @@ class RelaxFunction:
 
     body: Callable[..., Any]  # takes `Ops`, and every input except `communicator` by name
     inputs: dict[str, Any]  # a spec, or a list of specs, for each
-    parameters: Sequence[Parameter] = ()
+    parameters: Sequence[Parameter | SlotTensor] = ()
 
 
 def export(target: CompileTarget, functions: dict[str, RelaxFunction]) -> IRModule:
@@ -56,6 +65,8 @@ def sampler_functions(target: CompileTarget, vocab_size: int, ranks: int) -> dic
 
 def _step(model: ShardModel) -> RelaxFunction:
     def step(ops: Ops, x: nn.Tensor, caches: list[nn.Tensor], **tables: Any) -> nn.Tensor:
+        if model.lora:
+            ops = replace(ops, adapters=Adapters.of(model.lora_slots, ops.weights, tables.pop("bands")))
         owned = dict(zip(model.caches, caches, strict=True))
         by_block = {block: owned[owner] for block, owner in model.cache_owners().items()}
         last_cached = [*by_block][-1] if model.coord.is_last_stage else None
@@ -80,7 +91,10 @@ def _step(model: ShardModel) -> RelaxFunction:
         inputs["state_tables"] = [nn.spec.Tensor(shape, "int32") for shape in shapes]
     if model.counts_load:
         inputs["counters"] = nn.spec.Tensor([len(LOAD_COUNTERS)], "int32")
-    return RelaxFunction(step, inputs, parameters_of(model.blocks))
+    if model.lora:
+        inputs["bands"] = [nn.spec.Tensor([rows, BAND_FIELDS], "int32") for rows in ("rows", "logit_rows")]
+    slots = [tensor for each in model.lora_slots for tensor in each.tensors]
+    return RelaxFunction(step, inputs, [*parameters_of(model.blocks), *slots])
 
 
 def _encode(block: EncoderBlock) -> RelaxFunction:

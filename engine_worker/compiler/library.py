@@ -54,7 +54,7 @@ class LibrarySpec:
 
             return export_model(target, model)
 
-        inputs = model.config, model.coord
+        inputs = model.config, model.coord, model.lora
         return cls(str(model.coord), target, model, inputs, type(model.config).__module__, export)
 
     @property

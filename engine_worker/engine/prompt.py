@@ -18,7 +18,7 @@ class Prompt:
     tokens: list[int] = field(default_factory=list)  # an image's positions hold the model's image token
     images: dict[int, ImageData] = field(default_factory=dict)  # by their first position
 
-    def crops(self, cache_scope: tuple[str, str]) -> list[Crop]:
+    def crops(self, cache_scope: tuple[str, ...]) -> list[Crop]:
         """The scope is mixed into the digests, or the encoder's cache would show what another tenant has sent."""
         salt = int.from_bytes(hashlib.sha256(repr(cache_scope).encode()).digest()[:16]) if self.images else 0
         return [Crop(image.digest ^ salt, range(start, start + len(image))) for start, image in self.images.items()]

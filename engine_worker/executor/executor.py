@@ -18,7 +18,7 @@ from engine_worker.executor.model_runner import ModelRunner
 from engine_worker.executor.restart import Restart
 from engine_worker.sampling.sampler import Sample, SampleRequest
 from engine_worker.scheduling.limits import CacheCapacity, Limits
-from engine_worker.scheduling.step import Step
+from engine_worker.scheduling.step import AdapterLoad, Step
 
 POLL_MS = 1  # how often a follower with no next step asks whether its device has finished
 
@@ -109,7 +109,10 @@ class Executor:
     def submit(self, step: Step) -> None:
         step.number = next(self._numbers)
         step.submitted_at = time.monotonic_ns()
-        self._broadcast(step)
+        if step.adapter_load:
+            self._scatter(step, step.adapter_load)
+        else:
+            self._broadcast(step)
         self._submitted.append(step)
 
     def start_sampling(self, requests: list[SampleRequest]) -> None:
@@ -152,6 +155,13 @@ class Executor:
         self._broadcast(Stop())
         for follower in self._followers:
             follower.close()
+
+    def _scatter(self, step: Step, load: AdapterLoad) -> None:
+        shards = range(len(load.weights))
+        others = [shard for shard in shards if shard != self.runner.coord.index]
+        for shard, follower in zip(others, self._followers, strict=True):
+            own = AdapterLoad(load.digest, load.slot, [load.weights[n] if n == shard else b"" for n in shards])
+            follower.send(msgspec.msgpack.encode(msgspec.structs.replace(step, adapter_load=own)), copy=False)
 
     def _broadcast(self, message: Command) -> None:
         if self._followers:

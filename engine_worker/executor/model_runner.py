@@ -24,6 +24,8 @@ from engine_worker.devices.device import Device, FinishedSamples, PendingSamples
 from engine_worker.distributed.communicator import Communicator
 from engine_worker.distributed.sockets import Host
 from engine_worker.errors import loading
+from engine_worker.executor.adapter_tables import AdapterTables
+from engine_worker.executor.adapter_weights import AdapterWeights
 from engine_worker.executor.encoder_runner import EncoderRunner, encoder_shape
 from engine_worker.executor.load_counters import LoadCounters
 from engine_worker.executor.state_tables import StateTables
@@ -31,6 +33,7 @@ from engine_worker.executor.step_graphs import ForwardPass, StepGraphs
 from engine_worker.executor.step_tables import StepTables, Tables
 from engine_worker.executor.step_trace import StepTrace
 from engine_worker.executor.watchdog import StepProgress
+from engine_worker.kernels.lora_slots import LoraLimits
 from engine_worker.models.blocks.block import parameters_of
 from engine_worker.models.shard_model import ShardModel, split_model
 from engine_worker.runtime import copy_into, tensor_view
@@ -78,13 +81,13 @@ class ModelRunner:
             default = checkpoint.quantization or default_quantization(device.targets[0], checkpoint.model)
             self.quantization = config.quantization or default
             formats = device.targets[0].formats(self.quantization)
-            self._shards = split_model(checkpoint.model, coord.stages, coord.ranks, formats)
-            self.model = self._shards[coord.index]
+            self.shards = split_model(checkpoint.model, coord.stages, coord.ranks, formats, LoraLimits.of(config))
+            self.model = self.shards[coord.index]
             # Prefer the fastest target that is precompiled, and otherwise compile for the fastest.
             specs = [LibrarySpec.of_model(target, self.model) for target in device.targets]
             self.library = next(filter(self._libraries.is_precompiled, specs), specs[0])
-        self.largest_window = max((shard.window for shard in self._shards if shard.window), default=None)
-        self._on_this_host = [s for s in self._shards if self.hosts[s.coord.index] == self.hosts[coord.index]]
+        self.largest_window = max((shard.window for shard in self.shards if shard.window), default=None)
+        self._on_this_host = [s for s in self.shards if self.hosts[s.coord.index] == self.hosts[coord.index]]
         if not is_replacement:
             with loading("weights"), device.in_use():
                 on_this_host = sum(shard.weight_bytes for shard in self._on_this_host)
@@ -124,7 +127,9 @@ class ModelRunner:
         with loading("weights"), device.in_use():
             tensors, checksum = self._load_weights()
             loaded = dict(zip(model.parameters, tensors, strict=True))
-            self._parameters = tvm_ffi.Array([loaded[each] for each in parameters_of(model.blocks)])
+            self._adapters = AdapterWeights(model.lora_slots, device)
+            own = [loaded[each] for each in parameters_of(model.blocks)]
+            self._parameters = tvm_ffi.Array([*own, *self._adapters.tensors])
             self.encoder = EncoderRunner(model, self._vm, loaded, device)
             self._allocate_step_buffers()
 
@@ -161,6 +166,7 @@ class ModelRunner:
             self._tables = StepTables(device, context, steps_in_flight, bool(model.window and window_pages))
             self._state_tables = StateTables(device, steps_in_flight) if model.cache_cost.state else None
             self._counters = LoadCounters(device, steps_in_flight) if model.counts_load else None
+            self._adapter_tables = AdapterTables(device, steps_in_flight) if model.lora else None
             self.encoder.allocate(encoder_shape(model.config).slots, steps_in_flight)
         with loading("inference"), self._stepping():
             self._graphs = StepGraphs(device, graph_rows, partial(self._prepare_graph, min(context, PAGE)))
@@ -179,6 +185,8 @@ class ModelRunner:
         self.next_step_number = step.number + 1
         with self._stepping():
             self.trace.begin(step)
+            if load := step.adapter_load:
+                self._adapters.load(load.slot, load.weights[coord.index])
             if work := step.encoder_work:
                 self._encode(work)
             if not step.chunks:
@@ -270,7 +278,7 @@ class ModelRunner:
         """These take the same memory whatever the limits, so the KV cache is sized by what they leave."""
         self._step_buffers = self._vm["step_buffers"]()
         results = {}
-        for shard in filter(self._holds_results_of, self._shards):
+        for shard in filter(self._holds_results_of, self.shards):
             rows = MAX_STEP_SEQUENCES if shard.coord.is_last_stage else MAX_STEP_TOKENS
             results[shard.coord.index] = self.device.allocate((rows, shard.output_width), "float32")
         self._result = lru_cache(maxsize=64)(lambda at, rows: tensor_view(results[at], (rows, results[at].shape[1])))
@@ -279,7 +287,7 @@ class ModelRunner:
             self._sampler = self.device.sampler(self._vm, self.model.config.vocab_size, self.coord.ranks)
 
     def _upload(self, step: Step, size: int | None) -> tuple[Tables, list[object]]:
-        """Also returns the tables that only a library with windows, states or experts takes."""
+        """Also returns the tables that only a library with windows, states, experts or adapters takes."""
         tables = self._tables.upload(step, size)
         optional: list[object] = [tables.window_table] if self.model.window else []
         if self._state_tables:
@@ -287,6 +295,8 @@ class ModelRunner:
         if self._counters:
             self._counters.clear()
             optional.append(self._counters.tensor)
+        if self._adapter_tables:
+            optional.append(self._adapter_tables.upload(step, tables.tokens.shape[0], tables.logits_indices.shape[0]))
         return tables, optional
 
     def _bind(self, tables: Tables, optional: list[object]) -> ForwardPass:
@@ -311,7 +321,7 @@ class ModelRunner:
     def _pass_on(self, result: Tensor) -> list[Tensor]:
         coord = self.coord
         if coord.is_leader:
-            if others := range(coord.index + 1, len(self._shards)):
+            if others := range(coord.index + 1, len(self.shards)):
                 self.trace.enter(GATHER)
             return [result, *(self._receive(shard, result.shape[0]) for shard in others)]
         assert self._communicator is not None

@@ -14,6 +14,7 @@ from engine_worker.kernels.elementwise import ElementwiseOps
 from engine_worker.kernels.experts import ExpertOps
 from engine_worker.kernels.heads import Heads, Rope
 from engine_worker.kernels.latent import LatentOps
+from engine_worker.kernels.lora import Adapters, LowRankKernels
 from engine_worker.kernels.parameters import Activation, Matrix, Parameter, Vector
 from engine_worker.kernels.recurrent import RecurrentOps
 from engine_worker.kernels.rope import table_width
@@ -59,10 +60,12 @@ class Ops(ABC):
     target: Any
     weights: Mapping[Parameter, nn.Tensor]
     communicator: nn.Object | None = None
+    adapters: Adapters | None = None
     _rope_tables: dict[Rope, nn.Tensor] = field(default_factory=dict)
 
     rows: ClassVar[RowKernels]
     elementwise: ClassVar[ElementwiseOps]
+    low_rank: ClassVar[LowRankKernels]
     # Only for devices that are given a step before the host has the tokens of the one before.
     place_tokens: ClassVar[Callable[..., Any] | None] = None
     # Only for devices on which copying the logits to the host would be too slow.
@@ -100,7 +103,8 @@ class Ops(ABC):
         over: ShardCoord = ONE_RANK,
     ) -> nn.Tensor:
         """`norm(x) @ matrix.T * scale + bias + residual`. Columns of `x` past the norm's weights are not read."""
-        return self._multiply(self.prepared(x, matrix, norm), matrix, scale, bias, residual, over)
+        inputs = self.prepared(x, matrix, norm)
+        return self._multiply(inputs, matrix, scale, self.adapted(inputs, matrix, bias, scale), residual, over)
 
     @abstractmethod
     def logits(self, x: nn.Tensor, matrix: Matrix, norm: Norm, scale: float, into: nn.Tensor) -> nn.Tensor:
@@ -120,8 +124,15 @@ class Ops(ABC):
         over: ShardCoord = ONE_RANK,
     ) -> nn.Tensor:
         """A `linear` with `up`, the activation, and a `linear` with `down`. An interleaved `up` makes it gated."""
-        hidden = self._activated(self.prepared(x, up, norm), up, biases[0], activation, down)
-        return self._multiply(hidden, down, scale, biases[1], residual, over)
+        inputs = self.prepared(x, up, norm)
+        hidden = self._activated(inputs, up, self.adapted(inputs, up, biases[0]), activation, down)
+        return self._multiply(hidden, down, scale, self.adapted(hidden, down, biases[1], scale), residual, over)
+
+    def adapted(self, inputs: nn.Tensor, matrix: Matrix, bias: Vector | None, scale: float = 1) -> Operand:
+        """The bias of a matmul. If the matrix takes adapters, each row has its own, with what its adapter adds."""
+        if self.adapters is None or matrix not in self.adapters.matrices:
+            return bias
+        return self.adapters.biases(self.low_rank, inputs, matrix, self.tensors(bias), scale)
 
     @abstractmethod
     def normalize(self, x: nn.Tensor, norm: Norm, residual: Operand = None) -> nn.Tensor:
@@ -184,12 +195,12 @@ class Ops(ABC):
 
     @abstractmethod
     def _multiply(
-        self, inputs: nn.Tensor, matrix: Matrix, scale: float, bias: Vector | None, residual: Operand, over: ShardCoord
+        self, inputs: nn.Tensor, matrix: Matrix, scale: float, bias: Operand, residual: Operand, over: ShardCoord
     ) -> nn.Tensor: ...
 
     @abstractmethod
     def _activated(
-        self, inputs: nn.Tensor, up: Matrix, bias: Vector | None, activation: Activation, down: Matrix
+        self, inputs: nn.Tensor, up: Matrix, bias: Operand, activation: Activation, down: Matrix
     ) -> nn.Tensor:
         """An MLP's hidden rows, prepared for `down`."""
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 
 from engine_worker.coord import ShardCoord, shard_coords
+from engine_worker.kernels.lora_slots import LoraLimits, LoraSlots
 from engine_worker.kernels.parameters import size_in_bytes
 from engine_worker.models.architectures.base import Architecture
 from engine_worker.models.blocks.block import Block, DecoderBlock, ForwardContext, KvPages, Rows, Scope, parameters_of
@@ -13,7 +14,9 @@ from engine_worker.scheduling.cache_cost import CacheCost
 
 
 class ShardModel:
-    def __init__(self, config: Architecture, coord: ShardCoord, layers: range, formats: Formats) -> None:
+    def __init__(
+        self, config: Architecture, coord: ShardCoord, layers: range, formats: Formats, lora: LoraLimits | None = None
+    ) -> None:
         self.config = config
         self.coord = coord
         self.layers = layers
@@ -34,7 +37,10 @@ class ShardModel:
 
         self.all_blocks = [inner for block in self.blocks for inner in block.walk()]
         self.parameters = parameters_of([*self.blocks, *self.encoder])
-        self.weight_bytes = sum(map(size_in_bytes, self.parameters))
+        self.lora = lora
+        adaptable = [matrix for block in self.all_blocks for matrix in block.adaptable]
+        self.lora_slots = [LoraSlots(matrix, lora) for matrix in adaptable] if lora else []
+        self.weight_bytes = sum(map(size_in_bytes, self.parameters)) + sum(each.bytes for each in self.lora_slots)
         self.caches = {block: block.cache for block in self.all_blocks if block.cache}
         self.window = max((block.window for block in self.caches if block.window), default=None)
         self.counts_load = any(block.counts_load for block in self.all_blocks)
@@ -62,10 +68,12 @@ class ShardModel:
         return x if self.coord.is_last_stage else self.boundary.pack(context, x)
 
 
-def split_model(config: Architecture, stages: int, ranks: int, formats: Formats) -> list[ShardModel]:
+def split_model(
+    config: Architecture, stages: int, ranks: int, formats: Formats, lora: LoraLimits | None = None
+) -> list[ShardModel]:
     """Every shard's model, by `ShardCoord.index`. Nothing has to divide evenly."""
     layers = assign_layers(config, stages, ranks)
-    return [ShardModel(config, coord, layers[coord.stage], formats) for coord in shard_coords(stages, ranks)]
+    return [ShardModel(config, coord, layers[coord.stage], formats, lora) for coord in shard_coords(stages, ranks)]
 
 
 def assign_layers(config: Architecture, stages: int, ranks: int) -> list[range]:

@@ -34,7 +34,7 @@ class Batch:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.chunks or self.step.encoder_work)
+        return bool(self.chunks or self.step.encoder_work or self.step.adapter_load)
 
     def is_row_valid(self, sequence: Sequence, position: int) -> bool:
         """Whether these are the logits that the sequence needs next, and follow no rejected draft token."""

@@ -11,8 +11,12 @@ class Owner:
     priority: int = 0  # among the tenant's requests, lowest first
     is_flex: bool = False  # it takes only what the others leave
     cache_salt: str = ""
+    adapter: str = ""  # the digest of its LoRA adapter's files. The engine sets it.
 
     @property
-    def cache_scope(self) -> tuple[str, str]:
-        """Requests share cached pages only within one scope, or a hit would show what another has sent."""
-        return self.tenant, self.cache_salt
+    def cache_scope(self) -> tuple[str, ...]:
+        """Requests share cached pages only within one scope.
+
+        Otherwise a hit would show what another has sent, or give the keys that other weights computed.
+        """
+        return self.tenant, self.cache_salt, self.adapter

@@ -6,7 +6,7 @@ from engine_worker.scheduling.pool import Pool
 
 # A full page is identified by its tokens and by the prefix before it. Prefixes are numbered, and no number is used
 # twice, so a match is exact. Before a first page stands its owner's cache scope.
-Content = tuple[int | tuple[str, str], tuple[int, ...]]
+Content = tuple[int | tuple[str, ...], tuple[int, ...]]
 
 
 class PagePool(Pool[Content]):

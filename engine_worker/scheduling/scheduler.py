@@ -12,6 +12,7 @@ from collections import abc
 from dataclasses import dataclass
 
 from engine_worker.constants import MAX_STEP_SEQUENCES, PAGE, PENDING_TOKEN
+from engine_worker.scheduling.adapter_slots import AdapterSlots
 from engine_worker.scheduling.batch import Batch, Budget, Row
 from engine_worker.scheduling.encoder_cache import NO_ENCODER, Crop, EncoderCache, EncoderShape
 from engine_worker.scheduling.fairness import TURN, FairShares
@@ -38,6 +39,7 @@ class Scheduler:
     side_caches: abc.Sequence[SideCache] = ()
     attention_break_even: int = 4096  # the context at which a token's attention costs as much as its matmuls
     turn: int = TURN
+    adapters: AdapterSlots | None = None
 
     def __post_init__(self) -> None:
         self.pool = PagePool(self.pages)
@@ -50,6 +52,8 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.add(sequence)
+        if self.adapters:
+            self.adapters.add(sequence)
         self._shares.add(sequence, unfilled=len(sequence.tokens) - self._admission(sequence)[1].start)
 
     def finish(self, sequence: Sequence) -> None:
@@ -59,6 +63,8 @@ class Scheduler:
             self._release(sequence)
         self.waiting.remove(sequence)
         self._shares.remove(sequence)
+        if self.adapters:
+            self.adapters.remove(sequence)
 
     def schedule(self, sampling: abc.Sequence[Row] = ()) -> Batch:
         """The next step, which has no work if nothing can run yet.
@@ -77,11 +83,14 @@ class Scheduler:
                 self._keep_accepted_drafts(sequence)
         self._crops.begin_step()
         preempted: list[Sequence] = []
+        load = None
+        if self.adapters:
+            load = self.adapters.next_load(self.running, lambda each: self._preempt(each, preempted))
         self._allocate_or_preempt(pending, preempted)
         for cache in self.side_caches:
             self._reserve_or_preempt(cache, pending, preempted)
         self._shares.begin_step(bool(self.waiting))
-        batch = Batch(Step([]), preempted, Budget(self.step_tokens))
+        batch = Batch(Step([], adapter_load=load), preempted, Budget(self.step_tokens))
         is_full = bool(self.waiting) and not self._make_room(preempted)
         decoding = [sequence for sequence in self.running if sequence in pending or sequence.is_decoding]
         ready = [sequence for sequence in decoding if sequence in pending or sequence.scheduled < len(sequence.tokens)]
@@ -238,6 +247,8 @@ class Scheduler:
         # The encoder takes one crop at a time, and the next sequence may be able to share this one's pages.
         if sequence.crops and any(other.has_crops_ahead for other in self.running):
             return False
+        if self.adapters and not self.adapters.admits(sequence):
+            return False
         if not self.side_caches:
             return True
         _, admission = self._admission(sequence)
@@ -259,6 +270,8 @@ class Scheduler:
         sequence.pages = shared + [self.pool.take() for _ in range(pages_for(len(sequence.tokens)) - len(shared))]
         sequence.scheduled = admission.start
         sequence.prefixes = admission.prefixes
+        if self.adapters:
+            self.adapters.admit(sequence)
         for cache in self.side_caches:
             cache.admit(admission)
         if sequence.reused is None:
@@ -301,6 +314,7 @@ class Scheduler:
         tokens = sequence.tokens_between(start, end, self._table_row)
         pages = sequence.pages[: pages_for(end)]
         chunk = Chunk(sequence.request_id, start, tokens, pages, max(0, end - first_logits), is_decoding)
+        chunk.adapter = sequence.adapter
         sequence.scheduled = end
         batch.chunks[sequence] = chunk
         batch.step.chunks.append(chunk)
@@ -312,7 +326,7 @@ class Scheduler:
 
     def _add_pending(self, batch: Batch, sequence: Sequence, token: int) -> None:
         start = sequence.scheduled
-        chunk = Chunk(sequence.request_id, start, [token], sequence.pages, 1, True)
+        chunk = Chunk(sequence.request_id, start, [token], sequence.pages, 1, True, adapter=sequence.adapter)
         sequence.scheduled = start + 1
         batch.chunks[sequence] = chunk
         batch.step.chunks.append(chunk)

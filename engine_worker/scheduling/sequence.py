@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from engine_worker.constants import PAGE
+from engine_worker.constants import NO_ADAPTER, PAGE
 from engine_worker.scheduling.encoder_cache import Crop
 from engine_worker.scheduling.owner import Owner
 from engine_worker.scheduling.pages import Content
@@ -28,6 +28,7 @@ class Sequence:
     draft_tokens: list[int] = field(default_factory=list)  # scheduled after those, and not yet verified
     pages: list[int] = field(default_factory=list)  # replaced and never changed, so that chunks can share it
     prefixes: list[int] = field(default_factory=list)  # the pool's prefix number for each full page
+    adapter: int = NO_ADAPTER  # its adapter's slot, while it runs
     finished: bool = False
 
     @property

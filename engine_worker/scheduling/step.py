@@ -2,7 +2,7 @@
 
 import msgspec
 
-from engine_worker.constants import PAGE
+from engine_worker.constants import NO_ADAPTER, PAGE
 
 
 def pages_for(tokens: int) -> int:
@@ -27,6 +27,7 @@ class Chunk(msgspec.Struct, array_like=True, gc=False):
     is_decode: bool  # if so, any tokens after the first are draft tokens. It is computed like any other chunk.
     window_pages: list[int] | None = None  # as long as `pages`, if the layers with a sliding window have their own
     states: StateAccess | None = None  # without it, recurrent layers begin from zeros and keep nothing
+    adapter: int = NO_ADAPTER  # its slot
 
     @property
     def end(self) -> int:
@@ -44,8 +45,16 @@ class EncoderWork(msgspec.Struct, array_like=True):
     pixels: bytes = b""  # sent only when `start` is 0
 
 
+class AdapterLoad(msgspec.Struct, array_like=True):
+    """Puts an adapter in a slot, in place of the one that earlier steps used."""
+
+    digest: str
+    slot: int
+    weights: list[bytes] = []  # by shard. A follower is sent only its own.
+
+
 class Step(msgspec.Struct, array_like=True, tag=True):
-    """One forward pass. Between steps, shards keep only caches and encoded crops, and the leader its last samples."""
+    """One forward pass. Between steps, shards keep only caches, crops and adapters, and the leader its last samples."""
 
     chunks: list[Chunk]
     encoder_work: EncoderWork | None = None  # done before the pass
@@ -53,3 +62,4 @@ class Step(msgspec.Struct, array_like=True, tag=True):
     # For traces. The executor sets both.
     number: int = 0
     submitted_at: int = 0
+    adapter_load: AdapterLoad | None = None  # done before the pass

@@ -137,7 +137,7 @@ NOT_NEEDED = {
     "Serve's proxy handles connections": "h11_max_incomplete_event_size= h11_max_header_count=",
     "vLLM's environment variables are not read, except VLLM_API_KEY": "fail_on_environ_validation",
     "it only tunes a feature that is not here": """
-        max_loras= max_lora_rank= max_expert_lora_rank= max_cpu_loras= max_lora_cls_labels= lora_dtype=
+        max_expert_lora_rank= max_cpu_loras= max_lora_cls_labels= lora_dtype=
         lora_extra_vocab_size= lora_split_k_reduction= fully_sharded_loras specialize_active_lora
         sleep_mode_backend= sleep_mode_offload_cudagraph sleep_preserve_parameter_names+ enable_nccl_comm_suspend
         offload_backend= offload_num_in_group= offload_prefetch_step= kv_offloading_backend=
@@ -206,7 +206,7 @@ REFUSED = {
         runner=auto|generate convert=auto|none task=auto|generate pooler_config= override_pooler_config=
         diffusion_config= omni""",
     "give an adapter's folder as MODEL, or merge it into its base": """
-        enable_lora lora_modules+ lora_target_modules+ default_mm_loras= enable_tower_connector_lora
+        lora_modules+ lora_target_modules+ default_mm_loras= enable_tower_connector_lora
         enable_lora_embedding_modules enable_mixed_moe_lora_format enable_moe_shared_loras""",
     "restart with the new weights": "weight_transfer_config=",
     "put a reverse proxy in front, which does this": """

@@ -56,16 +56,22 @@ def matmul(
             at = (first_row + row, lanes(tile * TILE, TILE))
             if scale != 1:
                 value = let(value * splat(scale, TILE))
-            for addend in addends:
-                value = let(addend[at[-len(addend.shape) :]] + value)
+            value = _plus(value, addends, first_row + row, tile * parts)
             if nonlinearity:
                 value = times_sigmoid(value, sigmoid_argument(nonlinearity.activation, value))
             if parts == 2:
-                value = value * products[1, row, lanes(0, TILE)]
+                value = value * _plus(products[1, row, lanes(0, TILE)], addends, first_row + row, 2 * tile + 1)
             if nonlinearity:
                 nonlinearity.prepares_for.store_input(value, out, first_row + row, tile)
             else:
                 store(out, at, value)
+
+
+def _plus(value: Expr, addends: list[Buffer], row: Expr, tile: Expr) -> Expr:
+    """An addend is a bias, or has a row for each row of the result."""
+    for addend in addends:
+        value = let(addend[(row, lanes(tile * TILE, TILE))[-len(addend.shape) :]] + value)
+    return value
 
 
 @dataclass(eq=False)

@@ -7,7 +7,7 @@ from tvm.relax.frontend import nn
 from engine_worker.constants import GROUP, TILE
 from engine_worker.coord import ShardCoord
 from engine_worker.kernels import ir
-from engine_worker.kernels.cpu import attention, full_attention, lanes, rows
+from engine_worker.kernels.cpu import attention, full_attention, lanes, lora, rows
 from engine_worker.kernels.cpu.experts.ops import CpuExpertOps
 from engine_worker.kernels.cpu.formats import Format, format_for
 from engine_worker.kernels.cpu.latent.ops import CpuLatentOps
@@ -16,6 +16,7 @@ from engine_worker.kernels.cpu.processors import Processor
 from engine_worker.kernels.cpu.recurrent.ops import CpuRecurrentOps
 from engine_worker.kernels.elementwise import ElementwiseOps
 from engine_worker.kernels.heads import Heads
+from engine_worker.kernels.lora import LowRankKernels
 from engine_worker.kernels.operations import Norm, Operand, Ops, Paging, RowKernels
 from engine_worker.kernels.parameters import Activation, Matrix, Vector
 
@@ -24,6 +25,7 @@ class CpuOps(Ops):
     target: Processor
     rows: ClassVar[RowKernels] = rows
     elementwise = ElementwiseOps(lanes)
+    low_rank: ClassVar[LowRankKernels] = lora
 
     @property
     def experts(self) -> CpuExpertOps:
@@ -84,14 +86,14 @@ class CpuOps(Ops):
         return ir.call(kernel, options, self.tensors(x, norm and norm.weight), *self.inputs_type(x, matrix))
 
     def _multiply(
-        self, inputs: nn.Tensor, matrix: Matrix, scale: float, bias: Vector | None, residual: Operand, over: ShardCoord
+        self, inputs: nn.Tensor, matrix: Matrix, scale: float, bias: Operand, residual: Operand, over: ShardCoord
     ) -> nn.Tensor:
         options = self.target, self.format(matrix), None, scale
         tensors = self.tensors(inputs, matrix, bias, residual if over.rank == 0 else None)
         return self.all_reduce(ir.call(matmul, options, tensors, (inputs.shape[0], matrix.shape[0] * TILE)), over)
 
     def _activated(
-        self, inputs: nn.Tensor, up: Matrix, bias: Vector | None, activation: Activation, down: Matrix
+        self, inputs: nn.Tensor, up: Matrix, bias: Operand, activation: Activation, down: Matrix
     ) -> nn.Tensor:
         options = self.target, self.format(up), Nonlinearity(activation, up.is_interleaved, self.format(down)), 1
         return ir.call(matmul, options, self.tensors(inputs, up, bias), *self.inputs_type(inputs, down))

@@ -9,7 +9,7 @@ from engine_worker.constants import GROUP, TILE
 from engine_worker.coord import ShardCoord
 from engine_worker.kernels import ir
 from engine_worker.kernels.elementwise import ElementwiseOps
-from engine_worker.kernels.gpu import full_attention, lanes, pending_tokens, rows, sampling
+from engine_worker.kernels.gpu import full_attention, lanes, lora, pending_tokens, rows, sampling
 from engine_worker.kernels.gpu.all_reduce import all_reduce
 from engine_worker.kernels.gpu.attention.paged import attention
 from engine_worker.kernels.gpu.attention.places import PLACE_FIELDS, place_rows
@@ -27,6 +27,7 @@ from engine_worker.kernels.gpu.matmul.pipelined import matmul
 from engine_worker.kernels.gpu.matmul.plain import plain_matmul
 from engine_worker.kernels.gpu.recurrent.ops import GpuRecurrentOps
 from engine_worker.kernels.heads import Heads
+from engine_worker.kernels.lora import LowRankKernels
 from engine_worker.kernels.operations import Norm, Operand, Ops, Paging, RowKernels
 from engine_worker.kernels.parameters import Activation, Matrix, Vector
 
@@ -40,6 +41,7 @@ class GpuOps(Ops):
 
     rows: ClassVar[RowKernels] = rows
     elementwise = ElementwiseOps(lanes)
+    low_rank: ClassVar[LowRankKernels] = lora
     place_tokens = staticmethod(pending_tokens.place_tokens)
     sample = staticmethod(sampling.functions)
 
@@ -86,7 +88,8 @@ class GpuOps(Ops):
         projected = None
         if not (head_norm or heads.is_gated) and (epilogue := QkvStore(heads)).can_pair:
             kernel, options = self._matmul(qkv, epilogue)
-            inputs = self.tensors(self.prepared(x, qkv, norm), qkv, bias)
+            prepared = self.prepared(x, qkv, norm)
+            inputs = self.tensors(prepared, qkv, self.adapted(prepared, qkv, bias))
         else:
             kernel, options = store_qkv, (heads, head_norm and head_norm.epsilon)
             projected = self.linear(x, qkv, norm=norm, bias=bias)
@@ -133,7 +136,7 @@ class GpuOps(Ops):
         return x if x.dtype == floats.dtype else ir.call(rows.convert, (floats,), [x], *out)
 
     def _multiply(
-        self, inputs: nn.Tensor, matrix: Matrix, scale: float, bias: Vector | None, residual: Operand, over: ShardCoord
+        self, inputs: nn.Tensor, matrix: Matrix, scale: float, bias: Operand, residual: Operand, over: ShardCoord
     ) -> nn.Tensor:
         def multiply(floats: Floats, *addends: Operand) -> nn.Tensor:
             out = rows_of(floats, inputs, matrix.shape[0] * TILE)
@@ -146,7 +149,7 @@ class GpuOps(Ops):
         return all_reduce(self.communicator, over, floats, multiply(floats, bias), self.tensors(residual))
 
     def _activated(
-        self, inputs: nn.Tensor, up: Matrix, bias: Vector | None, activation: Activation, down: Matrix
+        self, inputs: nn.Tensor, up: Matrix, bias: Operand, activation: Activation, down: Matrix
     ) -> nn.Tensor:
         floats = floats_for(down)
         epilogue = Gate(floats, activation) if up.is_interleaved else Linear(floats, activation=activation)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from engine_worker.kernels.heads import Heads
-from engine_worker.kernels.parameters import Vector, VectorSlice, WeightSlice
+from engine_worker.kernels.parameters import Matrix, Vector, VectorSlice, WeightSlice
 from engine_worker.models.blocks.block import ForwardContext, KvPages, Rows, Scope
 from engine_worker.models.blocks.norm import RmsNorm
 from engine_worker.models.blocks.residual import Branch
@@ -80,6 +80,10 @@ class Attention(Branch):
     def projections(self, q: Projection, k: Projection, v: Projection) -> list[Projection]:
         """What a projected row is made of."""
         return [q, k, v]
+
+    @property
+    def adaptable(self) -> list[Matrix]:
+        return [self.qkv, self.out]
 
     def forward(self, context: ForwardContext, x: Rows, norm: RmsNorm, scale: float, residual: Rows | None) -> Rows:
         assert scale == 1 or not self.out_bias, "the bias would not be scaled"

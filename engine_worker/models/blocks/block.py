@@ -97,6 +97,11 @@ class Block:
         return self.heads.window if self.heads else None
 
     @property
+    def adaptable(self) -> Sequence[Matrix]:
+        """Its matrices that take LoRA adapters. They must be used only by `linear`, `mlp` and `attend`."""
+        return ()
+
+    @property
     def cache_kind(self) -> CacheKind:
         return "states" if isinstance(self.cache, RecurrentState) else "window_pages" if self.window else "pages"
 

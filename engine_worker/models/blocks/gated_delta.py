@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from engine_worker.kernels.delta_heads import DeltaHeads
-from engine_worker.kernels.parameters import Vector, VectorSlice, WeightSlice
+from engine_worker.kernels.parameters import Matrix, Vector, VectorSlice, WeightSlice
 from engine_worker.models.blocks.block import ForwardContext, RecurrentState, Rows, Scope
 from engine_worker.models.blocks.norm import RmsNorm
 from engine_worker.models.blocks.residual import Branch
@@ -53,6 +53,10 @@ class GatedDeltaNet(Branch):
         self.max_ranks = shape.values
         self.cost = (channels + 2 * width) * at.hidden_size + 3 * width * shape.key_size
         self.cache = RecurrentState(heads.state_size)
+
+    @property
+    def adaptable(self) -> list[Matrix]:
+        return [self.projection, self.out]
 
     def forward(self, context: ForwardContext, x: Rows, norm: RmsNorm, scale: float, residual: Rows | None) -> Rows:
         ops = context.ops

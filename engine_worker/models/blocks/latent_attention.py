@@ -61,6 +61,10 @@ class LatentAttention(Branch):
         per_head = query_size * (rank or hidden) + (shape.plain + shape.value) * shape.kv_rank + shape.value * hidden
         self.cost = ((rank or 0) + key_size) * hidden + shape.heads * per_head
 
+    @property
+    def adaptable(self) -> list[Matrix]:
+        return [each for each in (self.down, self.query_up, self.out) if each]
+
     def forward(self, context: ForwardContext, x: Rows, norm: RmsNorm, scale: float, residual: Rows | None) -> Rows:
         ops = context.ops
         projected = ops.linear(x, self.down, norm=norm)

@@ -1,7 +1,7 @@
 """The feed-forward half of a layer."""
 
 from engine_worker.constants import GROUP
-from engine_worker.kernels.parameters import Activation, WeightSlice
+from engine_worker.kernels.parameters import Activation, Matrix, WeightSlice
 from engine_worker.models.blocks.block import ForwardContext, Rows, Scope
 from engine_worker.models.blocks.norm import RmsNorm
 from engine_worker.models.blocks.residual import Branch
@@ -20,6 +20,10 @@ class GatedMlp(Branch):
         self.activation = activation
         self.max_ranks = width // GROUP
         self.cost = 3 * width * at.hidden_size
+
+    @property
+    def adaptable(self) -> list[Matrix]:
+        return [self.gate_up, self.down]
 
     def forward(self, context: ForwardContext, x: Rows, norm: RmsNorm, scale: float, residual: Rows | None) -> Rows:
         return context.ops.mlp(

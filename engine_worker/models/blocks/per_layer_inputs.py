@@ -6,7 +6,7 @@ A layer holds its own columns of the table of per-layer embeddings, so stages di
 from dataclasses import dataclass
 
 from engine_worker.constants import GROUP
-from engine_worker.kernels.parameters import Activation, WeightSlice
+from engine_worker.kernels.parameters import Activation, Matrix, WeightSlice
 from engine_worker.models.blocks.block import DecoderBlock, ForwardContext, Rows, Scope
 from engine_worker.models.blocks.boundary import Boundary
 from engine_worker.models.blocks.norm import RmsNorm
@@ -56,6 +56,10 @@ class PerLayerInput(DecoderBlock):
         self.output_norm = RmsNorm(at / "post_per_layer_input_norm", epsilon=epsilon)
         self.activation = activation
         self.cost = 3 * width * hidden
+
+    @property
+    def adaptable(self) -> list[Matrix]:
+        return [self.projection, self.gate, self.out]
 
     def forward(self, context: ForwardContext, x: Rows) -> Rows:
         ops, width, (rows, hidden) = context.ops, self.input_norm.width, x.shape

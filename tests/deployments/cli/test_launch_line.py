@@ -96,7 +96,7 @@ def test_a_recipes_line_starts_with_one_note_for_each_reason(launch):
         ("--kv-cache-dtype fp8", "--kv-cache-dtype: only auto/float16/bfloat16 is accepted; the KV cache"),
         ("--hf-token secret", "--hf-token: set HF_TOKEN"),
         ("--hf-token", "--hf-token: set HF_TOKEN"),
-        ("--lora-modules a=b c=d --enable-lora", "--lora-modules, --enable-lora: "),
+        ("--lora-modules a=b c=d --enable-lora", "--lora-modules: "),
         ("--hf-overrides.rope_parameters.factor 4", "--hf-overrides: make the change in config.json"),
         ("--structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace is not supported"),
         ("--quantization bitsandbytes", "--quantization: use one of q0f32"),
@@ -156,7 +156,7 @@ tensor_parallel_size: 4
 max-model-len: 8K
 kv-cache-dtype: fp8
 no-enable-prefix-caching: true
-enable-lora: false
+enable-sleep-mode: false
 enforce-eager: yes
 revision:
 speculative-config:

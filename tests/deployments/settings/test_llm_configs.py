@@ -87,7 +87,7 @@ def test_models_share_only_the_settings_beside_them():
             {"device": "cuda", "cpus_per_shard": 2},
         ),
         ({"engine_kwargs": {"enable_prefix_caching": False}}, {"prefix_cache_mode": "disable"}),
-        ({"engine_kwargs": {"disable_log_requests": True, "enable_lora": False, "quantization": None}}, {}),
+        ({"engine_kwargs": {"disable_log_requests": True, "enable_sleep_mode": False, "quantization": None}}, {}),
         ({"engine_kwargs": {"mode": "local"}}, {"mode": "local"}),
         (
             {"model_loading_config": {"model_id": "m", "model_source": {"bucket_uri": "s3://b/m"}}},
