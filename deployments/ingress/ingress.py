@@ -70,5 +70,6 @@ class Ingress(BaseIngress):
 
     async def _call_every_group(self, method: str, *arguments: str) -> Response:
         for client in self._clients.values():
-            await client.groups.broadcast(method, *arguments).results_async()
+            if not await client.sleep.state():
+                await client.groups.broadcast(method, *arguments).results_async()
         return json_response(None)

@@ -85,8 +85,9 @@ def test_asleep_it_is_healthy_knows_its_context_and_refuses_bad_input_without_ca
         assert (await client.get("/v1/models")).json()["data"][0]["max_model_len"] == 512
         assert (await client.post("/tokenize", json={"prompt": "Hi"})).json()["max_model_len"] == 512
         assert (await client.post("/v1/completions", json={"prompt": [1] * 600})).status_code == 400
+        assert (await client.post("/debug/reset_engine")).status_code == 200
 
-    assert with_ingress(test, [ASLEEP], max_total_sequence_length=512, max_queued_requests=0) == 0
+    assert with_ingress(test, [ASLEEP], max_total_sequence_length=512, max_queued_requests=0, enable_debug=True) == 0
 
 
 def test_a_request_waits_through_a_cold_start_and_gives_up_only_once_that_fails(with_ingress):
