@@ -15,6 +15,8 @@ def model_digest(settings: ServeSettings) -> str:
     """It is the same for a copy of a folder, on any machine and in any layout."""
     checkpoint = find_checkpoint(settings)
     digest = xxhash.xxh3_64(repr((settings.quantization, settings.chat_template)).encode())
+    for module in sorted(settings.lora_modules, key=lambda each: each.name):
+        digest.update(repr((module.name, module.digest)).encode())
     if checkpoint.snapshot.version:  # its weights may never be on this node
         digest.update(checkpoint.snapshot.version.encode())
         return digest.hexdigest()

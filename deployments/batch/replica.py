@@ -48,7 +48,7 @@ class Replica:
         try:
             async with self._room:
                 kind = _route(url)
-                reply = await kind.accept(body, self._runtime.frontend, kind.new_id())
+                reply = await kind.accept(body, await self._runtime.frontend_for(body), kind.new_id())
                 return Answer(200, msgspec.json.encode(await reply.collect()))
         except EngineLostError:
             raise

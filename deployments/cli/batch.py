@@ -27,7 +27,7 @@ _SETTINGS = (
     *(name for name in EngineConfig.model_fields if name != "model"),
     *(name for name in ImageSettings.model_fields if name != "max_held_image_bytes"),
     *("device", "overrides", "replicas", "cpus_per_shard", "accelerator_type"),
-    *("served_model_name", "chat_template", "split_special_tokens"),
+    *("served_model_name", "chat_template", "split_special_tokens", "lora_modules"),
 )
 
 

@@ -24,7 +24,7 @@ GROUPS = {
         """mode max_total_sequence_length prefill_chunk_size prefix_cache_mode additional_models spec_draft_length
         overrides""",
     ),
-    "LoRA adapters": ("", "enable_lora max_loras max_lora_rank"),
+    "LoRA adapters": ("lora_modules", "lora_folder allow_runtime_lora_updating enable_lora max_loras max_lora_rank"),
     "Access": (
         "host port api_key keys_file",
         """metrics_key split_special_tokens allow_origins allow_methods allow_headers allow_credentials

@@ -11,6 +11,7 @@ from ray import serve
 from ray._private import parameter, services, state
 from ray._private.services import start_ray_process
 from ray.actor import ActorHandle
+from ray.experimental import internal_kv
 from ray.serve._private.common import REPLICA_ID_FULL_ID_STR_PREFIX
 from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE, SERVE_PROXY_NAME
 from ray.serve.handle import DeploymentBroadcastResponse
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 HEAD_NODE = "node:__internal_head__"  # a resource that only the head node has
 CONTROLLER = SERVE_CONTROLLER_NAME
+KV_NAMESPACE = "shardserve"
 
 
 def start_local_ray(choose_port: Callable[[], int]) -> str | None:
@@ -93,6 +95,25 @@ def local_pid(actor: ActorHandle) -> int | None:
     record = state.actors(actor._actor_id.hex())
     is_local = record and record["Address"]["NodeID"] == ray.get_runtime_context().get_node_id()
     return record["Pid"] or None if is_local else None
+
+
+def kv_keys(prefix: str) -> list[str]:
+    """The key-value store is the cluster's, and lasts as long as its head."""
+    return [key.decode() for key in internal_kv._internal_kv_list(prefix, namespace=KV_NAMESPACE)]
+
+
+def kv_get(key: str) -> bytes | None:
+    return internal_kv._internal_kv_get(key, namespace=KV_NAMESPACE)
+
+
+def kv_put(key: str, value: bytes, may_replace: bool) -> bool:
+    """Returns whether it did."""
+    was_there = internal_kv._internal_kv_put(key, value, may_replace, namespace=KV_NAMESPACE)
+    return may_replace or not was_there
+
+
+def kv_delete(key: str) -> bool:
+    return internal_kv._internal_kv_del(key, namespace=KV_NAMESPACE) > 0
 
 
 def _replica_prefix(application: str) -> str:

@@ -34,8 +34,10 @@ class EngineRouter(RequestRouter):
             Candidate(name, EngineProfile(**each.replica_metadata), max(own[name], reported.get(each.replica_id) or 0))
             for name, each in replicas.items()
         ]
-        prompt = pending_request.args[0].prefix_key if pending_request.args else ()
-        chosen = self._policy.choose(candidates, pending_request.kwargs["model"], attempt, prompt)
+        request = pending_request.args[0] if pending_request.args else None
+        prompt = request.prefix_key if request else ()
+        adapter = request.adapter.digest if request and request.adapter else None
+        chosen = self._policy.choose(candidates, pending_request.kwargs["model"], attempt, prompt, adapter)
         return [[replicas[chosen.replica]]] if chosen else []
 
     def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:

@@ -1,4 +1,4 @@
-"""Picks the replica for a request: a compatible one, preferably with its prefix cached, unless that is much busier."""
+"""Picks the replica for a request: a compatible one, preferably with its adapter and prefix, unless much busier."""
 
 import random
 from collections import OrderedDict
@@ -27,7 +27,12 @@ class PrefixAwarePolicy:
         self._sent: dict[str, OrderedDict[int, None]] = {}
 
     def choose(
-        self, candidates: list[Candidate], model: str, attempt: Attempt, prompt: Sequence[int]
+        self,
+        candidates: list[Candidate],
+        model: str,
+        attempt: Attempt,
+        prompt: Sequence[int],
+        adapter: str | None = None,
     ) -> Candidate | None:
         self._sent = {each.replica: self._sent.get(each.replica) or OrderedDict() for each in candidates}
         if not (eligible := [each for each in candidates if _may_serve(each.engine, model, attempt)]):
@@ -35,7 +40,7 @@ class PrefixAwarePolicy:
         least_drawbacks = min(_drawbacks(each, attempt) for each in eligible)
         best = [each for each in eligible if _drawbacks(each, attempt) == least_drawbacks]
         limit = 2 * min(each.load for each in best) + SPARE_REQUESTS
-        prefixes = _prefixes(prompt)
+        prefixes = _prefixes(prompt, adapter)
         chosen = min(
             (each for each in best if each.load < limit),
             key=lambda each: (-self._prefixes_held(each.replica, prefixes), each.load, random.random()),
@@ -74,9 +79,9 @@ def _drawbacks(candidate: Candidate, attempt: Attempt) -> tuple[int, ...]:
     return how_lately_lost, is_unresponsive, has_shorter_context, has_other_fingerprint
 
 
-def _prefixes(prompt: Sequence[int]) -> list[int]:
-    """Returns a hash of each prefix whose length is a multiple of `PREFIX_STEP`."""
-    hashes = [0]
+def _prefixes(prompt: Sequence[int], adapter: str | None) -> list[int]:
+    """Returns a hash of each prefix whose length is a multiple of `PREFIX_STEP`. An adapter is the first prefix."""
+    hashes = [hash(adapter)]
     for end in range(PREFIX_STEP, len(prompt) + 1, PREFIX_STEP):
         hashes.append(hash((hashes[-1], *prompt[end - PREFIX_STEP : end])))
-    return hashes[1:]
+    return hashes if adapter else hashes[1:]

@@ -77,6 +77,13 @@ class _Engine(ABC):
         """Aborts every request, and clears the prefix cache and the metrics."""
         self._wait(self._runtime.engine.reset())
 
+    def load_lora_adapter(self, name: str, path: str | PathLike[str], *, load_inplace: bool = False) -> None:
+        """Requests may then give `name` as their `model`."""
+        self._wait(self._runtime.adapters.load(name, fspath(path), load_inplace))
+
+    def unload_lora_adapter(self, name: str) -> None:
+        self._wait(self._runtime.adapters.unload(name))
+
     def dump_event_trace(self) -> str:
         return self._wait(self._runtime.dump_event_trace())
 

@@ -12,11 +12,15 @@ import pydantic_core
 
 from deployments.client.resumable import Dispatcher
 from deployments.embedded.clients import InprocClient, SubprocessClient
+from deployments.frontend.adapters.catalog import AdapterCatalog
+from deployments.frontend.adapters.loaded import LoadedAdapters
 from deployments.frontend.frontend import Frontend
 from deployments.frontend.input_processor import InputProcessor
 from deployments.frontend.request import Json
+from deployments.ingress.registry import model_field
 from deployments.observability.metrics.prometheus import Metrics
 from deployments.protocols.adapter import GenerationBody, Reply
+from deployments.protocols.body import body_load
 from deployments.settings.serve import ServeSettings
 from engine_worker.checkpoints.source import find_checkpoint
 from engine_worker.config import EngineConfig
@@ -43,11 +47,16 @@ class EmbeddedRuntime:
         self._recorder = EventTraceRecorder() if enable_tracing else None
         checkpoint = find_checkpoint(settings)
         settings = settings.model_copy(update=checkpoint.default_layout(settings))
+        settings = settings.model_copy(update=settings.pinned_lora(settings, checkpoint.model))
         inputs = InputProcessor(checkpoint, settings.chat_template, settings, settings.splits_special_tokens)
         self.engine = self._open_engine(settings)
         # Nothing replaces this engine, so there is nothing to wait for if it stops.
         dispatcher = Dispatcher(self.engine, 0, self._recorder)
-        self.frontend = Frontend(settings.served_model_name or settings.model, inputs, dispatcher, shows_timings=True)
+        name, adapters = (
+            settings.served_model_name or settings.model,
+            settings.adapter_catalog(checkpoint.model, LoadedAdapters()),
+        )
+        self.frontend = Frontend(name, inputs, dispatcher, shows_timings=True, adapters=adapters)
         self._readers: set[asyncio.Task[Any]] = set()
         self._replies: WeakValueDictionary[str, Reply] = WeakValueDictionary()
         self._loop = asyncio.new_event_loop()
@@ -63,11 +72,23 @@ class EmbeddedRuntime:
             content = pydantic_core.to_json(fields)
         except ValueError as error:
             raise RequestError(f"The request cannot be written as JSON: {error}") from None
-        reply = await kind.accept(content, self.frontend, kind.new_id())
+        reply = await kind.accept(content, await self.frontend_for(content), kind.new_id())
         reply.id = request_id or reply.id
         if self._replies.setdefault(reply.id, reply) is not reply:
             raise RequestError(f"A request with the id {request_id!r} is still running.", "request_id")
         return reply
+
+    async def frontend_for(self, body: bytes) -> Frontend:
+        """Without adapters, the body's `model` is ignored."""
+        if self.frontend.adapters is None:
+            return self.frontend
+        return await self.frontend.for_model(await self.frontend.workers.run(body_load("", body), model_field, body))
+
+    @property
+    def adapters(self) -> AdapterCatalog:
+        if self.frontend.adapters is None:
+            raise RequestError("The engine has no room for adapters. Make it with EngineConfig(enable_lora=True).")
+        return self.frontend.adapters
 
     async def whole(self, reply: Reply) -> Json:
         with self._reading(reply):

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 from deployments.client.engine_client import EngineLostError, EngineProfile, sum_metrics
 from deployments.client.resumable import Dispatcher
+from deployments.frontend.adapters.catalog import AdapterCatalog
 from deployments.frontend.grammar_check import GrammarChecker
 from deployments.frontend.grammars import schema_error, trial_grammar
 from deployments.frontend.input_processor import InputProcessor
@@ -15,6 +17,7 @@ from deployments.frontend.output_processor import OutputProcessor
 from deployments.frontend.request import Chat, GenerationRequest, Json
 from deployments.frontend.stream import DeltaStream
 from deployments.frontend.workers import Load, Workers
+from engine_worker.checkpoints.served_adapter import Adapter
 from engine_worker.images.decoding import EncodedImage
 from engine_worker.trace.recorder import span
 
@@ -24,7 +27,14 @@ Result = TypeVar("Result")
 class Frontend:
     """Not thread-safe: use it from one event loop."""
 
-    def __init__(self, name: str, inputs: InputProcessor, dispatcher: Dispatcher, shows_timings: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        inputs: InputProcessor,
+        dispatcher: Dispatcher,
+        shows_timings: bool = False,
+        adapters: AdapterCatalog | None = None,
+    ) -> None:
         self.name = name
         self.inputs = inputs
         self.dispatcher = dispatcher
@@ -32,6 +42,16 @@ class Frontend:
         self.shows_timings = shows_timings
         self.workers = Workers("text", small_threads=4, large_threads=2)
         self._grammars = GrammarChecker()
+        self.adapters = adapters
+        self.adapter: Adapter | None = None
+
+    async def for_model(self, name: str | None, tenant: str = "") -> "Frontend":
+        """The frontend for a request's `model`. That of an adapter shares everything with its base's but the name."""
+        if not (name and self.adapters and (adapter := await self.adapters.find(name, tenant))):
+            return self
+        own = copy(self)
+        own.name, own.adapter = name, adapter
+        return own
 
     async def accept(
         self, request_id: str, request: GenerationRequest, engine: EngineProfile, load: Load
@@ -51,6 +71,8 @@ class Frontend:
         if processors and processors[0].request.generation_config.grammar:
             with span(recorder, request_id, "grammar check"):
                 await self._check_grammar(processors, load)
+        for processor in processors if self.adapter else ():
+            processor.request = replace(processor.request, adapter=self.adapter)
         return DeltaStream(processors, engine, self.dispatcher)
 
     async def tokenize(self, prompt: Chat | str, add_special_tokens: bool, load: Load) -> list[int]:

@@ -7,10 +7,13 @@ from typing import TYPE_CHECKING, Any
 import ray
 from ray.serve.handle import DeploymentHandle
 
+from deployments.client.engine_client import model_version
 from deployments.client.resumable import Dispatcher
 from deployments.cluster.directory import ingress_name
 from deployments.cluster.output_sockets import OutputReceiver
 from deployments.cluster.serve_client import ServeClient
+from deployments.cluster.shared_adapters import SharedAdapters
+from deployments.frontend.adapters.loaded import LoadedAdapters
 from deployments.frontend.frontend import Frontend
 from deployments.frontend.helpers import keep_a_spare
 from deployments.frontend.input_processor import InputProcessor
@@ -84,7 +87,12 @@ class BaseIngress:
         name, checkpoint = own.served_model_name or own.model, find_checkpoint(own)
         client = ServeClient(own, groups, self._receiver.address, checkpoint.model.max_position_embeddings)
         inputs = InputProcessor(checkpoint, own.chat_template, own, self._settings.splits_special_tokens)
-        frontend = Frontend(name, inputs, Dispatcher(client, own.engine_wait_s, self._recorder), own.enable_debug)
+        loaded = LoadedAdapters()
+        if own.allow_runtime_lora_updating:
+            loaded = SharedAdapters(groups.deployment_name, model_version(own))
+        adapters = own.adapter_catalog(checkpoint.model, loaded)
+        dispatcher = Dispatcher(client, own.engine_wait_s, self._recorder)
+        frontend = Frontend(name, inputs, dispatcher, own.enable_debug, adapters)
         return ServedModel(frontend, Admission(own, lambda: own.sequences * client.engine_count)), client
 
     def _start_exporter(self, otlp: dict[str, str]) -> "RequestExporter":

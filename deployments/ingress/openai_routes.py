@@ -5,6 +5,7 @@ import time
 from fastapi import APIRouter, Request, Response
 
 from deployments.frontend.request import Json
+from deployments.ingress.adapter_routes import adapter_routes
 from deployments.ingress.generation import Intake
 from deployments.ingress.openapi import streams, takes
 from deployments.ingress.registry import ModelRegistry
@@ -21,8 +22,11 @@ def openai_routes(registry: ModelRegistry, intake: Intake) -> APIRouter:
     started = int(time.time())
 
     async def describe(name: str) -> Json:
-        context = (await registry.named(name).frontend.engine.profile()).context
+        base = (await registry.named(name)).frontend
+        context = (await base.engine.profile()).context
         model = {"id": name, "object": "model", "created": started, "owned_by": "shardserve", "max_model_len": context}
+        if name not in registry.by_name:
+            model["parent"] = base.name
         return model | anthropic_model(name, started, context)
 
     @routes.post("/v1/chat/completions", openapi_extra=takes(ChatRequest), responses=streams(ChatCompletion))
@@ -47,7 +51,7 @@ def openai_routes(registry: ModelRegistry, intake: Intake) -> APIRouter:
 
     @routes.get("/v1/models")
     async def models() -> Response:
-        listed = [await describe(name) for name in registry.by_name]
+        listed = [await describe(name) for name in await registry.names()]
         return json_response({"object": "list", "data": listed} | anthropic_page(listed))
 
     @routes.get("/v1/models/{name:path}")
@@ -60,4 +64,5 @@ def openai_routes(registry: ModelRegistry, intake: Intake) -> APIRouter:
         served, _ = await intake.read(request, needs_slot=False)
         return json_response({"metrics": await served.frontend.metrics()})
 
+    routes.include_router(adapter_routes(registry, intake))
     return routes

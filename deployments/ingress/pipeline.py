@@ -7,6 +7,7 @@ from functools import partial
 
 from starlette.exceptions import HTTPException
 
+from deployments.frontend.frontend import Frontend
 from deployments.frontend.request import Json
 from deployments.ingress.bodies import BodyReader
 from deployments.ingress.quotas import Quotas
@@ -27,6 +28,11 @@ class Arrival:
     tenant: Tenant
     served: ServedModel
     body: bytes
+    model: str | None  # as the body names it
+
+    async def frontend(self) -> Frontend:
+        """This may download an adapter, so the request must hold its slot."""
+        return await self.served.frontend.for_model(self.model, self.tenant.name)
 
 
 class Pipeline:
@@ -42,7 +48,8 @@ class Pipeline:
             # The model is not known yet, so refuse only if every queue is full.
             max((served.admission for served in self._registry), key=lambda each: each.has_room(tenant)).check(tenant)
         body = await read_body()
-        return Arrival(tenant, await self._registry.for_body(body, tenant.name), body)
+        served, model = await self._registry.for_body(body, tenant.name)
+        return Arrival(tenant, served, body, model)
 
     async def receive_logged(
         self, tenant: Tenant, read_body: ReadBody, reply_id: str, client_id: str | None
@@ -71,7 +78,9 @@ class Pipeline:
         try:
             with self.slot(arrival):
                 sender = Owner(tenant.name, tenant.weight)
-                reply = await body_type.accept(arrival.body, served.frontend, logged.id, logged.client_id, sender)
+                reply = await body_type.accept(
+                    arrival.body, await arrival.frontend(), logged.id, logged.client_id, sender
+                )
                 reply.stream.observer = logged
                 with served.admission.running(tenant, reply.stream):
                     if tenant.tokens_per_minute:

@@ -6,16 +6,12 @@ from contextlib import suppress
 
 import msgspec
 
+from deployments.frontend.adapters.catalog import UnknownModelError
 from deployments.frontend.frontend import Frontend
 from deployments.ingress.admission import Admission
 from deployments.observability.metrics.monitor import ModelStats
 from deployments.observability.metrics.request_log import RequestLog
 from deployments.protocols.body import body_load, read_json
-from engine_worker.errors import RequestError
-
-
-class UnknownModelError(RequestError):
-    pass
 
 
 class ServedModel:
@@ -55,21 +51,34 @@ class ModelRegistry:
     def stats(self) -> dict[str, ModelStats]:
         return {name: served.stats() for name, served in self._models.items()}
 
-    def named(self, name: str) -> ServedModel:
-        if name not in self.by_name:
-            message = f"The model {name[:100]!r} is not served here. These are: {', '.join(self.by_name)}."
-            raise UnknownModelError(message, "model", "model_not_found")
-        return self.by_name[name]
+    async def names(self) -> list[str]:
+        """Of the models, and then of their adapters."""
+        catalogs = [served.frontend.adapters for served in self if served.frontend.adapters]
+        return list(dict.fromkeys([*self.by_name, *[name for each in catalogs for name in await each.names()]]))
 
-    async def for_body(self, body: bytes, tenant: str) -> ServedModel:
-        """With one model, the body's `model` is ignored. With several, a body that names none gets the first."""
-        if len(self) == 1 or not body:
-            return self.first
-        name = await self.first.frontend.workers.run(body_load(tenant, body), _model_field, body)
-        return self.first if name is None else self.named(name)
+    async def find(self, name: str) -> ServedModel | None:
+        """The model that has this name, or the base of the adapter that has."""
+        if name in self.by_name:
+            return self.by_name[name]
+        for served in self:
+            if served.frontend.adapters and await served.frontend.adapters.has(name):
+                return served
+        return None
+
+    async def named(self, name: str) -> ServedModel:
+        if (served := await self.find(name)) is None:
+            raise UnknownModelError.among(name, await self.names())
+        return served
+
+    async def for_body(self, body: bytes, tenant: str) -> tuple[ServedModel, str | None]:
+        """Also returns the body's `model`, which is ignored if there is no choice. Without one, it is the first."""
+        if not body or (len(self) == 1 and self.first.frontend.adapters is None):
+            return self.first, None
+        name = await self.first.frontend.workers.run(body_load(tenant, body), model_field, body)
+        return self.first if name is None else await self.named(name), name
 
 
-def _model_field(body: bytes) -> str | None:
+def model_field(body: bytes) -> str | None:
     """Decodes only the `model` field."""
     with suppress(ValueError, RecursionError):
         return msgspec.json.decode(body, type=_ModelField).model

@@ -9,9 +9,9 @@ from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
 from deployments.client.engine_client import EngineLostError, GenerationError
+from deployments.frontend.adapters.catalog import UnknownModelError
 from deployments.frontend.request import Json
 from deployments.ingress.paths import canonical_path
-from deployments.ingress.registry import UnknownModelError
 from deployments.protocols.anthropic.errors import anthropic_error
 from deployments.protocols.openai.replies import error_object
 from engine_worker.errors import RequestError

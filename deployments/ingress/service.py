@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from ray.serve.handle import DeploymentHandle
 
 from deployments.frontend.request import Json
+from deployments.ingress.adapter_updates import load_adapter, unload_adapter
 from deployments.ingress.base import BaseIngress
 from deployments.ingress.generation import ID_HEADER
 from deployments.ingress.pipeline import Pipeline
@@ -20,6 +21,7 @@ from deployments.ingress.tenants import NAME_RULE, OPERATOR, KeysFile, Tenant, i
 from deployments.observability.otlp.caller import remember_caller
 from deployments.observability.traces.timeline import trace_file
 from deployments.protocols.adapter import GenerationBody
+from deployments.protocols.openai.lora import LoadAdapterRequest, UnloadAdapterRequest
 from deployments.protocols.openai.requests import ChatRequest, CompletionRequest
 from deployments.settings.serve import ServeSettings
 from engine_worker.errors import RequestError
@@ -58,6 +60,18 @@ class Service(BaseIngress):
         async with aclosing(self._generate(CompletionRequest, body, tenant, request_id, traceparent)) as chunks:
             async for chunk in chunks:
                 yield chunk
+
+    async def load_lora_adapter(
+        self, lora_name: str, lora_path: str, *, load_inplace: bool = False, model: str | None = None
+    ) -> None:
+        """What /v1/load_lora_adapter does."""
+        fields = {"lora_name": lora_name, "lora_path": lora_path, "load_inplace": load_inplace, "model": model}
+        with as_service_errors():
+            await load_adapter(self._registry, LoadAdapterRequest.from_fields(fields))
+
+    async def unload_lora_adapter(self, lora_name: str) -> None:
+        with as_service_errors():
+            await unload_adapter(self._registry, UnloadAdapterRequest.from_fields({"lora_name": lora_name}))
 
     async def trace(self, request_id: str | None = None, seconds: float | None = None) -> bytes:
         """The file that /debug/trace gives."""

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from deployments.frontend.chat_template import compile_template
+from deployments.settings.lora import LoraSettings
 from engine_worker.images.settings import ImageSettings
 
 KEY_VARIABLE = "SHARDSERVE_API_KEY"
@@ -17,7 +18,7 @@ LIVE_SETTINGS = {"max_queued_requests", "max_held_image_bytes"}  # a running ing
 Key = Annotated[str, Field(min_length=1)]
 
 
-class ApiSettings(ImageSettings):
+class ApiSettings(ImageSettings, LoraSettings):
     served_model_name: str | None = Field(default=None, description="The model's name in the API. Unset, it is MODEL.")
     model_aliases: list[str] = Field(default=[], description="Further names that the model is listed and called by.")
     chat_template: str | None = Field(default=None, description="A Jinja chat template, or its file, for the model's.")

@@ -211,7 +211,11 @@ _LLM_CONFIG: Section = {
         "num_ingress_replicas": renamed("ingress_replicas"),
         "stream_batching_interval_ms": _not_needed("each step's tokens are sent at once"),
     },
-    "lora_config": _refused("give an adapter's folder as model_source, or merge it into its base"),
+    "lora_config": {
+        "dynamic_lora_loading_path": renamed("lora_folder"),
+        "max_num_adapters_per_replica": _not_needed("a replica keeps twice max_loras, and reads any other again"),
+        **dict.fromkeys(["download_timeout_s", "max_download_tries"], _not_needed("a download has its own retries")),
+    },
     "server_cls": _refused("bind deployments.app.build_service into a deployment of your own"),
     "callback_config": _refused("do that work before the application is deployed"),
 }

@@ -2,16 +2,21 @@
 
 import json
 import re
+from collections import Counter
 from typing import Any, Literal, Self, get_args, get_origin
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 from pydantic.fields import FieldInfo
 
+from deployments.frontend.adapters.catalog import AdapterCatalog
+from deployments.frontend.adapters.folder import AdapterFolder
+from deployments.frontend.adapters.loaded import LoadedAdapters
 from deployments.settings.api import ApiSettings
 from engine_worker.checkpoints.draft_config import pinned_drafts
 from engine_worker.checkpoints.source import find_checkpoint
 from engine_worker.config import DEVICE_PATTERN, QUANTIZATION_BY_DTYPE, EngineConfig
 from engine_worker.errors import loading
+from engine_worker.models.architectures.base import Architecture
 from engine_worker.models.shard_model import assign_layers
 from engine_worker.scheduling.limits import SEQUENCES_BY_MODE
 
@@ -19,8 +24,8 @@ from engine_worker.scheduling.limits import SEQUENCES_BY_MODE
 _RENAMED = {"max_total_seq_length": "max_total_sequence_length", "context_window_size": "max_single_sequence_length"}
 KEYS = [name for name, field in ApiSettings.model_fields.items() if not field.repr]
 _CHECKPOINT_SETTINGS = {"model", "model_lib", "revision", "additional_models", "speculative_mode"}
-_NAMES = {"served_model_name", "model_aliases"}
-_PER_MODEL_API_SETTINGS = {*_NAMES, "chat_template", "max_queued_requests"}
+_NAMES = {"served_model_name", "model_aliases", "lora_modules", "lora_folder"}
+_PER_MODEL_API_SETTINGS = {*_NAMES, "chat_template", "max_queued_requests", "allow_runtime_lora_updating"}
 # Entries of `other_models` inherit every setting from the first model except these.
 _NOT_INHERITED = {*_CHECKPOINT_SETTINGS, *_NAMES, "chat_template", "other_models", *KEYS}
 # Entries of `other_models` may not set these.
@@ -143,6 +148,9 @@ class ServeSettings(ApiSettings, EngineConfig):
         names = [name for each in models for name in {each.served_model_name, *each.model_aliases}]
         if len(set(names)) < len(names):
             raise ValueError("two models have the same name; give each a served_model_name of its own")
+        names += [module.name for each in models for module in each.lora_modules]
+        if taken := [name for name, count in Counter(names).items() if count > 1]:
+            raise ValueError(f"lora_modules: the name {taken[0]!r} is taken; give each adapter one of its own")
         dumps = [each.model_dump(exclude=APPLICATION_WIDE) for each in others]
         return first.model_copy(update={"other_models": dumps, **self.model_dump(include=set(KEYS))})
 
@@ -153,11 +161,21 @@ class ServeSettings(ApiSettings, EngineConfig):
     def engine_config(self) -> EngineConfig:
         return EngineConfig(**self.model_dump(include=set(EngineConfig.model_fields)))
 
+    def adapter_catalog(self, model: Architecture, loaded: LoadedAdapters) -> AdapterCatalog | None:
+        """The adapters must have been pinned."""
+        if not self.enable_lora:
+            return None
+        names = [self.served_model_name or self.model, *self.model_aliases]
+        fixed = {each.name: each.adapter for each in self.lora_modules}
+        folder = AdapterFolder(self.lora_folder, self, model) if self.lora_folder else None
+        return AdapterCatalog(self, model, names, fixed, loaded, folder)
+
     def _pin_one(self) -> Self:
         checkpoint = find_checkpoint(self)
         compiled = checkpoint.compiled
         resolved: dict[str, Any] = {
             **checkpoint.pinned,
+            **self.pinned_lora(self, checkpoint.model),
             "model_lib": str(compiled.path) if compiled and self.model_lib else None,
             "additional_models": pinned_drafts(self, checkpoint),
             "served_model_name": self.served_model_name or self.model,

@@ -130,6 +130,15 @@ def open_bucket(address: str, version: str | None, wanted: Collection[str], cach
     return current
 
 
+def subfolders_with(address: str, name: str) -> list[str]:
+    """Those that have a file of this name. It lists all objects, as Arrow shows no bare prefix in Google's store."""
+    root = (address := _normalized(address)).partition("://")[2]
+    with _asking_store(address, "the list of files"):
+        paths = list_files(_connect(address), root, recursive=True)
+    parts = (path.removeprefix(f"{root}/").partition("/") for path in paths)
+    return [folder for folder, _, rest in parts if rest == name]
+
+
 def _normalized(address: str) -> str:
     scheme, _, path = address.partition("://")
     bucket, *folders = path.rstrip("/").split("/")

@@ -45,11 +45,12 @@ def connect(scheme: str, bucket: str) -> Client:
     return fs.S3FileSystem(retry_strategy=retries, **timeouts, **options)
 
 
-def list_files(client: Client, folder: str) -> list[str]:
-    """The paths of the objects directly in a folder."""
+def list_files(client: Client, folder: str, recursive: bool = False) -> list[str]:
+    """The paths of the objects in a folder."""
     from pyarrow import fs
 
-    return [each.path for each in client.get_file_info(fs.FileSelector(folder, allow_not_found=True)) if each.is_file]
+    selector = fs.FileSelector(folder, allow_not_found=True, recursive=recursive)
+    return [each.path for each in client.get_file_info(selector) if each.is_file]
 
 
 def size_and_tag(client: Client, path: str) -> tuple[int, str]:

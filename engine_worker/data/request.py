@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+from engine_worker.checkpoints.served_adapter import Adapter
 from engine_worker.data.image import ImageData
 from engine_worker.errors import RequestError
 from engine_worker.generation_config import GenerationConfig
@@ -33,6 +34,7 @@ class Request:
     scored: int = 0
     owner: Owner = field(default_factory=Owner)
     has_slow_grammar: bool = False  # it is then compiled apart from the quick ones
+    adapter: Adapter | None = None
 
     @property
     def image_bytes(self) -> int:

@@ -9,6 +9,7 @@ from engine_worker.config import EngineConfig
 from engine_worker.data import Request
 from engine_worker.data.occupancy import Occupancy
 from engine_worker.data.output import FinalUsage, OutputCallback, RequestOutput
+from engine_worker.engine.adapter_store import AdapterStore
 from engine_worker.engine.metrics import EngineMetrics, RequestMetrics
 from engine_worker.engine.request_trace import RequestTrace
 from engine_worker.errors import RequestError, StepError
@@ -56,6 +57,7 @@ class BaseEngine(ABC, Generic[State]):
         self._executor = executor
         self._model = runner.checkpoint.model
         self._limits = limits
+        self.adapters = AdapterStore(self.config, executor.runner.shards)
         self._trace = RequestTrace(recorder)
         self._requests: dict[str, State] = {}
 

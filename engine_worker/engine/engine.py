@@ -28,6 +28,7 @@ from engine_worker.sampling.grammar import GrammarCompiler
 from engine_worker.sampling.sampler import Sample, SampleRequest
 from engine_worker.sampling.state import SamplingState
 from engine_worker.sampling.token_rules import TokenRules
+from engine_worker.scheduling.adapter_slots import AdapterSlots
 from engine_worker.scheduling.batch import Batch, Row
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.sequence import Sequence
@@ -96,7 +97,9 @@ class Engine(BaseEngine[RequestState]):
             grammar = self.grammars.compile(config.grammar, stops, request.owner.request, request.has_slow_grammar)
         rules = TokenRules.of(config, stops, self._model.vocab_size)
         sampling = SamplingState(config, prompt.tokens, context, stops, grammar, rules)
-        return RequestState(request, prompt, sampling, self._tokenizer)
+        state = RequestState(request, prompt, sampling, self._tokenizer)
+        state.adapter = self.adapters.get(request.adapter) if request.adapter else None
+        return state
 
     def prepare_to_serve(self) -> None:
         _ = self.grammars.vocabulary
@@ -133,6 +136,7 @@ class Engine(BaseEngine[RequestState]):
             side_caches=self._limits.side_caches(self._executor.runner.largest_window, share_prefixes),
             # Measured on CPUs, where attention is in float32. A tiny model's steps are short anyway.
             attention_break_even=max(1024, 2 * self._model.hidden_size),
+            adapters=AdapterSlots(self.config.max_loras) if self.config.enable_lora else None,
         )
         if self._speculator:
             self._speculator.reset()
@@ -142,6 +146,8 @@ class Engine(BaseEngine[RequestState]):
         state = {"kv_pages_in_use": scheduler.pool.in_use, "kv_pages": scheduler.pool.size}
         for cache in scheduler.side_caches:
             state |= {f"{cache.name}_in_use": cache.pool.in_use, cache.name: cache.pool.size}
+        if slots := scheduler.adapters:
+            state |= {"lora_slots_filled": len(slots.held), "lora_loads": slots.loads}
         return state
 
     def _sampling(self, request_id: str) -> SamplingState:
@@ -162,6 +168,10 @@ class Engine(BaseEngine[RequestState]):
         for chunk in batch.step.chunks:
             if chunk.tokens[0] < PENDING_TOKEN:
                 self._requests[chunk.request_id].metrics.count_chunk(chunk)
+        if load := batch.step.adapter_load:
+            packed = self.adapters.find(load.digest)
+            assert packed is not None, "a waiting request holds it"
+            load.weights = packed.by_shard
         if (work := batch.step.encoder_work) and work.start == 0:
             state = self._requests[work.request_id]
             state.metrics.count_start()

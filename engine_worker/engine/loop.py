@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from engine_worker.data import Request
 from engine_worker.data.occupancy import Occupancy
 from engine_worker.data.output import OutputCallback, RequestOutput
+from engine_worker.engine.adapter_store import PackedAdapter
 from engine_worker.engine.base import BaseEngine
 from engine_worker.engine.fair_pool import FairPool
 from engine_worker.errors import PreparationError, RequestError, StepError
@@ -33,6 +34,7 @@ class EngineLoop:
         self._error_lock = threading.Lock()
         self._quick_grammars, self._slow_grammars = FairPool("grammars"), FairPool("slow grammars")
         self._replays = FairPool("replays")
+        self._adapter_reads = FairPool("adapters")
         engine.on_outputs = self._on_outputs
         engine.prepare_to_serve()
 
@@ -50,6 +52,7 @@ class EngineLoop:
         """Returns when the request ends, and aborts it if cancelled. `on_accepted` runs on the engine's thread."""
         state = None
         finished = _uncancellable_future()
+        _adapter = await self._adapter_of(request)  # while it is held, `prepare` finds it at once
         if pool := self._pool_for(request):
             with _preparing():
                 state = await asyncio.wrap_future(pool.submit(request.owner.tenant, self._engine.prepare, request))
@@ -93,6 +96,16 @@ class EngineLoop:
         except Exception as error:
             self._fail_callers(error)
             raise
+
+    async def _adapter_of(self, request: Request) -> PackedAdapter | None:
+        """Reads it on another thread, so that no stream waits for that."""
+        if request.adapter is None:
+            return None
+        store, tenant = self._engine.adapters, request.owner.tenant
+        if packed := store.find(request.adapter.digest):
+            return packed
+        with _preparing():
+            return await asyncio.wrap_future(self._adapter_reads.submit(tenant, store.get, request.adapter))
 
     def _pool_for(self, request: Request) -> FairPool | None:
         """Where to prepare a request that would hold up a step. Slow ones have their own, and delay only each other."""

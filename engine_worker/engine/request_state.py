@@ -1,10 +1,12 @@
 """The engine's state for one request."""
 
 import time
+from dataclasses import replace
 from functools import partial
 
 from engine_worker.data import Request
 from engine_worker.data.output import ChoiceOutput, FinalUsage
+from engine_worker.engine.adapter_store import PackedAdapter
 from engine_worker.engine.metrics import RequestMetrics
 from engine_worker.engine.prompt import Prompt
 from engine_worker.errors import RequestError
@@ -24,8 +26,10 @@ class RequestState:
         self.request_id = request.id
         self.images = prompt.images
         self.sampling = sampling
+        self.adapter: PackedAdapter | None = None  # held so that it can return to a slot without being read again
         crops = prompt.crops(request.owner.cache_scope)
-        sequence = partial(Sequence, crops=crops, max_length=sampling.max_length, owner=request.owner)
+        owner = replace(request.owner, adapter=request.adapter.digest) if request.adapter else request.owner
+        sequence = partial(Sequence, crops=crops, max_length=sampling.max_length, owner=owner)
         self.sequences = [sequence(request.id, n, list(prompt.tokens), length) for n in range(config.n)]
         if config.prompt_logprobs and not (request.produced and request.produced[0]):
             self.sequences[0].unscored = length - 1 - request.scored

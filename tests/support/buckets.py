@@ -92,7 +92,8 @@ class Gcs(Store):
         if not key:
             prefix = request.query.get("prefix", "")
             names = [name for name in sorted(self._objects) if name.startswith(prefix)]
-            items = [self._describe(name) for name in names if "/" not in name.removeprefix(prefix)]
+            is_deep = "delimiter" not in request.query
+            items = [self._describe(name) for name in names if is_deep or "/" not in name.removeprefix(prefix)]
             return _json(200, {"name": bucket, "items": items})
         if not self.downloaded(request):
             return _json(200, self._describe(key))

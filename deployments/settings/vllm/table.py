@@ -29,6 +29,7 @@ ALIASES: dict[str, values.Reader] = {
     "allowed_methods=": values.renamed("allow_methods"),
     "allowed_headers=": values.renamed("allow_headers"),
     "shutdown_timeout=": values.renamed("grace_period_s"),
+    "lora_modules+": values.renamed("lora_modules"),
 }
 
 # Options that stand for one key of `speculative_config`.
@@ -136,9 +137,10 @@ NOT_NEEDED = {
     "an idle stream always gets keep-alive comments": "sse_keep_alive_interval=",
     "Serve's proxy handles connections": "h11_max_incomplete_event_size= h11_max_header_count=",
     "vLLM's environment variables are not read, except VLLM_API_KEY": "fail_on_environ_validation",
+    "adapters are kept and split in one way, which follows the base's format and --max-loras": """
+        max_cpu_loras= lora_dtype= lora_split_k_reduction= fully_sharded_loras specialize_active_lora""",
     "it only tunes a feature that is not here": """
-        max_expert_lora_rank= max_cpu_loras= max_lora_cls_labels= lora_dtype=
-        lora_extra_vocab_size= lora_split_k_reduction= fully_sharded_loras specialize_active_lora
+        max_expert_lora_rank= max_lora_cls_labels= lora_extra_vocab_size=
         sleep_mode_backend= sleep_mode_offload_cudagraph sleep_preserve_parameter_names+ enable_nccl_comm_suspend
         offload_backend= offload_num_in_group= offload_prefetch_step= kv_offloading_backend=
         max_num_inflight_kv_loads= max_async_kv_loads_per_step= elastic_ep_max_dp_size= video_pruning_method=
@@ -205,8 +207,8 @@ REFUSED = {
     "only text generation is served; keep vLLM for this model": """
         runner=auto|generate convert=auto|none task=auto|generate pooler_config= override_pooler_config=
         diffusion_config= omni""",
-    "give an adapter's folder as MODEL, or merge it into its base": """
-        lora_modules+ lora_target_modules+ default_mm_loras= enable_tower_connector_lora
+    "an adapter is applied whole, and only to attention and dense MLPs; give any other as MODEL": """
+        lora_target_modules+ default_mm_loras= enable_tower_connector_lora
         enable_lora_embedding_modules enable_mixed_moe_lora_format enable_moe_shared_loras""",
     "restart with the new weights": "weight_transfer_config=",
     "put a reverse proxy in front, which does this": """

@@ -96,7 +96,10 @@ def test_a_recipes_line_starts_with_one_note_for_each_reason(launch):
         ("--kv-cache-dtype fp8", "--kv-cache-dtype: only auto/float16/bfloat16 is accepted; the KV cache"),
         ("--hf-token secret", "--hf-token: set HF_TOKEN"),
         ("--hf-token", "--hf-token: set HF_TOKEN"),
-        ("--lora-modules a=b c=d --enable-lora", "--lora-modules: "),
+        (
+            "--lora-target-modules a b --enable-tower-connector-lora",
+            "--lora-target-modules, --enable-tower-connector-lora: ",
+        ),
         ("--hf-overrides.rope_parameters.factor 4", "--hf-overrides: make the change in config.json"),
         ("--structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace is not supported"),
         ("--quantization bitsandbytes", "--quantization: use one of q0f32"),
@@ -143,7 +146,7 @@ def test_every_option_of_the_table_has_its_fate(launch):
 
 def test_no_option_hides_a_setting():
     shared = OPTIONS.keys() & ServeSettings.model_fields.keys()
-    assert shared == {"served_model_name", "api_key", "dtype", "quantization"}
+    assert shared == {"served_model_name", "api_key", "dtype", "quantization", "lora_modules"}
 
 
 CONFIG = """\

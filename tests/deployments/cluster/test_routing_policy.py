@@ -67,3 +67,15 @@ def test_a_revision_identifies_weights_and_a_folder_needs_the_same_fingerprint()
     assert weights("fp_a", revision="1") == weights("fp_b", revision="1", tensor_parallel_shards=2)
     assert weights("fp_a", revision="2") != weights("fp_a", revision="1") != weights("fp_a", quantization="q4")
     assert weights("fp_a") != weights("fp_b")
+
+
+def test_an_adapter_draws_its_requests_and_has_prefixes_of_its_own():
+    def choose_for(adapter, prompt, **loads):
+        candidates = [Candidate(name, ENGINE, load) for name, load in loads.items()]
+        return policy.choose(candidates, "model", Attempt(1), prompt, adapter).replica
+
+    policy = PrefixAwarePolicy()
+    assert choose_for("sql", SHARED, a=0, b=1) == "a"
+    assert choose_for("sql", [7], a=5, b=1) == "a"
+    assert choose_for("chat", SHARED, a=2, b=1) == choose_for(None, SHARED, a=2, b=1) == "b"
+    assert choose_for("sql", [7], a=6, b=1) == "b"

@@ -108,7 +108,7 @@ def test_each_part_of_a_config(config, expected):
         (one(engine_kwargs=["a"]), r"\[0\]: must be a mapping"),
         (one(runtime_env={"env_vars": {"VLLM_API_KEY": "secret"}}), "move VLLM_API_KEY"),
         (one(runtime_env={"env_vars": {"HF_TOKEN": "secret"}}), "move HF_TOKEN to the application's runtime_env"),
-        (one(lora_config={"dynamic_lora_loading_path": "s3://a"}), "lora_config: "),
+        (one(lora_config={"dynamic_loading_path": "s3://a"}), "lora_config.dynamic_loading_path: "),
         (one(placement_group_config={"bundle_per_worker": {"GPU": 0.5}}), "one whole GPU"),
         (one(deployment_config={"num_replica": 2}), "deployment_config.num_replica: not supported"),
         (one(deployment_config={"num_replicas": 2, "autoscaling_config": {}}), "both set replicas"),
