@@ -52,7 +52,8 @@ SPLITTINGS = {
     "gpt-2": _Splitting((_GPT2,)),
     **dict.fromkeys(["smollm", "refact", "starcoder"], _Splitting((_DIGIT, _GPT2))),
     **dict.fromkeys(["llama-bpe", "llama3", "llama-v3"], _Splitting((_words(_DIGITS),), True, True)),
-    **dict.fromkeys(["dbrx", "smaug-bpe"], _Splitting((_words(_DIGITS),))),
+    "smaug-bpe": _Splitting((_words(_DIGITS),), True),  # SmolLM3's
+    "dbrx": _Splitting((_words(_DIGITS),)),
     **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _Splitting((_words(_DIGIT),), composes=True)),
     "tekken": _Splitting((_cased_words(_DIGIT),), True, True),
     "gpt-4o": _Splitting((_cased_words(_DIGITS, f"{_ENDINGS}?"),)),

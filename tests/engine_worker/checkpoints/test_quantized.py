@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from engine_worker.quantization.code_types import E2M1, INT4, INT4_OFFSET, INT8
 from engine_worker.quantization.quantize import as_floats
 from tests import cudasim
 from tests.support import engines, gpu_checks, quantized, tiny
+from tests.support.families import FAMILIES
 from tests.support.held import as_held, relative_error
 from tests.support.sizes import cases
 
@@ -127,6 +129,36 @@ def test_a_compiled_folder_keeps_the_same_bits(name, tmp_path):
     assert checkpoints[0].model == checkpoints[1].model and checkpoints[1].quantization == "stored"
     for model in engines.shards(checkpoints[0].model, 2, 2, "stored", "sm_90"):
         assert len({converted_weights(model.parameters, each.reader(), tmp_path).checksum for each in checkpoints}) == 1
+
+
+@pytest.mark.parametrize("name", ["mixtral", "deepseek_v3", "qwen3_5_moe"])
+def test_experts_other_names_and_blocks_that_do_not_divide(name, tmp_path):
+    """The blocks are DeepSeek's. Scaling by powers of two is exact, so a plain checkpoint has the same weights."""
+
+    def is_linear(tensor, values):
+        return values.ndim == 2 and re.search(r"layers\.\d.*(proj\w*|w\d)\.weight", tensor)
+
+    def round_to_fp8(weights):
+        for tensor in [tensor for tensor, values in weights.items() if is_linear(tensor, values)]:
+            weights[tensor] = (weights[tensor] * 64).astype("float8_e4m3fn").astype(np.float32) / 64
+
+    def store_as_fp8(weights):
+        round_to_fp8(weights)
+        for tensor, values in [each for each in weights.items() if is_linear(*each)]:
+            scales = 2.0 ** -np.random.default_rng(0).integers(6, 9, [-(-size // 128) for size in values.shape])
+            spread = scales.repeat(128, 0).repeat(128, 1)[: len(values), : values.shape[1]]
+            weights[tensor], weights[f"{tensor}_scale_inv"] = (
+                (values / spread).astype("float8_e4m3fn"),
+                scales.astype("f4"),
+            )
+
+    config = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
+    plain = find(replace(FAMILIES[name], edit_weights=round_to_fp8).write(tmp_path / "plain"))
+    fp8 = find(replace(FAMILIES[name], edit_weights=store_as_fp8).write(tmp_path / "fp8", quantization_config=config))
+    for model in engines.shards(fp8.model, 1, 2, "stored"):
+        assert (
+            len({converted_weights(model.parameters, each.reader(), tmp_path).checksum for each in (plain, fp8)}) == 1
+        )
 
 
 def test_gptqs_second_format_has_its_zeros_as_they_are(tmp_path):

@@ -15,6 +15,7 @@ from engine_worker.models.architectures.gemma3 import Gemma3Text
 from engine_worker.models.architectures.gpt_oss import GptOss
 from engine_worker.models.architectures.llama import Llama
 from engine_worker.models.vision.config import VisionConfig
+from engine_worker.quantization.code_types import E2M1, INT4_OFFSET, INT5, INT5_OFFSET
 from engine_worker.quantization.formats import WEIGHT_TYPES
 from tests.cudasim.native import CHIPS
 from tests.support import engines, real_shapes, tiny_vision
@@ -66,6 +67,10 @@ MODELS = {
     "gemma3": GEMMA_3_12B,
     "deepseek": DeepseekV3(**real_shapes.DEEPSEEK_V3 | {"num_hidden_layers": 2, "first_k_dense_replace": 1}),
     "gpt-oss": GptOss(**real_shapes.GPT_OSS_120B | {"num_hidden_layers": 2}),
+    "gguf": LLAMA_3_8B.model_copy(
+        update={"stored_types": ((".*[qkv]_proj", INT5), (".*o_proj", INT5_OFFSET), (".*", INT4_OFFSET))}
+    ),
+    "mxfp4": GptOss(**real_shapes.GPT_OSS_120B | {"num_hidden_layers": 2, "stored_types": ((".*experts", E2M1),)}),
 }
 # Each generation and each format once.
 IN_CI = [
@@ -80,6 +85,7 @@ EVERY = dict.fromkeys(
         *IN_CI,
         (75, "q4", "llama"),
         *product([90], ["q0bf16", "q4"], ["deepseek", "gpt-oss"]),
+        *product([80, 90], ["stored"], ["gguf", "mxfp4"]),
         *product([80, 89, 90, 100, 120], WEIGHT_TYPES, ["llama"]),
     ]
 )
