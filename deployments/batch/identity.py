@@ -17,8 +17,8 @@ def model_digest(settings: ServeSettings) -> str:
     digest = xxhash.xxh3_64(repr((settings.quantization, settings.chat_template)).encode())
     for module in sorted(settings.lora_modules, key=lambda each: each.name):
         digest.update(repr((module.name, module.digest)).encode())
-    if checkpoint.snapshot.version:  # its weights may never be on this node
-        digest.update(checkpoint.snapshot.version.encode())
+    if all(each.version for each in checkpoint.snapshots):  # its weights may never be on this node
+        digest.update(str(checkpoint.pinned["revision"]).encode())
         return digest.hexdigest()
     with loading("weights"):
         for path in sorted(checkpoint.reader().files):

@@ -51,7 +51,9 @@ class EngineInfo:
         model = model_version(config)
         assert config.max_single_sequence_length is not None
         # A folder has no revision and may have been rewritten, so only the fingerprint identifies its weights.
-        weights = f"{model} {config.quantization}" if config.revision else self.fingerprint
+        # An adapter's revision has a part for it and one for its base.
+        is_pinned = all((config.revision or "").split(":"))
+        weights = f"{model} {config.quantization}" if is_pinned else self.fingerprint
         return EngineProfile(model, weights, self.fingerprint, config.max_single_sequence_length)
 
 

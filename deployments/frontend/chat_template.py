@@ -15,8 +15,9 @@ from pydantic import BaseModel
 
 from deployments.frontend.request import Json
 from deployments.frontend.workers import check_job
-from engine_worker.checkpoints.json_files import read_settings
+from engine_worker.checkpoints.json_files import read_settings, validate_settings
 from engine_worker.errors import RequestError
+from engine_worker.text.tokenizer_settings import read_tokenizer_settings
 
 # Replaces the image placeholder in a template's source. It is random, so a user's text cannot contain it.
 IMAGE_MARK = f"<{secrets.token_hex(16)}>"
@@ -44,16 +45,13 @@ class ChatTemplate:
     prefix_tokens: tuple[int, ...] = ()
 
     def __init__(self, folder: Path, replacement: str | None = None, image_placeholder: str | None = None) -> None:
-        settings: dict[str, Any] = {}
-        for path in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
-            if path.exists():
-                settings |= {name: value for name, value in read_settings(path, _TokenizerSettings) if value}
+        given = validate_settings(read_tokenizer_settings(folder), _TokenizerSettings, folder / "tokenizer_config.json")
+        settings: dict[str, Any] = {name: value for name, value in given if value}
         source = settings.pop("chat_template", None)
         if replacement is not None:
             source = replacement
         else:
-            if (folder / "chat_template.jinja").exists():
-                source = (folder / "chat_template.jinja").read_text(encoding="utf-8-sig")
+            source = _template_files(folder) or source
             # This one is a multimodal processor's, but a text model may have kept no other.
             if (image_placeholder or not source) and (folder / "chat_template.json").exists():
                 source = read_settings(folder / "chat_template.json", _TokenizerSettings).chat_template
@@ -79,6 +77,13 @@ class ChatTemplate:
             check_job()
             cause = str(error).replace(IMAGE_MARK, "")
             raise RequestError(f"The model's chat template refused these messages: {cause}", "messages") from None
+
+
+def _template_files(folder: Path) -> list[_NamedTemplate]:
+    paths = [("default", folder / "chat_template.jinja")]
+    paths += [(path.stem, path) for path in folder.glob("additional_chat_templates/*.jinja")]
+    found = [(name, path) for name, path in paths if path.exists()]
+    return [_NamedTemplate(name=name, template=path.read_text(encoding="utf-8-sig")) for name, path in found]
 
 
 class _GenerationTag(jinja2.ext.Extension):

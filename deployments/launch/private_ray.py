@@ -102,6 +102,14 @@ def isolating_settings(folder: Path) -> dict[str, str]:
     }
 
 
+def _link_cloud_credentials(home: Path) -> None:
+    """The clients of buckets look in the home folder, which is another for Ray's processes."""
+    for name in (".aws", ".config/gcloud"):
+        if (Path.home() / name).exists():
+            (home / name).parent.mkdir(exist_ok=True)
+            (home / name).symlink_to(Path.home() / name)
+
+
 def _token_file() -> Path:
     """Where `ray get-auth-token` looks. Ray would make its token in the temporary home instead."""
     path = Path.home() / ".ray" / "auth_token"
@@ -118,6 +126,7 @@ def private_cluster() -> Iterator[str | None]:
     # Under /tmp, because HAProxy's Unix sockets go in this folder and their paths have a length limit.
     with reaping(scratch := tempfile.mkdtemp(prefix="shardserve", dir="/tmp")):
         tuning = QUIET_SETTINGS | PATIENT_SETTINGS | fast_proxy_settings(Path(scratch))
+        _link_cloud_credentials(Path(scratch))
         os.environ.update(tuning | dict(os.environ) | isolating_settings(Path(scratch)))
         import ray
 

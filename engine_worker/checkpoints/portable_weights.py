@@ -6,7 +6,7 @@ Format 2 adds NAME.e2m1 in place of those, NAME.fifth_bits beside NAME.codes4, a
 Every matrix is widened with zeros to a multiple of 32 columns.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -69,6 +69,10 @@ class PortableReader(SafetensorsReader):
         scales = read("scales", STORED_GROUP, "F16")
         offsets = read("offsets", STORED_GROUP, "F16") if kind.has_offsets else None
         return Quantized(kind, levels.reshape(*scales.shape, STORED_GROUP), scales, offsets)
+
+    def unused(self, names: Iterable[str]) -> list[str]:
+        """It was written for its model, and looking would mean checking every file at every start."""
+        return []
 
     def _names_in(self, path: Path) -> list[str]:
         return super()._names_in(self._folder.verified(str(path.relative_to(self._folder.path))))

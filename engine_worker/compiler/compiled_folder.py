@@ -17,7 +17,8 @@ from engine_worker.checkpoints.manifest import FORMAT, MANIFEST, Manifest
 from engine_worker.checkpoints.portable_weights import stored_form
 from engine_worker.checkpoints.progress import ProgressLog
 from engine_worker.checkpoints.reader import Reader, file_checksum
-from engine_worker.checkpoints.source import SETTINGS_FILES, find_checkpoint
+from engine_worker.checkpoints.settings_files import SETTINGS_FILES
+from engine_worker.checkpoints.source import find_checkpoint
 from engine_worker.compiler.library import Libraries, LibrarySpec, build_digest
 from engine_worker.compiler.self_check.checks import self_checks
 from engine_worker.compiler.targets import default_quantization
@@ -41,6 +42,7 @@ def write_compiled_folder(config: EngineConfig, targets: Sequence[CompileTarget]
     with _new_folder(output) as folder:
         checkpoint = find_checkpoint(config)
         Tokenizer(checkpoint.folder)  # fail early: a folder without a working tokenizer could never serve
+        checkpoint = checkpoint.as_stored(config.cache_root)
         model = checkpoint.model
         quantization = config.quantization or checkpoint.quantization or default_quantization(targets[0], model)
 
@@ -58,7 +60,8 @@ def write_compiled_folder(config: EngineConfig, targets: Sequence[CompileTarget]
         with loading("weights"):
             (whole,) = split_model(model, 1, 1, targets[0].formats(quantization) if targets else Formats(quantization))
             weights = {}
-            for number, tensors in enumerate(_files_of_weights(whole, checkpoint.reader()), 1):
+            checkpoint.report_weights(reader := checkpoint.reader())
+            for number, tensors in enumerate(_files_of_weights(whole, reader), 1):
                 name = f"weights/{number:05}.safetensors"
                 weights[name] = _write(folder / name, save(tensors))
 

@@ -12,7 +12,7 @@ import numpy as np
 import tvm_ffi
 from tvm_ffi import Tensor
 
-from engine_worker.checkpoints.source import find_checkpoint
+from engine_worker.checkpoints.source import Checkpoint, find_checkpoint
 from engine_worker.compiler.code_digest import code_digest
 from engine_worker.compiler.library import Libraries, LibrarySpec
 from engine_worker.compiler.targets import default_quantization
@@ -75,7 +75,14 @@ class ModelRunner:
         self.next_step_number = 0
         self._samples: PendingSamples = FinishedSamples([])
         self._thread_clock: int | None = None  # the CPU clock of the thread that is inside a step
-        self.checkpoint = checkpoint = find_checkpoint(config)
+        self._split(find_checkpoint(config), config, is_replacement)
+        # Only now, since it may download the weights, which would be in vain if they do not fit.
+        if (stored := self.checkpoint.as_stored(config.cache_root)) is not self.checkpoint:
+            self._split(stored, config, is_replacement)
+
+    def _split(self, checkpoint: Checkpoint, config: EngineConfig, is_replacement: bool) -> None:
+        coord, device = self.coord, self.device
+        self.checkpoint = checkpoint
         self._libraries = Libraries(config.cache_root, checkpoint.compiled)
         with loading("model discovery"):
             default = checkpoint.quantization or default_quantization(device.targets[0], checkpoint.model)
@@ -261,7 +268,10 @@ class ModelRunner:
     def _load_weights(self) -> tuple[list[Tensor], str]:
         """A tensor for each of the model's parameters, and their checksum."""
         parameters, label = self.model.parameters, f"{self.coord} to {self.library.name}"
-        self._weights = converted_weights(parameters, self.checkpoint.reader(), self._cache_root, label)
+        reader = self.checkpoint.reader()
+        if self.coord.is_leader:
+            self.checkpoint.report_weights(reader)
+        self._weights = converted_weights(parameters, reader, self._cache_root, label)
         return self.device.load_weights(parameters, self._weights.path), self._weights.checksum
 
     def _encode(self, work: EncoderWork) -> None:

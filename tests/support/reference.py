@@ -26,6 +26,11 @@ def family_case(name):
     return case | {"prompt": tiny.random_tokens(case["prompt"])}
 
 
+def fine_tune_case(name):
+    (case,) = (case for case in read("fine-tunes.jsonl")[1:] if case["name"] == name)
+    return case
+
+
 def tiny_vision_case(name):
     (case,) = (case for case in read("tiny-vision.jsonl")[1:] if case["variant"] == name)
     pieces = tiny_vision.prompt_with_crops(name)

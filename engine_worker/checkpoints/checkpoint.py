@@ -1,0 +1,74 @@
+"""A model's settings, and the way to its weights."""
+
+import logging
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from engine_worker.checkpoints.gguf.reader import GGUF_INDEX, GgufReader
+from engine_worker.checkpoints.manifest import MANIFEST, CompiledFolder
+from engine_worker.checkpoints.mlc_config import MLC_CONFIG, read_mlc_config
+from engine_worker.checkpoints.portable_weights import PortableReader
+from engine_worker.checkpoints.quantized.reader import safetensors_reader
+from engine_worker.checkpoints.reader import Reader
+from engine_worker.checkpoints.snapshot import Snapshot
+from engine_worker.checkpoints.tensor_cache import TensorCacheReader
+from engine_worker.checkpoints.tied_head import TiedReader, head_differs
+from engine_worker.checkpoints.unused_tensors import describe_unused, tensor_names
+from engine_worker.config import EngineConfig, Quantization
+from engine_worker.errors import loading
+from engine_worker.generation_config import GenerationConfig
+from engine_worker.models.architectures.base import Architecture
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    model: Architecture
+    default_generation: GenerationConfig
+    snapshot: Snapshot  # of its weights
+    compiled: CompiledFolder | None  # a folder that may have compiled libraries for it
+    quantization: Quantization | None  # the one to use unless another is asked for
+
+    @property
+    def pinned(self) -> dict[str, str | None]:
+        """The settings that name these same files in any process."""
+        return {"model": self.snapshot.address, "revision": self.snapshot.version}
+
+    @property
+    def snapshots(self) -> list[Snapshot]:
+        return [self.snapshot]
+
+    def default_layout(self, config: EngineConfig) -> dict[str, int]:
+        """A compiled folder's shard counts, for those that the config leaves unset."""
+        unset = {"pipeline_parallel_stages", "tensor_parallel_shards"} - config.model_fields_set
+        return self.compiled.manifest.model_dump(include=unset) if self.compiled else {}
+
+    def as_stored(self, cache_root: Path) -> Self:
+        """Unties a head that has been trained apart from the embedding. To tell, it may download the weights."""
+        with loading("weights"):
+            if not (self.model.tie_word_embeddings and head_differs(self.reader(), self.model, cache_root)):
+                return self
+        logger.info("The output head is not tied, whatever the config says, since it differs from the embedding")
+        return replace(self, model=self.model.model_copy(update={"tie_word_embeddings": False}))
+
+    def reader(self) -> Reader:
+        """Downloads the weights that are not cached yet."""
+        reader = self._reader_for_folder()
+        self.snapshot.fetch(os.path.relpath(path, self.snapshot.folder) for path in reader.files)
+        return TiedReader(reader, self.model) if self.model.tie_word_embeddings else reader
+
+    def report_weights(self, reader: Reader) -> None:
+        """Logs what its user may not expect."""
+        if unused := describe_unused(reader.unused(tensor_names(self.model)), self.model):
+            logger.warning("The model's config has no place for these tensors, so they are not used: %s", unused)
+
+    def _reader_for_folder(self) -> Reader:
+        if (self.folder / MANIFEST).exists():
+            return PortableReader(CompiledFolder.open(self.folder))
+        if (self.folder / MLC_CONFIG).exists():
+            return TensorCacheReader(self.folder, read_mlc_config(self.folder), self.model)
+        return GgufReader(self.folder) if (self.folder / GGUF_INDEX).exists() else safetensors_reader(self.folder)
