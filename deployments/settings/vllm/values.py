@@ -22,7 +22,9 @@ Reader = Callable[[Any], Outcome]  # raises `ValueError` to refuse the value, an
 _OFF = (None, False, "false", "False")
 _DTYPES = {"half": "float16", "float": "float32"}
 # These only name what a quantized checkpoint's config says. vLLM's other methods quantize a plain one as it loads.
-_CHECKPOINT_FORMATS = re.compile(r"(auto_)?(awq|gptq)(_marlin)?|compressed-tensors|moe_wna16|(gpt_oss_)?mxfp4|gguf|fp8")
+_CHECKPOINT_FORMATS = re.compile(
+    r"(auto_)?(awq|gptq)(_marlin)?|compressed-tensors|moe_wna16|(gpt_oss_)?mxfp4|gguf|(fbgemm_)?fp8"
+)
 
 
 def is_on(value: Any) -> bool:

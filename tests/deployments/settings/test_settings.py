@@ -11,6 +11,7 @@ from deployments import app
 from deployments.cli import flags
 from deployments.settings.serve import ServeSettings
 from engine_worker.config import EngineConfig
+from tests.support import quantized
 
 
 class WithLists(ServeSettings):
@@ -166,8 +167,10 @@ def test_serves_further_autoscaling_options(from_flags):
             from_flags("--replicas", "0-2", "--autoscaling-config", json.dumps({name: value}))
 
 
-def test_dtype_is_the_format_unless_the_model_or_a_setting_has_one(tiny_model):
+def test_dtype_is_the_format_unless_the_model_or_a_setting_has_one(tiny_model, tmp_path):
     assert ServeSettings(model=str(tiny_model), dtype="bfloat16").pinned().quantization == "q0bf16"
     assert ServeSettings(model=str(tiny_model), dtype="bfloat16", quantization="q4").pinned().quantization == "q4"
+    packed = quantized.write_checkpoint(tmp_path, "awq", quantized.cases()["awq"]["quantization_config"])
+    assert ServeSettings(model=str(packed), dtype="float16").pinned().quantization is None
     compiled = Path(__file__).parents[2] / "reference" / "compiled-format-1"
     assert ServeSettings(model=str(compiled), dtype="float16").pinned().quantization is None
