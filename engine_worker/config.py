@@ -49,7 +49,8 @@ class EngineConfig(MlcSettings):
     model_lib: str | None = Field(default=None, description="A folder from `shardserve compile`, for its libraries.")
     revision: str | None = Field(default=None, description="Branch, tag or commit on the Hub, or a bucket's version.")
     quantization: Quantization | None = Field(
-        default=None, description="Format of the weights. Unset, it is q8 on a CPU and the checkpoint's own on a GPU."
+        default=None,
+        description="Format of the weights. Unset, it is the checkpoint's own, but q8 for floats on a CPU.",
     )
     tensor_parallel_shards: PositiveInt = Field(default=1, description="Shards that split each layer.")
     pipeline_parallel_stages: PositiveInt = Field(default=1, description="Stages that split the layers.")

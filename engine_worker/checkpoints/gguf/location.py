@@ -5,12 +5,14 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
+from engine_worker.checkpoints.bucket import is_bucket
 from engine_worker.checkpoints.gguf.files import SUFFIX, choose_gguf, gguf_models, gguf_parts
 from engine_worker.checkpoints.gguf.folder import gguf_folder
 from engine_worker.checkpoints.locations import open_snapshot
 from engine_worker.checkpoints.snapshot import Snapshot
 
 OTHER_WEIGHTS = ["*.safetensors", "*-cache.json"]
+QUANTIZATION = r"(?:\w+-)*(?:[IT]?Q|B?F|MXFP)\d\w*"
 
 
 def open_model(name: str, version: str | None, wanted: Collection[str], cache_root: Path) -> tuple[Snapshot, Path]:
@@ -30,7 +32,9 @@ def _place_and_tag(name: str) -> tuple[str, str | None]:
     path = Path(name).expanduser()
     if path.exists():
         return (str(path.parent), path.name) if path.is_file() and name.endswith(SUFFIX) else (name, None)
-    if tagged := re.fullmatch(r"(.+):((?!/)[^:@]+)", name):
+    # A bucket's folder may have a colon in its name, as in a time of day.
+    file = r"[^:@/]+" if is_bucket(name) else r"(?!/)[^:@]+"
+    if tagged := re.fullmatch(rf"(.+):({QUANTIZATION}|{file}\.gguf)", name, re.IGNORECASE):
         return tagged[1], tagged[2]
     if not name.endswith(SUFFIX):
         return name, None

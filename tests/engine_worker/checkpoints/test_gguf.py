@@ -27,6 +27,7 @@ from engine_worker.quantization.quantize import as_floats
 from engine_worker.text.tokenizer import Tokenizer
 from tests import cudasim
 from tests.support import engines, gpu_checks, reference, tiny
+from tests.support.buckets import S3, serving_store
 from tests.support.gguf_files import KEPT, SOURCES, rewrite, write_mixed, write_source
 from tests.support.held import as_held, relative_error
 from tests.support.hub import COMMIT, serving_hub
@@ -182,6 +183,19 @@ def test_the_hub_gives_only_the_file_for_a_tag(tmp_path, monkeypatch):
         assert not hub.requests
         hub.outage = lambda request: (503, {}, b"")
         assert find("owner/tiny:Q8_0").pinned == pinned
+
+
+def test_a_bucket_with_a_colon_in_a_name(tiny_model, tmp_path, monkeypatch):
+    with serving_store(S3, tmp_path, monkeypatch) as store:
+        store.put("12:30/tiny-Q8_0.gguf", LLAMA.read_bytes())
+        store.upload(tiny_model, "run-12:45")
+        assert find(f"s3://{store.bucket}/run-12:45").model == find(tiny_model).model
+        for ending in ("", ":Q8_0", "/tiny-Q8_0.gguf"):
+            settings = EngineConfig(model=f"s3://{store.bucket}/12:30{ending}", cache_dir=tmp_path / "head")
+            on_another_node = find_checkpoint(
+                EngineConfig(**find_checkpoint(settings).pinned, cache_dir=tmp_path / "other")
+            )
+            np.testing.assert_array_equal(all_weights(on_another_node), all_weights(find(LLAMA)))
 
 
 def test_a_tag_is_a_whole_ending():
