@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -12,12 +13,14 @@ from engine_worker.checkpoints.mlc_config import MLC_CONFIG, read_mlc_config
 from engine_worker.checkpoints.portable_weights import PortableReader
 from engine_worker.checkpoints.quantized.reader import safetensors_reader
 from engine_worker.checkpoints.reader import Reader
+from engine_worker.checkpoints.safetensors_files import WEIGHTS
 from engine_worker.checkpoints.snapshot import Snapshot
+from engine_worker.checkpoints.stage_files import files_of_other_layers
 from engine_worker.checkpoints.tensor_cache import TensorCacheReader
-from engine_worker.checkpoints.tied_head import TiedReader, head_differs
+from engine_worker.checkpoints.tied_head import TiedReader, embedding_and_head, head_differs
 from engine_worker.checkpoints.unused_tensors import describe_unused, tensor_names
 from engine_worker.config import EngineConfig, Quantization
-from engine_worker.errors import loading
+from engine_worker.errors import FixableError, loading
 from engine_worker.generation_config import GenerationConfig
 from engine_worker.models.architectures.base import Architecture
 
@@ -55,16 +58,27 @@ class Checkpoint:
         logger.info("The output head is not tied, whatever the config says, since it differs from the embedding")
         return replace(self, model=self.model.model_copy(update={"tie_word_embeddings": False}))
 
-    def reader(self) -> Reader:
-        """Downloads the weights that are not cached yet."""
+    def reader(self, tensors: Collection[str] = ()) -> Reader:
+        """Downloads the weights that are not cached yet. If `tensors` are all that will be read, it may skip some."""
         reader = self._reader_for_folder()
-        self.snapshot.fetch(os.path.relpath(path, self.snapshot.folder) for path in reader.files)
+        skipped = files_of_other_layers(self.folder, tensors) if tensors and self.snapshot.version else set()
+        reader.files = [path for path in reader.files if path not in skipped]
+        self._fetch(reader.files)
+        if skipped and not all(map(reader.has, set(tensors) - set(embedding_and_head(self.model)))):
+            return self.reader()  # the index is wrong
         return TiedReader(reader, self.model) if self.model.tie_word_embeddings else reader
 
     def report_weights(self, reader: Reader) -> None:
         """Logs what its user may not expect."""
         if unused := describe_unused(reader.unused(tensor_names(self.model)), self.model):
             logger.warning("The model's config has no place for these tensors, so they are not used: %s", unused)
+
+    def _fetch(self, paths: list[Path]) -> None:
+        names = [os.path.relpath(path, self.snapshot.folder) for path in paths]
+        if names == [WEIGHTS] and WEIGHTS not in self.snapshot.names and self.snapshot.matching(["pytorch_model*.bin"]):
+            cause = f"{self.snapshot.address} has no {WEIGHTS}, only pickled weights"
+            raise FixableError(cause, "load it with Transformers, and save it again with save_pretrained()")
+        self.snapshot.fetch(names)
 
     def _reader_for_folder(self) -> Reader:
         if (self.folder / MANIFEST).exists():

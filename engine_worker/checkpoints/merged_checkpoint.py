@@ -1,6 +1,7 @@
 """An adapter that is served as a model, by merging it into its base."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -46,8 +47,8 @@ class MergedCheckpoint(Checkpoint):
     def snapshots(self) -> list[Snapshot]:
         return [self.snapshot] if self.base.snapshot is self.snapshot else [self.snapshot, self.base.snapshot]
 
-    def reader(self) -> Reader:
-        return MergedReader(self.base.reader(), self.adapter, self.base.model)
+    def reader(self, tensors: Collection[str] = ()) -> Reader:
+        return MergedReader(self.base.reader(tensors), self.adapter, self.base.model)
 
     def report_weights(self, reader: Reader) -> None:
         logger.info("The adapter in %s is merged into %s", self.snapshot.address, self.base.snapshot.address)

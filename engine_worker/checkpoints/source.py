@@ -7,6 +7,7 @@ from engine_worker.checkpoints.checkpoint import Checkpoint
 from engine_worker.checkpoints.generation_defaults import default_generation
 from engine_worker.checkpoints.gguf.location import open_model
 from engine_worker.checkpoints.hub import HubSnapshot
+from engine_worker.checkpoints.json_files import read_object
 from engine_worker.checkpoints.manifest import MANIFEST, CompiledFolder
 from engine_worker.checkpoints.merged_checkpoint import MergedCheckpoint
 from engine_worker.checkpoints.mlc_config import MLC_CONFIG, read_mlc_config
@@ -50,6 +51,8 @@ def _read_settings(snapshot: Snapshot, folder: Path) -> Checkpoint:
         remedy = "name one that holds a model, an adapter or GGUF files"
         raise FixableError(f"{snapshot.address} has no {HF_CONFIG} or {MLC_CONFIG}", remedy)
     compiled = CompiledFolder.open(folder) if (folder / MANIFEST).exists() else None
+    if not compiled and (folder / HF_CONFIG).exists():
+        _refuse_other_weights(folder)
     model = read_model_config(folder)
     quantization = read_mlc_config(folder).our_quantization if (folder / MLC_CONFIG).exists() else None
     if model.stored_types:
@@ -59,6 +62,13 @@ def _read_settings(snapshot: Snapshot, folder: Path) -> Checkpoint:
     if snapshot.version:
         compiled = None  # a library is native code, which is never downloaded
     return Checkpoint(folder, model, default_generation(folder), snapshot, compiled, quantization)
+
+
+def _refuse_other_weights(folder: Path) -> None:
+    """Transformers would read the file that the config names, rather than any that has the usual name."""
+    if (name := read_object(folder / HF_CONFIG).get("transformers_weights", WEIGHTS)) not in (WEIGHTS, WEIGHTS_INDEX):
+        cause = f"{HF_CONFIG} names the weights {name!r} in transformers_weights, which is not supported"
+        raise FixableError(cause, f"rename that file to {WEIGHTS} or {WEIGHTS_INDEX}, and remove the field")
 
 
 def _find_base(adapter: PeftAdapter, version: str, cache_root: Path) -> Checkpoint:

@@ -268,8 +268,8 @@ class ModelRunner:
     def _load_weights(self) -> tuple[list[Tensor], str]:
         """A tensor for each of the model's parameters, and their checksum."""
         parameters, label = self.model.parameters, f"{self.coord} to {self.library.name}"
-        reader = self.checkpoint.reader()
-        if self.coord.is_leader:
+        reader = self.checkpoint.reader({each.name for parameter in parameters for each in parameter.slices})
+        if self.coord.rank == 0:
             self.checkpoint.report_weights(reader)
         self._weights = converted_weights(parameters, reader, self._cache_root, label)
         return self.device.load_weights(parameters, self._weights.path), self._weights.checksum

@@ -4,11 +4,13 @@ import logging
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from safetensors.numpy import save_file
 
 from engine_worker.checkpoints import bucket_clients, progress
 from engine_worker.checkpoints.draft_config import draft_config, pinned_drafts
 from engine_worker.checkpoints.source import find_checkpoint
 from engine_worker.compiler.compiled_folder import write_compiled_folder
+from engine_worker.compiler.weights import converted_weights
 from engine_worker.config import EngineConfig
 from engine_worker.devices.cpu import CpuDevice
 from engine_worker.errors import FixableError, LoadError
@@ -70,6 +72,27 @@ def test_only_what_is_needed_is_fetched_and_only_once(store, find):
     store.requests.clear()
     assert weights(find(**checkpoint.pinned)) == content and store.requests == []
     assert find(model=f"{store.address}/config.json").pinned == checkpoint.pinned
+
+
+@pytest.mark.parametrize(("shift", "expected"), [(0, {"2", "rest"}), (1, {"0", "1", "2", "rest"})])
+def test_a_stage_skips_other_stages_layers_unless_the_index_is_wrong(
+    store, find, tiny_model, tmp_path, shift, expected
+):
+    def file_of(name, shift=0):
+        return f"{(int(name.split('.')[2]) + shift) % 3 if '.layers.' in name else 'rest'}.safetensors"
+
+    folder, tensors = tiny.write_checkpoint(tmp_path / "upload"), tiny.random_weights(tiny.CONFIG)
+    (folder / WEIGHTS).unlink()
+    for file in set(map(file_of, tensors)):
+        save_file({name: values for name, values in tensors.items() if file_of(name) == file}, folder / file)
+    tiny.write_json(folder / f"{WEIGHTS}.index.json", {"weight_map": {name: file_of(name, shift) for name in tensors}})
+    store.upload(folder, "split")
+    checkpoint = find(model=f"{store.scheme}://{store.bucket}/split")
+    parameters = engines.shards(checkpoint.model, stages=3)[-1].parameters
+    reader = checkpoint.reader({each.name for parameter in parameters for each in parameter.slices})
+    assert {path.stem for path in checkpoint.folder.glob("*.safetensors")} == expected
+    readers = reader, find(model=str(tiny_model)).reader()
+    assert len({converted_weights(parameters, each, tmp_path).checksum for each in readers}) == 1
 
 
 def test_every_node_gets_the_pinned_version_or_none(store, find, tiny_model):

@@ -130,6 +130,7 @@ def truncate_weights(folder):
         (lambda f: (f / "config.json").write_text(json.dumps([])), "model discovery", "JSON object"),
         (lambda f: edit_config(f, model_type="gpt2"), "model discovery", "model_type.*'gpt2'"),
         (lambda f: edit_config(f, rope_scaling={"type": "dynamic"}), "model discovery", "'dynamic'"),
+        (lambda f: edit_config(f, transformers_weights="ema.safetensors"), "model discovery", "'ema.safetensors'"),
         (lambda f: edit_config(f, mlp_bias=True), "model discovery", "mlp_bias"),
         (lambda f: edit_config(f, quantization_config={"bits": 4}), "model discovery", "already quantized"),
         (lambda f: edit_config(f, vocab_size=301), "weights", "embed_tokens.weight has the shape"),

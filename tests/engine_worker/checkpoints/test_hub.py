@@ -193,7 +193,7 @@ def only_pickles(folder):
         (configured(vocab_size=10**11), "too large for memory.*GB is free"),
         (mlc_in_three_bits, "quantization 'q3f16_1' is not supported"),
         (lambda folder: (folder / "README.md").touch(), "no config.json"),
-        (only_pickles, "owner/tiny has no model.safetensors"),
+        (only_pickles, "owner/tiny has no model.safetensors, only pickled"),
     ],
 )
 def test_what_cannot_be_served_is_refused_before_any_weights_are_fetched(hub, tmp_path, write, message):
