@@ -15,6 +15,7 @@ from engine_worker.errors import FixableError
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
+_SPARE = re.compile(r"\.(original_module|modules_to_save)\.")
 _FACTOR = re.compile(r"(.*)\.lora_(?:[AB]\.weight|embedding_[AB])")
 
 
@@ -41,6 +42,9 @@ class PeftAdapter(SafetensorsReader):
         super().__init__([snapshot.folder / ADAPTER_WEIGHTS])
         self.settings = self.config
         self._keys = {re.sub(r"\.base_layer\.", ".", key.removeprefix(_PREFIX)): key for key in self._file_of}
+        for name in list(self._keys):  # a resized module to save is also saved as it was, and once more as it is
+            if (plain := _SPARE.sub(".", name)) != name and plain in self._keys:
+                del self._keys[name]
         modules = sorted({match[1] for match in map(_FACTOR.fullmatch, self._keys) if match})
         self._adapted = usual_names(f"{module}.weight" for module in modules)
         # PEFT's names for those that it holds whole.

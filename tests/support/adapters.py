@@ -27,6 +27,11 @@ def write_adapter(folder, base, seed=0, edit_weights=None, vocab_size=None, **op
         if _is_among(module, config.get("modules_to_save") or []) or (kind == "bias" and config.get("bias") == "all"):
             layer = ".base_layer" if _is_among(module, config["target_modules"]) else ""
             weights[f"{module}{layer}.{kind}"] = values + random.normal(0, 0.1, values.shape)
+            if vocab_size:
+                weights |= {
+                    f"{module}.original_module.weight": values,
+                    f"{module}.modules_to_save.weight": weights[name],
+                }
         elif kind == "weight" and _is_among(module, config["target_modules"]):
             ranks = [rank for key, rank in config.get("rank_pattern", {}).items() if _is_among(module, [key])]
             rank, (outputs, inputs) = (*ranks, config["r"])[0], values.shape

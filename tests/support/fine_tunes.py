@@ -65,6 +65,7 @@ FINE_TUNES = {
     "tied, saved embedding": adapter(TIED, modules_to_save=["embed_tokens"]),
     "tied, saved head": adapter(TIED, modules_to_save=["lm_head"]),
     "resized": adapter({"vocab_size": 280}, vocab_size=300),
+    "resized and saved": adapter({"vocab_size": 280}, vocab_size=300, modules_to_save=["embed_tokens", "lm_head"]),
     "tied, resized": adapter(TIED | {"vocab_size": 280}, vocab_size=300),
 }
 
