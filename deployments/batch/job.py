@@ -1,5 +1,6 @@
 """One run of a batch file: finds which lines are still to be answered, and writes their results."""
 
+import signal
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
@@ -89,7 +90,9 @@ class Job:
 
             yield from answer_here(self._settings, self._spool.unanswered())
             return
+        on_sigterm = signal.getsignal(signal.SIGTERM)
         with any_cluster():
+            signal.signal(signal.SIGTERM, on_sigterm)  # connecting to Ray has set a handler of its own
             from deployments.batch.on_ray import answer_on_ray
 
             yield from answer_on_ray(self._settings, self._spool)

@@ -1,7 +1,7 @@
 """Runs a file's requests through the Ray Data stage. Only this node reads or writes the files."""
 
 import logging
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from functools import partial
 from itertools import islice
@@ -38,20 +38,23 @@ def answer_on_ray(settings: ServeSettings, spool: Spool) -> Generator[tuple[int,
         label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
     )
     answered = add_stage(requests, settings)
-    blocks: Iterable[pa.Table] = answered.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+    blocks: Any = iter(answered.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0))
     try:
         for block in blocks:
             for row in block.select(["number", "status_code", "response"]).to_pylist():
                 yield row["number"], Answer(row["status_code"], row["response"].encode())
     except RayError as error:
         raise EngineLostError(root_cause(error)) from error
+    finally:
+        blocks.close()  # stops the pipeline, which must not outlive the cluster
 
 
 def _configure(context: DataContext, read_ahead_bytes: int) -> None:
     context.enable_progress_bars = False
+    context.raise_original_map_exception = True
     context.execution_options.resource_limits = ExecutionResources.for_limits(object_store_memory=read_ahead_bytes)
     context.wait_for_min_actors_s = START_TIMEOUT_S  # or the first to start takes the whole of a short file
-    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)  # its errors are raised too
 
 
 def _read_parts(path: Path, parts: Any) -> Iterator[pa.Table]:

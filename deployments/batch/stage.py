@@ -11,6 +11,7 @@ from deployments.batch.resources import actor_resources
 from deployments.cluster.ray_compat import split_blocks
 from deployments.settings.logs import show_logs
 from deployments.settings.serve import ServeSettings
+from engine_worker.errors import LoadError
 
 DEFAULT_URL = "/v1/chat/completions"
 MAX_BLOCK_ROWS = 8  # a block's answers leave together, so a larger one holds more of them back
@@ -51,9 +52,14 @@ class Generate:
         show_logs()
         os.environ["RAYON_NUM_THREADS"] = str(max(1, int(settings.cpus_per_shard or 1)))  # the tokenizer's threads
         os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address  # for a replica of several shards
-        self._replica = Replica(settings)
+        try:
+            self._replica: Replica | LoadError = Replica(settings)
+        except LoadError as error:  # raised from here, it would be printed many times over
+            self._replica = error
 
     def __call__(self, block: pa.Table) -> pa.Table:
+        if isinstance(self._replica, LoadError):
+            raise self._replica
         if taken := {"status_code", "response"} & set(block.column_names):
             raise ValueError(f"the dataset already has a column {min(taken)!r}; rename it")
         if "body" not in block.column_names:

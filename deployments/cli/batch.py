@@ -60,10 +60,12 @@ def batch(
 
 def _run(job: "Job") -> None:
     tally, interval = job.tally, 0.1 if sys.stderr.isatty() else LOG_INTERVAL_S
-    # The delay keeps the bar out of the way of the log of loading, until there is a result.
+    # With a delay, the bar is first drawn at a result, and not amid the log of loading.
     bar = tqdm(total=tally.lines, initial=tally.earlier, unit="line", mininterval=interval, miniters=1, delay=1)
     with bar, closing(job.run()) as results:
         for _ in results:
+            if tally.answered <= 1:
+                bar.unpause()  # or the loading would count in its rate
             bar.set_postfix(failed=tally.failed, refresh=False)
             bar.update()
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 from unittest.mock import patch
 
 import psutil
@@ -85,6 +86,30 @@ def test_a_replica_is_killed_and_then_the_command(tiny_model, tmp_path):
         assert process.wait() == 0, process.log.read_text()
     assert run(tiny_model, source, tmp_path / "alone").exit_code == 0
     assert texts(target) == texts(tmp_path / "alone")
+
+
+@pytest.mark.ray
+@pytest.mark.large
+@pytest.mark.parametrize("stop", [lambda pid: os.killpg(pid, signal.SIGINT), lambda pid: os.kill(pid, signal.SIGTERM)])
+def test_a_signal_stops_several_replicas(stop, tiny_model, tmp_path):
+    source, target = write(tmp_path / "in", map(request, range(10_000))), tmp_path / "out"
+    with started(tiny_model, source, target, "--replicas", "2") as process:
+        wait_for_lines(process, target, 50)
+        replicas = replicas_of(process)
+        stop(process.pid)
+        assert process.wait() == 130, process.log.read_text()
+    assert f"{10_000 - len(texts(target))} are left" in process.log.read_text()
+    wait_until(lambda: not any(map(is_running, replicas)))
+
+
+@pytest.mark.ray
+@pytest.mark.large
+def test_replicas_that_cannot_load_say_why(tiny_model, tmp_path):
+    flags = "--replicas", "2", "--max-single-sequence-length", "99999"
+    with started(tiny_model, write(tmp_path / "in", [request(1)]), tmp_path / "out", *flags) as process:
+        assert process.wait() == 1
+    log = process.log.read_text()
+    assert "error: loading failed at the KV cache stage" in log and "Traceback" not in log, log
 
 
 @pytest.mark.ray

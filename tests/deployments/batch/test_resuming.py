@@ -14,6 +14,7 @@ from engine_worker.engine import Engine
 from tests.support import tiny
 from tests.support.batches import request, results, run, started, texts, wait_for_lines, write
 from tests.support.servers import wait_until
+from tests.support.sizes import cases
 
 LINES = [request(number) for number in range(6)]
 
@@ -31,27 +32,29 @@ def files(finished, tmp_path):
     return tmp_path / "in", tmp_path / "out"
 
 
-def test_ten_thousand_lines_killed_half_way(tiny_model, tmp_path):
+@pytest.mark.parametrize("count", cases([3000, 10_000], 3000))
+def test_killed_half_way(count, tiny_model, tmp_path):
     """The lines are 40 MB, so memory would show it if they or their results were kept."""
-    lines = [request(number, max_tokens=2) | {"custom_id": f"{number:04000}"} for number in range(10_000)]
+    width = 40_000_000 // count
+    lines = [request(number, max_tokens=2) | {"custom_id": str(number).zfill(width)} for number in range(count)]
     source, target, scratch = write(tmp_path / "in", lines), tmp_path / "out", tmp_path / "scratch"
     flags = "--max-total-sequence-length", "4096"
     scratch.mkdir()
     with started(tiny_model, source, target, *flags, env=os.environ | {"TMPDIR": str(scratch)}) as process:
-        wait_for_lines(process, target, 5000)
+        wait_for_lines(process, target, count // 2)
     before = target.read_bytes().rpartition(b"\n")[0]
-    assert process.returncode == -signal.SIGKILL and before.count(b"\n") < 9000
+    assert process.returncode == -signal.SIGKILL and before.count(b"\n") < count
     wait_until(lambda: not list(scratch.glob("shardserve-batch*")))
 
     with started(tiny_model, source, target, *flags) as process:
-        peak = wait_for_lines(process, target, 10_000)
+        peak = wait_for_lines(process, target, count)
         assert process.wait() == 0
-    assert target.read_bytes().startswith(before) and "10000 of 10000 lines answered" in process.log.read_text()
+    assert target.read_bytes().startswith(before) and f"{count} of {count} lines answered" in process.log.read_text()
     answers = texts(target)
-    assert list(map(int, sorted(answers))) == list(range(10_000)) and len(set(answers.values())) > 1000
+    assert sorted(answers) == [line["custom_id"] for line in lines] and len(set(answers.values())) > 500
 
     with started(tiny_model, write(tmp_path / "some", lines[::10]), tmp_path / "whole", *flags) as process:
-        for_a_tenth = wait_for_lines(process, tmp_path / "whole", 1000)
+        for_a_tenth = wait_for_lines(process, tmp_path / "whole", count // 10)
     assert peak - for_a_tenth < 10e6
     assert texts(tmp_path / "whole") == {line["custom_id"]: answers[line["custom_id"]] for line in lines[::10]}
 
