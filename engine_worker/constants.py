@@ -12,6 +12,8 @@ MAX_STEP_SEQUENCES = 256
 
 # In a step, token PENDING_TOKEN + n stands for the nth token of the sampling that the device has been given last.
 PENDING_TOKEN = 2**30
+# This is added to the tokens of a pair's second text, for an encoder that tells the two apart.
+SECOND_SEGMENT = 2**24
 
 # What a shard's kernels add up over a step's layers: the rows that its experts take, and the experts that take any.
 LOAD_COUNTERS = ("expert_rows", "experts_read")

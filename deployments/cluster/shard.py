@@ -99,8 +99,8 @@ class Shard:
         self, followers: list[ActorHandle], following: list[tuple[Address, CacheCapacity]], restart: Restart | None
     ) -> tuple[EngineConfig, Limits]:
         """Starts the engine, and returns its completed config."""
-        from engine_worker.engine import Engine
         from engine_worker.engine.loop import EngineLoop
+        from engine_worker.engine.selection import start_engine
         from engine_worker.executor.executor import Executor
 
         def call_followers(name: str, args: Sequence[Any]) -> list[Any]:
@@ -112,7 +112,7 @@ class Shard:
 
         addresses, capacities = [each[0] for each in following], [each[1] for each in following]
         executor = Executor(self._runner, addresses, call_followers, capacities, restart)
-        engine = await asyncio.to_thread(Engine, self._settings.engine_config(), executor, self._recorder)
+        engine = await asyncio.to_thread(start_engine, self._settings.engine_config(), executor, self._recorder)
         self._outputs = OutputSender(self._node_id)
         self._loop = loop = await asyncio.to_thread(EngineLoop, engine, self._deliver)
         self._steps.start(run, loop.stop)

@@ -15,8 +15,9 @@ from deployments.frontend.request import Json
 from deployments.settings.serve import ServeSettings
 from engine_worker.data import Request
 from engine_worker.data.output import OutputCallback
-from engine_worker.engine import Engine
+from engine_worker.engine.base import BaseEngine
 from engine_worker.engine.loop import EngineLoop
+from engine_worker.engine.selection import start_engine
 from engine_worker.executor.local_group import local_executor
 from engine_worker.trace import EventTraceRecorder
 from engine_worker.trace.snapshot import TraceQuery, TraceSnapshot
@@ -28,7 +29,7 @@ class InprocClient:
     def __init__(self, settings: ServeSettings, deliver: OutputCallback, recorder: EventTraceRecorder | None) -> None:
         config = settings.engine_config()
         executor = local_executor(config, settings.device, recorder, settings.cpus_per_shard, settings.most_groups)
-        engine = Engine(config, executor, recorder)
+        engine = start_engine(config, executor, recorder)
         self.info = EngineInfo.of(engine.config, [engine.shard_fingerprint])
         self._loop = EngineLoop(engine, deliver)
         self._thread = threading.Thread(target=self._loop.run, name="steps", daemon=True)
@@ -41,10 +42,10 @@ class InprocClient:
         await self._loop.generate(request)
 
     async def metrics(self) -> dict[str, Json]:
-        return {"only": await asyncio.wrap_future(self._loop.call(Engine.metrics))}
+        return {"only": await asyncio.wrap_future(self._loop.call(BaseEngine.metrics))}
 
     async def reset(self) -> None:
-        await asyncio.wrap_future(self._loop.call(Engine.reset))
+        await asyncio.wrap_future(self._loop.call(BaseEngine.reset))
 
     async def snapshots(self, query: TraceQuery) -> dict[str, TraceSnapshot]:
         """Returns none, because the shard records into this process's own trace."""

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+
 
 @dataclass(frozen=True)
 class ScoredToken:
@@ -31,6 +33,7 @@ class Delta:
     calls: list[ToolCallDelta] = field(default_factory=list)
     tokens: list[ScoredToken] = field(default_factory=list)  # only if logprobs were asked for
     token_ids: list[int] = field(default_factory=list)  # only if they were asked for
+    vectors: list[np.ndarray] = field(default_factory=list)  # from a pooling model, which gives nothing else
     finish_reason: str | None = None
     stop_reason: str | int | None = None  # the stop string or token that ended it, if the request named that one
 
@@ -48,6 +51,7 @@ class Delta:
         self.text += later.text
         self.tokens += later.tokens
         self.token_ids += later.token_ids
+        self.vectors += later.vectors
         self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
         for call in later.calls:
             self.add_call(call)

@@ -13,6 +13,9 @@ from deployments.frontend.image_loader import ImageLoader
 from deployments.frontend.image_prompt import ImagePrompts, PromptImage
 from deployments.frontend.output_format import OutputFormat
 from deployments.frontend.output_processor import Echo, OutputProcessor, echoed_logprobs
+from deployments.frontend.pooling.kinds import check_kind
+from deployments.frontend.pooling.processors import PoolingInputs
+from deployments.frontend.pooling.prompt import Pairs, Texts
 from deployments.frontend.request import Chat, GenerationRequest, Prompt
 from deployments.frontend.workers import check_job
 from engine_worker.checkpoints.source import Checkpoint
@@ -47,6 +50,9 @@ class InputProcessor:
         self.tokenizer = Tokenizer(checkpoint.folder)
         with loading("tokenizer"):
             self._images = ImagePrompts(checkpoint, self.tokenizer) if checkpoint.model.vision else None
+            pooling = checkpoint.model.pooling
+            self._pooling = PoolingInputs(pooling, self.tokenizer, self._vocab_size) if pooling else None
+        self.kind = pooling.kind if pooling else "generation"
         placeholder = self._images.placeholder if self._images else None
         self._format = ChatFormat(checkpoint.folder, chat_template, placeholder, self.tokenizer)
         with loading("tokenizer"):
@@ -71,7 +77,12 @@ class InputProcessor:
         self, request_id: str, request: GenerationRequest, context: int, images: Sequence[EncodedImage] = ()
     ) -> list[OutputProcessor]:
         """Returns an output processor for each prompt. Its `request` is the one to send to the engine."""
-        if not isinstance(chat := request.prompt, Chat):
+        if isinstance(chat := request.prompt, Texts | Pairs):
+            check_kind(self.kind, chat.kind)
+            assert self._pooling is not None
+            return self._pooling.prepare(request_id, request, chat, context)
+        check_kind(self.kind, "generation")
+        if not isinstance(chat, Chat):
             return self._prepare_batch(request_id, request, chat, context)
         if request.constraint and chat.callable_tools:
             raise RequestError("A choice, regex or grammar cannot be combined with tools.", text_constraints.PARAM)

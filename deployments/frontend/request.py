@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+from deployments.frontend.pooling.prompt import Pairs, Texts
 from deployments.frontend.truncation import Truncation
 from engine_worker.errors import RequestError
 from engine_worker.scheduling.owner import Owner
@@ -86,7 +87,7 @@ class Chat:
 
 @dataclass(frozen=True)
 class GenerationRequest:
-    prompt: Chat | list[Prompt]  # a chat to answer, or a batch of texts to continue
+    prompt: Chat | list[Prompt] | Texts | Pairs  # to answer, to continue, to embed or to score
     sampling: Json = field(default_factory=dict)  # fields of `GenerationConfig`; the rest are the model's defaults
     seed: int | None = None
     max_tokens: int | None = None

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from engine_worker.checkpoints.dense_layers import with_dense_layers
 from engine_worker.checkpoints.gguf.reader import GGUF_INDEX, GgufReader
 from engine_worker.checkpoints.manifest import MANIFEST, CompiledFolder
 from engine_worker.checkpoints.mlc_config import MLC_CONFIG, read_mlc_config
@@ -85,4 +86,6 @@ class Checkpoint:
             return PortableReader(CompiledFolder.open(self.folder))
         if (self.folder / MLC_CONFIG).exists():
             return TensorCacheReader(self.folder, read_mlc_config(self.folder), self.model)
-        return GgufReader(self.folder) if (self.folder / GGUF_INDEX).exists() else safetensors_reader(self.folder)
+        if (self.folder / GGUF_INDEX).exists():
+            return GgufReader(self.folder)
+        return with_dense_layers(safetensors_reader(self.folder), self.folder, self.model)

@@ -6,6 +6,7 @@ from pathlib import Path
 from engine_worker.checkpoints.json_files import read_object, validate_settings
 from engine_worker.checkpoints.mlc_config import MLC_CONFIG, read_mlc_config
 from engine_worker.checkpoints.quantization_config import quantization_config
+from engine_worker.checkpoints.sentence_transformers import may_pool, read_pooling
 from engine_worker.errors import FixableError
 from engine_worker.models.architectures.base import ARCHITECTURES, Architecture
 from engine_worker.models.architectures.config_fields import NULLABLE, Fields
@@ -24,13 +25,15 @@ def read_model_config(folder: Path) -> Architecture:
         raise FileNotFoundError(f"{folder} has no {HF_CONFIG} or {MLC_CONFIG}")
     quantized = quantization_config(fields, path)
     kind = _model_type(fields, [*ARCHITECTURES, *MULTIMODAL], "model_type")
-    if (classes := fields.get("architectures")) and not re.search("ForCausalLM|ForConditionalGeneration", str(classes)):
+    classes = fields.get("architectures")
+    if classes and not may_pool(folder, kind) and not re.search("ForCausalLM|ForConditionalGeneration", str(classes)):
         cause = f"the model does not generate text: architectures is {classes}"
-        raise FixableError(cause, "use a causal language model")
+        raise FixableError(cause, "use a causal language model, or an embedding model with its modules.json")
     if kind in MULTIMODAL:
         fields = MULTIMODAL[kind](fields, read_image_processor(folder))
         kind = _model_type(fields, [*ARCHITECTURES], "text_config.model_type")
-    model = validate_settings(fields | {"stored_types": ()}, ARCHITECTURES[kind], path)
+    model = validate_settings(fields | {"stored_types": (), "pooling": None}, ARCHITECTURES[kind], path)
+    model = model.model_copy(update={"pooling": read_pooling(folder, model, fields)})
     return model.model_copy(update={"stored_types": quantized.stored_types}) if quantized else model
 
 

@@ -28,6 +28,9 @@ OTHER_NAMES = (
     (r"^language_model\.model\.", "model."),
     (r"^model\.(?=vision_tower\.|multi_modal_projector\.)", ""),
     (r"^vision_tower\.(?!vision_model\.)", "vision_tower.vision_model."),
+    (r"^(bert|roberta)\.", ""),  # an encoder that was saved with a head
+    (r"LayerNorm\.gamma$", "LayerNorm.weight"),
+    (r"LayerNorm\.beta$", "LayerNorm.bias"),
     (r"^lm_head\.", "language_model.lm_head."),
 )
 

@@ -30,6 +30,8 @@ def describe_unused(names: Iterable[str], model: Architecture) -> str:
 
 
 def _of_this_model(model: Architecture) -> Iterable[str]:
+    if model.pooling:  # heads for other tasks
+        yield r"(^|\.)pooler\.|^cls\.|^lm_head\."
     if model.vision is None:
         yield _IMAGES
     elif model.vision.family == "llava":  # it takes its features from before the encoder's end

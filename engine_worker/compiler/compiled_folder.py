@@ -135,7 +135,9 @@ def _stored_tensors(model: ShardModel, reader: Reader) -> Iterator[tuple[str, np
         if isinstance(parameter, Vector):
             vectors.update({each.name: each.size for each in parameter.slices})
         else:
-            matrices.update({each.name: (each.shape, parameter.format.type) for each in parameter.slices})
+            # Weights that are to be rotated stay floats, or they would be rounded twice.
+            kind = "float32" if parameter.is_rotated else parameter.format.type
+            matrices.update({each.name: (each.shape, kind) for each in parameter.slices})
     yield from ((name, reader.read_vector(name, size, range(size))) for name, size in vectors.items())
     for name, (shape, kind) in matrices.items():
         pieces = defaultdict(list)

@@ -51,7 +51,7 @@ def export_model(target: CompileTarget, model: ShardModel) -> IRModule:
     if (place_tokens := import_module(target.ops_module).OPS.place_tokens) and model.coord.is_first_stage:
         tables = {"sampled": nn.spec.Tensor(["samples"], "int32"), "tokens": nn.spec.Tensor(["rows"], "int32")}
         functions["place_tokens"] = RelaxFunction(lambda ops, sampled, tokens: place_tokens(sampled, tokens), tables)
-    if model.coord.is_leader:
+    if model.coord.is_leader and not model.config.pooling:
         functions |= sampler_functions(target, model.config.vocab_size, model.coord.ranks)
     return export(target, functions)
 
@@ -69,7 +69,7 @@ def _step(model: ShardModel) -> RelaxFunction:
             ops = replace(ops, adapters=Adapters.of(model.lora_slots, ops.weights, tables.pop("bands")))
         owned = dict(zip(model.caches, caches, strict=True))
         by_block = {block: owned[owner] for block, owner in model.cache_owners().items()}
-        last_cached = [*by_block][-1] if model.coord.is_last_stage else None
+        last_cached = [*by_block][-1] if model.coord.is_last_stage and by_block else None
         context = ForwardContext(ops, caches=by_block, last_cached=last_cached, **tables)
         return model.forward(context, x)
 

@@ -17,6 +17,7 @@ from engine_worker.compiler.cache import CacheEntry, CacheKey, cached_file
 from engine_worker.constants import GROUP
 from engine_worker.kernels.parameters import Parameter, Vector, WeightSlice, size_in_bytes
 from engine_worker.quantization.quantize import Weights, as_floats
+from engine_worker.quantization.rotation import rotated
 
 logger = logging.getLogger(__name__)
 
@@ -70,6 +71,9 @@ def _pieces(parameter: Parameter, reader: Reader) -> Iterable[np.ndarray]:
         offset, shape = np.float32(parameter.offset), (-1, GROUP if parameter.is_interleaved else 1)
         values = (reader.read_vector(each.name, each.size, each.items) + offset for each in parameter.slices)
         packed = [[each.reshape(shape)] for each in values]
+    elif parameter.is_rotated:
+        turned = (map(rotated, map(as_floats, read_in_pieces(reader, each))) for each in parameter.slices)
+        packed = [map(parameter.format.pack, each) for each in turned]
     else:
         packed = [map(parameter.format.pack, read_in_pieces(reader, each)) for each in parameter.slices]
     if not parameter.is_interleaved:

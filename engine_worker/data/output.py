@@ -37,6 +37,7 @@ class RequestOutput(msgspec.Struct, array_like=True, gc=False):
     request_id: str
     choices: list[ChoiceOutput]
     usage: FinalUsage | None = None  # in a request's last output, and no other
+    vectors: bytes = b""  # from a pooling model: a row of float32 for each input, not yet normalized
 
     @property
     def is_last(self) -> bool:

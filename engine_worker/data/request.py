@@ -20,7 +20,15 @@ class TokenData:
     token_ids: Sequence[int]
 
 
-Data = TextData | TokenData | ImageData
+@dataclass(frozen=True)
+class PoolingInput:
+    """One of the separate inputs of a request to an embedding model or a reranker. It has its special tokens."""
+
+    token_ids: Sequence[int]
+    second_segment: int | None = None  # where the second text of a pair begins
+
+
+Data = TextData | TokenData | ImageData | PoolingInput
 
 
 @dataclass(frozen=True)
@@ -45,7 +53,7 @@ class Request:
         """Requests whose keys have a common prefix can share cached pages. The key stops at untokenized text."""
         key: list[int] = []
         for data in self.inputs:
-            if isinstance(data, TextData):
+            if isinstance(data, TextData | PoolingInput):
                 break
             key += data.pseudo_token_ids if isinstance(data, ImageData) else data.token_ids
         return key

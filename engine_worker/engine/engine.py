@@ -67,6 +67,8 @@ class Engine(BaseEngine[RequestState]):
 
     def __init__(self, config: EngineConfig, executor: Executor, recorder: EventTraceRecorder | None = None) -> None:
         runner = executor.runner
+        if pooling := runner.checkpoint.model.pooling:
+            raise ValueError(f"the model is for {pooling.kind}, so it needs a PoolingEngine")
         self._defaults = runner.checkpoint.default_generation
         self._tokenizer = Tokenizer(runner.checkpoint.folder)
         limits, self._speculator = start_up(config, executor, recorder)

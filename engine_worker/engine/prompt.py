@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from engine_worker.data import Data, ImageData, TextData
-from engine_worker.data.request import check_prompt
+from engine_worker.data.request import PoolingInput, check_prompt
 from engine_worker.errors import RequestError
 from engine_worker.models.architectures.base import Architecture
 from engine_worker.scheduling.encoder_cache import Crop
@@ -33,6 +33,8 @@ def read_prompt(inputs: Sequence[Data], tokenizer: Tokenizer, model: Architectur
         elif isinstance(data, ImageData):
             prompt.images[len(prompt.tokens)] = data
             prompt.tokens += _placeholders(data, model)
+        elif isinstance(data, PoolingInput):
+            raise RequestError("This model generates text, and gives no vectors or scores.", "prompt")
         else:
             prompt.tokens += map(operator.index, data.token_ids)
     check_prompt(prompt.tokens, model.vocab_size, context)

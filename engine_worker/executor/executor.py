@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import msgspec
+import numpy as np
 import tvm_ffi
 import zmq
 from tvm_ffi import Tensor
@@ -16,6 +17,7 @@ from tvm_ffi import Tensor
 from engine_worker.distributed.sockets import Address, connect_pusher, listen
 from engine_worker.executor.model_runner import ModelRunner
 from engine_worker.executor.restart import Restart
+from engine_worker.runtime import to_numpy
 from engine_worker.sampling.sampler import Sample, SampleRequest
 from engine_worker.scheduling.limits import CacheCapacity, Limits
 from engine_worker.scheduling.step import AdapterLoad, Step
@@ -144,6 +146,14 @@ class Executor:
         self.submit(step)
         self.start_sampling(requests)
         return self.collect()
+
+    def pool(self) -> np.ndarray:
+        """For a pooling model, in place of sampling: finishes the oldest step, and returns a row for each chunk."""
+        parts = self.runner.forward(self._submitted.popleft())
+        self.runner.start_sampling(parts, [])
+        self.runner.collect()
+        with self.runner.device.in_use():
+            return to_numpy(parts[0])  # every rank has the same
 
     def call_on_all_workers(self, name: str, args: Sequence[Any]) -> list[Any]:
         own = call_global_func(name, args)

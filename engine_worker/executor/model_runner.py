@@ -165,10 +165,10 @@ class ModelRunner:
         with loading("KV cache"), device.in_use():
             device.wait()  # the old buffers may be in use
             counts = {"pages": pages, "window_pages": window_pages or pages, "states": max(1, states)}
-            caches = [
-                device.allocate(cache.shape(counts[block.cache_kind]), cache.dtype)
-                for block, cache in model.caches.items()
-            ]
+            shapes = [(cache.shape(counts[block.cache_kind]), cache.dtype) for block, cache in model.caches.items()]
+            # A pooling model keeps no keys past the layer that makes them, so its layers share one buffer.
+            allocate = lru_cache(device.allocate) if model.config.pooling else device.allocate
+            caches = [allocate(*each) for each in shapes]
             self._caches = tvm_ffi.Array(caches)
             self._tables = StepTables(device, context, steps_in_flight, bool(model.window and window_pages))
             self._state_tables = StateTables(device, steps_in_flight) if model.cache_cost.state else None
@@ -293,7 +293,7 @@ class ModelRunner:
             results[shard.coord.index] = self.device.allocate((rows, shard.output_width), "float32")
         self._result = lru_cache(maxsize=64)(lambda at, rows: tensor_view(results[at], (rows, results[at].shape[1])))
         self._received_tokens = self.device.allocate((MAX_STEP_SEQUENCES,), "int32")
-        if self.coord.is_leader:
+        if self.coord.is_leader and not self.model.config.pooling:
             self._sampler = self.device.sampler(self._vm, self.model.config.vocab_size, self.coord.ranks)
 
     def _upload(self, step: Step, size: int | None) -> tuple[Tables, list[object]]:

@@ -15,6 +15,7 @@ from engine_worker.kernels.experts import ExpertOps
 from engine_worker.kernels.heads import Heads, Rope
 from engine_worker.kernels.latent import LatentOps
 from engine_worker.kernels.lora import Adapters, LowRankKernels
+from engine_worker.kernels.packed import PackedOps
 from engine_worker.kernels.parameters import Activation, Matrix, Parameter, Vector
 from engine_worker.kernels.recurrent import RecurrentOps
 from engine_worker.kernels.rope import table_width
@@ -65,6 +66,7 @@ class Ops(ABC):
 
     rows: ClassVar[RowKernels]
     elementwise: ClassVar[ElementwiseOps]
+    packed: ClassVar[PackedOps]
     low_rank: ClassVar[LowRankKernels]
     # Only for devices that are given a step before the host has the tokens of the one before.
     place_tokens: ClassVar[Callable[..., Any] | None] = None
@@ -177,6 +179,10 @@ class Ops(ABC):
     @abstractmethod
     def attend_to_all(self, qkv: nn.Tensor, head_size: int) -> nn.Tensor:
         """Attention with no mask, positions or cache, over a fixed number of rows."""
+
+    @abstractmethod
+    def attend_within(self, qkv: nn.Tensor, head_size: int, ends: nn.Tensor) -> nn.Tensor:
+        """`attend_to_all` for each of some packed inputs. `ends` has the last row of each."""
 
     def take_rows(self, x: nn.Tensor, indices: nn.Tensor) -> nn.Tensor:
         return ir.call(self.rows.take_rows, (), [x, indices], (indices.shape[0], x.shape[1]), x.dtype)

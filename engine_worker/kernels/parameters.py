@@ -10,6 +10,7 @@ from engine_worker.constants import GROUP, TILE
 from engine_worker.quantization.formats import WeightFormat
 
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_pytorch_tanh", "quick_gelu"]
+PoolingMode: TypeAlias = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Matrix:
     slices: tuple[WeightSlice, ...]
     format: WeightFormat
     is_interleaved: bool = False
+    is_rotated: bool = False  # its weights and inputs are both turned, as `quantization/rotation.py` describes
 
     @property
     def shape(self) -> tuple[int, ...]:

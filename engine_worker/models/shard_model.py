@@ -23,14 +23,17 @@ class ShardModel:
         self.formats = formats = replace(formats, stored=config.stored_types)
         root = Scope("", config.hidden_size, coord, formats, layers=config.num_hidden_layers)
         body, head = (root / name for name in config.tensor_names)
-        embedding = body / "embed_tokens"
+        embedding, stack = (body / name for name in config.part_names)
 
         self.blocks: list[DecoderBlock] = [config.embedding(embedding)] if coord.is_first_stage else []
-        self._by_layer = {number: config.layer(replace(body / f"layers.{number}", layer=number)) for number in layers}
+        self._by_layer = {number: config.layer(replace(stack / str(number), layer=number)) for number in layers}
         self.blocks += [block for layer in self._by_layer.values() for block in layer]
         self.boundary = config.boundary()
         self.output_width = self.boundary.width
-        if coord.is_last_stage:
+        if coord.is_last_stage and config.pooling:
+            self.blocks.append(pooled := config.pooled_head(root, body / "norm", config.pooling))
+            self.output_width = pooled.width
+        elif coord.is_last_stage:
             self.blocks.append(last := config.head(embedding if config.tie_word_embeddings else head, body / "norm"))
             self.output_width = len(last.tokens)
         self.encoder = encoder_blocks(config.vision, root) if config.vision and coord.is_first_stage else []

@@ -120,6 +120,11 @@ class Formats:
         return self.layout(common_type(codes) if codes and None not in kinds else self.layout.beside_codes)
 
     @property
+    def rounds_activations(self) -> bool:
+        """Whether every matmul takes them in 8 bits, with weights that are quantized here."""
+        return self.layout is CpuWeightFormat and self.quantization in ("q8", "q4")
+
+    @property
     def cache_dtype(self) -> str:
         return "float32" if self.quantization == "q0f32" else "float16"
 

@@ -45,6 +45,28 @@ class Tokenizer:
         # Unlike `encode`, this releases the GIL.
         return self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
+    def encode_each(self, texts: list[str]) -> list[list[int]]:
+        """Without special tokens."""
+        return [each.ids for each in self._inner.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def special_tokens_around(self, texts: int) -> tuple[list[list[int]], bool]:
+        """Those before, between and after one text or a pair, and whether the last text is a segment of its own."""
+        probe = self._inner.encode("a", "a" if texts == 2 else None)
+        around: list[list[int]] = [[] for _ in range(texts + 1)]
+        seen, segment = 0, 0
+        for token, text, type_id in zip(probe.ids, probe.sequence_ids, probe.type_ids, strict=True):
+            if text is None:
+                around[seen].append(token)
+            else:
+                seen, segment = text + 1, type_id
+        return around, segment > 0
+
+    def fold_case(self) -> None:
+        """From now on, text is encoded in lower case."""
+        self._inner.normalizer = normalizers.Sequence(
+            [normalizers.Lowercase(), *filter(None, [self._inner.normalizer])]
+        )
+
     def decode(self, tokens: Sequence[int], *, keep_silent: bool = False) -> str:
         shown = [token for token in tokens if keep_silent or token not in self.silent_tokens]
         if len(shown) > 1000:  # only this form releases the GIL, but it costs more

@@ -12,6 +12,7 @@ from engine_worker.coord import ShardCoord
 from engine_worker.data import Data, Request, TokenData
 from engine_worker.devices.cpu import CpuDevice
 from engine_worker.engine import Engine
+from engine_worker.engine.selection import start_engine
 from engine_worker.executor.executor import Executor, Follower
 from engine_worker.executor.model_runner import ModelRunner
 from engine_worker.generation_config import GenerationConfig
@@ -128,8 +129,7 @@ def group(model, stages=1, ranks=1, open_device=cpu, hosts=(), **settings):
         executor = Executor(runner, addresses, follower_capacities=capacities)
 
         def make_engine(**limits):
-            config_json = config.model_copy(update=limits).model_dump_json()
-            return Engine.create(config_json, "cpu", lambda outputs: None, executor=executor).engine
+            return start_engine(EngineConfig.model_validate(config.model_dump() | limits), executor)
 
         yield make_engine
     finally:

@@ -19,6 +19,8 @@ TINY_CASES = {case["variant"]: case | {"prompt": tiny.random_tokens(case["prompt
 _VISION_HEADER, *_PICTURE_CASES = read("smolvlm.jsonl")
 VISION_MODEL, VISION_REVISION = _VISION_HEADER["model"], _VISION_HEADER["revision"]
 PICTURE_CASES = {case["name"]: case for case in _PICTURE_CASES}
+POOLING_CASES = {case["model"]: case for case in read("pooling.jsonl")[1:]}
+EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
 def family_case(name):
@@ -39,5 +41,6 @@ def tiny_vision_case(name):
 
 
 if __name__ == "__main__":
-    for model, revision in ((MODEL, REVISION), (VISION_MODEL, VISION_REVISION)):
+    pooling = [(name, POOLING_CASES[name]["revision"]) for name in (EMBEDDER, RERANKER)]
+    for model, revision in ((MODEL, REVISION), (VISION_MODEL, VISION_REVISION), *pooling):
         find_checkpoint(EngineConfig(model=model, revision=revision)).reader()

@@ -22,6 +22,7 @@ from engine_worker.kernels.cpu.vectors import (
 )
 from engine_worker.kernels.ir import Buffer, Expr, let, loop, store
 from engine_worker.kernels.layouts import INPUT_OFFSET, INPUT_SCALE, QUADS, QUANTIZED_INPUT, WeightBlock
+from engine_worker.quantization import rotation
 from engine_worker.quantization.code_types import CodeType
 from engine_worker.quantization.formats import CpuWeightFormat, WeightType
 from engine_worker.quantization.planes import Planes
@@ -46,8 +47,10 @@ class Format(Protocol):
 
 
 @cache  # kernels are defined once for each format object
-def format_for(processor: Processor, kind: WeightType) -> Format:
-    return Codes(processor, kind) if isinstance(kind, CodeType) else Floats(processor, kind)
+def format_for(processor: Processor, kind: WeightType, is_rotated: bool = False) -> Format:
+    if not isinstance(kind, CodeType):
+        return Floats(processor, kind)
+    return (RotatedCodes if is_rotated else Codes)(processor, kind)
 
 
 class Floats:
@@ -159,6 +162,20 @@ class Codes:
     def _scales(self, block: WeightBlock, output: Expr, count: int) -> Expr:
         halves = read(block, tail_start(self.planes, block) + 2 * output, 2 * count)
         return let(convert(view(halves, "float16", count), "float32"))
+
+
+class RotatedCodes(Codes):
+    """For weights that `rotation.rotated` has turned."""
+
+    def store_input(self, values: Expr, inputs: Buffer, row: Expr, group: Expr) -> None:
+        # Each stage goes through a buffer. With bound values, an encoder takes many times as long to compile.
+        turned = Sums([[values * splat(rotation.SCALE, GROUP)]])
+        for stride in rotation.STRIDES:
+            own = turned[0, 0]
+            partners = T.Shuffle([own], [lane ^ stride for lane in range(GROUP)])
+            signed = T.Shuffle([own, -own], [lane + GROUP * bool(lane & stride) for lane in range(GROUP)])
+            turned[0, 0] = partners + signed
+        super().store_input(turned[0, 0], inputs, row, group)
 
 
 def _e2m1_as_five_bits(codes: Expr) -> Expr:

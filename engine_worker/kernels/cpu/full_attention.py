@@ -25,8 +25,8 @@ def attend_to_all(processor: Processor, qkv: nn.Tensor, head_size: int) -> nn.Te
 
 def keys_and_values_by_head(qkv: Buffer, kv: Buffer) -> None:
     """Makes each head's rows contiguous. Strided as in `qkv`, they would map to few sets of the CPU's cache."""
-    _, heads, rows, size = map(int, kv.shape)
-    with parallel(rows) as row, loop(2) as kind, loop(heads) as head:
+    heads, size = int(kv.shape[1]), int(kv.shape[3])
+    with parallel(kv.shape[2]) as row, loop(2) as kind, loop(heads) as head:
         store(kv, [kind, head, row, lanes(0, size)], qkv[row, lanes(((kind + 1) * heads + head) * size, size)])
 
 
@@ -37,7 +37,7 @@ def full_attention(processor: Processor, qkv: Buffer, kv: Buffer, out: Buffer) -
     bands = ceil_div(rows, queries)
     with parallel(heads * bands) as task:
         head, first = let(task // bands), let(task % bands * queries)
-        state = _OnlineSoftmax(kv, head, vectors)
+        state = OnlineSoftmax(kv, head, vectors, local(size, queries), local(size, queries))
         with loop(queries) as query, loop(size) as dimension:
             # Past the end, the last row is computed again and the result ignored.
             value = qkv[T.min(first + query, index(rows - 1)), head * size + dimension]
@@ -48,17 +48,17 @@ def full_attention(processor: Processor, qkv: Buffer, kv: Buffer, out: Buffer) -
             store(out, [first + query, head * size + dimension], state.outputs[dimension, query])
 
 
-class _OnlineSoftmax:
+class OnlineSoftmax:
     """The running softmax of a task's queries, which lie along the last axis of every buffer."""
 
-    def __init__(self, kv: Buffer, head: Expr, vectors: int) -> None:
+    def __init__(self, kv: Buffer, head: Expr, vectors: int, queries: Buffer, outputs: Buffer) -> None:
         self.kv = kv
         self.head = head
         self.size = int(kv.shape[3])
         self.vectors = [lanes(number * LANES, LANES) for number in range(vectors)]
         width = vectors * LANES
-        self.queries = local(self.size, width)
-        self.outputs = local(self.size, width)
+        self.queries = queries
+        self.outputs = outputs
         self.scores = local(KEY_BLOCK, width)
         self.peaks, self.totals, self.decays = local(width), local(width), local(width)
         for at in self.vectors:
@@ -68,23 +68,33 @@ class _OnlineSoftmax:
                 store(self.outputs, [dimension, at], splat(0.0, LANES))
 
     def advance(self, first_key: Expr, keys: int) -> None:
-        in_pieces(keys, HEIGHT, lambda first, count: self._score(first_key, first, count))
-        self._softmax(keys)
-        in_pieces(self.size, HEIGHT, lambda first, count: self._add_values(first_key, keys, first, count))
+        in_pieces(keys, HEIGHT, lambda first, count: self._score([first_key + first + n for n in range(count)], first))
+        self._absorb(first_key, keys)
+
+    def advance_up_to(self, first_key: Expr, keys: Expr) -> None:
+        """For a count that is known only at run time. Scores past it repeat the last key's, and are not read."""
+        with loop(ceil_div(keys, HEIGHT)) as piece:
+            first = let(piece * HEIGHT)
+            self._score([let(first_key + T.min(first + n, keys - 1)) for n in range(HEIGHT)], first)
+        self._absorb(first_key, keys)
 
     def finish(self) -> None:
         with loop(self.size) as dimension:
             for at in self.vectors:
                 store(self.outputs, [dimension, at], self.outputs[dimension, at] / self.totals[at])
 
-    def _score(self, first_key: Expr, first: Expr, count: int) -> None:
-        sums = Sums([[splat(0.0, LANES)] * len(self.vectors)] * count)
+    def _score(self, rows: list[Expr], first: Expr) -> None:
+        sums = Sums([[splat(0.0, LANES)] * len(self.vectors)] * len(rows))
         with loop(self.size) as dimension:
-            keys = [self.kv[0, self.head, first_key + first + n, dimension] for n in range(count)]
+            keys = [self.kv[0, self.head, row, dimension] for row in rows]
             sums.add_products(keys, [self.queries[dimension, at] for at in self.vectors])
-        self._store_sums(sums, self.scores, first, count)
+        self._store_sums(sums, self.scores, first, len(rows))
 
-    def _softmax(self, keys: int) -> None:
+    def _absorb(self, first_key: Expr, keys: Expr) -> None:
+        self._softmax(keys)
+        in_pieces(self.size, HEIGHT, lambda first, count: self._add_values(first_key, keys, first, count))
+
+    def _softmax(self, keys: Expr) -> None:
         """Turns scores into weights relative to the highest score so far."""
         peaks = Sums([[self.peaks[at] for at in self.vectors]])
         with loop(keys) as key:
@@ -101,7 +111,7 @@ class _OnlineSoftmax:
             store(self.peaks, [at], peaks[0, v])
             store(self.totals, [at], fma(self.totals[at], self.decays[at], totals[0, v]))
 
-    def _add_values(self, first_key: Expr, keys: int, first: Expr, count: int) -> None:
+    def _add_values(self, first_key: Expr, keys: Expr, first: Expr, count: int) -> None:
         sums = Sums([[self.outputs[first + n, at] * self.decays[at] for at in self.vectors] for n in range(count)])
         with loop(keys) as key:
             values = [self.kv[1, self.head, first_key + key, first + n] for n in range(count)]

@@ -7,7 +7,7 @@ from tvm.relax.frontend import nn
 from engine_worker.constants import GROUP, TILE
 from engine_worker.coord import ShardCoord
 from engine_worker.kernels import ir
-from engine_worker.kernels.cpu import attention, full_attention, lanes, lora, rows
+from engine_worker.kernels.cpu import attention, full_attention, lanes, lora, packed_attention, rows
 from engine_worker.kernels.cpu.experts.ops import CpuExpertOps
 from engine_worker.kernels.cpu.formats import Format, format_for
 from engine_worker.kernels.cpu.latent.ops import CpuLatentOps
@@ -18,6 +18,7 @@ from engine_worker.kernels.elementwise import ElementwiseOps
 from engine_worker.kernels.heads import Heads
 from engine_worker.kernels.lora import LowRankKernels
 from engine_worker.kernels.operations import Norm, Operand, Ops, Paging, RowKernels
+from engine_worker.kernels.packed import PackedOps
 from engine_worker.kernels.parameters import Activation, Matrix, Vector
 
 
@@ -25,6 +26,7 @@ class CpuOps(Ops):
     target: Processor
     rows: ClassVar[RowKernels] = rows
     elementwise = ElementwiseOps(lanes)
+    packed = PackedOps(lanes)
     low_rank: ClassVar[LowRankKernels] = lora
 
     @property
@@ -80,6 +82,9 @@ class CpuOps(Ops):
     def attend_to_all(self, qkv: nn.Tensor, head_size: int) -> nn.Tensor:
         return full_attention.attend_to_all(self.target, qkv, head_size)
 
+    def attend_within(self, qkv: nn.Tensor, head_size: int, ends: nn.Tensor) -> nn.Tensor:
+        return packed_attention.attend_within(self.target, qkv, head_size, ends)
+
     def prepared(self, x: nn.Tensor, matrix: Matrix, norm: Norm | None) -> nn.Tensor:
         kernel: ir.Kernel = rows.prepare_normed if norm else rows.prepare
         options = (self.format(matrix), norm.epsilon) if norm else (self.format(matrix),)
@@ -109,7 +114,7 @@ class CpuOps(Ops):
         return (x.shape[0], matrix.shape[1], size), dtype
 
     def format(self, matrix: Matrix) -> Format:
-        return format_for(self.target, matrix.format.type)
+        return format_for(self.target, matrix.format.type, matrix.is_rotated)
 
 
 OPS = CpuOps

@@ -29,6 +29,7 @@ from engine_worker.kernels.gpu.recurrent.ops import GpuRecurrentOps
 from engine_worker.kernels.heads import Heads
 from engine_worker.kernels.lora import LowRankKernels
 from engine_worker.kernels.operations import Norm, Operand, Ops, Paging, RowKernels
+from engine_worker.kernels.packed import PackedOps
 from engine_worker.kernels.parameters import Activation, Matrix, Vector
 
 
@@ -41,6 +42,7 @@ class GpuOps(Ops):
 
     rows: ClassVar[RowKernels] = rows
     elementwise = ElementwiseOps(lanes)
+    packed = PackedOps(lanes)
     low_rank: ClassVar[LowRankKernels] = lora
     place_tokens = staticmethod(pending_tokens.place_tokens)
     sample = staticmethod(sampling.functions)
@@ -127,6 +129,9 @@ class GpuOps(Ops):
 
     def attend_to_all(self, qkv: nn.Tensor, head_size: int) -> nn.Tensor:
         return ir.call(full_attention.full_attention, (head_size,), [qkv], (qkv.shape[0], qkv.shape[1] // 3))
+
+    def attend_within(self, qkv: nn.Tensor, head_size: int, ends: nn.Tensor) -> nn.Tensor:
+        return ir.call(full_attention.packed_attention, (head_size,), [qkv, ends], (qkv.shape[0], qkv.shape[1] // 3))
 
     def prepared(self, x: nn.Tensor, matrix: Matrix, norm: Norm | None) -> nn.Tensor:
         floats = floats_for(matrix)

@@ -22,6 +22,7 @@ from engine_worker.models.blocks import Embedding, OutputHead, RmsNorm, RopeConf
 from engine_worker.models.blocks.attention import HeadShape
 from engine_worker.models.blocks.block import DecoderBlock
 from engine_worker.models.blocks.boundary import Boundary
+from engine_worker.models.blocks.pooling import PooledHead, PoolingConfig
 from engine_worker.models.vision.config import VisionConfig
 from engine_worker.quantization.stored_types import StoredTypes
 
@@ -29,6 +30,7 @@ from engine_worker.quantization.stored_types import StoredTypes
 TENSOR_NAMES = {
     "text": ("model", "lm_head"),
     "llava": ("language_model.model", "language_model.lm_head"),
+    "bert": ("", ""),
     "idefics3": ("model.text_model", "lm_head"),
 }
 
@@ -52,6 +54,7 @@ class Architecture(BaseModel):
 
     defaults: ClassVar[Fields] = {}
     named_like: ClassVar[str] = "text"
+    part_names: ClassVar[tuple[str, str]] = ("embed_tokens", "layers")  # within the body
 
     model_type: str
     vocab_size: PositiveInt
@@ -72,6 +75,7 @@ class Architecture(BaseModel):
     attention_bias: Literal[False] = False
     mlp_bias: Literal[False] = False
     vision: VisionConfig | None = None  # if the model takes images
+    pooling: PoolingConfig | None = None  # if it gives vectors or scores, and no text
     stored_types: StoredTypes = ()  # if the checkpoint is quantized
 
     @abstractmethod
@@ -83,11 +87,25 @@ class Architecture(BaseModel):
     def head(self, at: Scope, norm_at: Scope, scale: float = 1) -> OutputHead:
         return OutputHead(at, self.vocab_size, self.norm(norm_at), scale)
 
+    def pooled_head(self, root: Scope, norm_at: Scope, pooling: PoolingConfig) -> PooledHead:
+        """A decoder's last layer leaves only the last row of each input."""
+        return PooledHead(root, pooling, self.norm(norm_at), is_pooled=True)
+
     def boundary(self) -> Boundary:
         return Boundary(self.hidden_size)
 
     def norm(self, *at: Scope, width: int | None = None) -> RmsNorm:
         return RmsNorm(*at, epsilon=self.rms_norm_eps, width=width)
+
+    @property
+    def positions(self) -> int:
+        """The most tokens that a sequence can have."""
+        return self.max_position_embeddings
+
+    @property
+    def segments(self) -> int:
+        """How many parts of an input it tells apart, as BERT does the two texts of a pair."""
+        return 1
 
     @property
     def heads(self) -> HeadShape:
