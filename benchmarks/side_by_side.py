@@ -73,11 +73,11 @@ class Contender:
 
 
 @contextmanager
-def started(command: str) -> Iterator[Contender]:
-    contender = Contender(command)
+def started(command: str, kind: type[Contender] = Contender) -> Iterator[Contender]:
+    contender = kind(command)
     try:
         contender.wait_until_ready()
-        time.sleep(SETTLE_S)
+        time.sleep(SETTLE_S if contender.port else 0)
         contender.signal_all(signal.SIGSTOP)
         yield contender
     finally:

@@ -16,6 +16,8 @@ from deployments.ingress.responses import EXPECTED, error_and_status
 from deployments.protocols.adapter import GenerationBody
 from deployments.protocols.openai.requests import ChatRequest, CompletionRequest
 from deployments.protocols.openai.responses_request import ResponsesRequest
+from deployments.protocols.pooling.embeddings import EmbeddingRequest
+from deployments.protocols.pooling.scores import RerankRequest, ScoreRequest
 from deployments.settings.serve import ServeSettings
 from engine_worker.errors import RequestError
 
@@ -25,6 +27,9 @@ ROUTES: dict[str, type[GenerationBody]] = {
     "/v1/chat/completions": ChatRequest,
     "/v1/completions": CompletionRequest,
     "/v1/responses": ResponsesRequest,
+    "/v1/embeddings": EmbeddingRequest,
+    "/v1/rerank": RerankRequest,
+    "/v1/score": ScoreRequest,
 }
 MAX_WINDOW_BYTES = 2**28  # of the bodies that are under way
 

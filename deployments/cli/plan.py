@@ -54,6 +54,8 @@ class Plan:
 def plan(config: EngineConfig, memory_gib: float, is_gpu: bool) -> Plan:
     """For the config's layout. If it sets no shard count, for the fewest shards that hold one longest sequence."""
     checkpoint = find_checkpoint(config)
+    if pooling := checkpoint.model.pooling:
+        raise ValueError(f"the model is for {pooling.kind}, so it has no KV cache to plan, and needs only its weights")
     target = target_named("sm_90" if is_gpu else "avx2")  # weights have one size on every GPU, and one on every CPU
     default = checkpoint.quantization or default_quantization(target, checkpoint.model)
     formats = target.formats(config.quantization or default)

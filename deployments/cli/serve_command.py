@@ -12,7 +12,7 @@ from deployments.cli.launch_line import OwnFlags, rewrite
 GROUPS = {
     "Model": (
         "revision quantization served_model_name",
-        "model_aliases model_lib chat_template other_models cache_dir",
+        "model_aliases model_lib chat_template other_models embedding_model cache_dir",
     ),
     "Hardware": (
         "device tensor_parallel_shards pipeline_parallel_stages replicas",

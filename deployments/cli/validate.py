@@ -9,7 +9,8 @@ from deployments.frontend.input_processor import InputProcessor
 from deployments.settings.serve import ServeSettings
 from engine_worker.data import Data, ImageData, Request, TextData
 from engine_worker.data.output import RequestOutput
-from engine_worker.engine import Engine
+from engine_worker.data.request import PoolingInput
+from engine_worker.engine.selection import start_engine
 from engine_worker.errors import REMEDIES, LoadError, LoadStage, loading, stage_seconds
 from engine_worker.executor.executor import Executor
 from engine_worker.executor.local_group import open_runners, run_local_group
@@ -57,11 +58,13 @@ def validate(settings: ServeSettings) -> Report:
 
 def _run_prompt(settings: ServeSettings, executor: Executor) -> None:
     with loading("tokenizer"):
-        InputProcessor(executor.runner.checkpoint, settings.chat_template)
+        tokenizer = InputProcessor(executor.runner.checkpoint, settings.chat_template).tokenizer
     outputs: list[RequestOutput] = []
-    engine = Engine(settings.engine_config(), executor)
+    engine = start_engine(settings.engine_config(), executor)
     engine.on_outputs = outputs.extend
     inputs: list[Data] = [TextData(PROMPT)]
+    if executor.runner.checkpoint.model.pooling:
+        inputs = [PoolingInput(tokenizer.encode(PROMPT, add_special_tokens=True))]
     if vision := executor.runner.checkpoint.model.vision:
         inputs.append(ImageData(np.zeros((1, vision.input_size, vision.input_size, 3), np.uint8), vision.embed_size))
     with loading("inference"):

@@ -21,6 +21,8 @@ from deployments.observability.metrics.prometheus import Metrics
 from deployments.protocols.adapter import GenerationBody, Reply
 from deployments.protocols.openai.reply_types import ChatCompletion, ChatCompletionChunk, Completion
 from deployments.protocols.openai.requests import ChatRequest, CompletionRequest
+from deployments.protocols.pooling.embeddings import EmbeddingList, EmbeddingRequest
+from deployments.protocols.pooling.scores import Reranking, RerankRequest
 from deployments.settings.logs import show_logs
 from engine_worker.config import EngineConfig
 from engine_worker.images.settings import ImageSettings
@@ -39,6 +41,8 @@ class _Route:
 
 _CHAT = _Route(ChatRequest, ChatCompletion, ChatCompletionChunk)
 _COMPLETIONS = _Route(CompletionRequest, Completion, Completion)
+_EMBEDDINGS = _Route(EmbeddingRequest, EmbeddingList, EmbeddingList)
+_RERANK = _Route(RerankRequest, Reranking, Reranking)
 
 
 class _Engine(ABC):
@@ -66,6 +70,8 @@ class _Engine(ABC):
         self.engine_config = self._runtime.engine.info.config
         self.chat = SimpleNamespace(completions=SimpleNamespace(create=partial(self._create, _CHAT)))
         self.completions = SimpleNamespace(create=partial(self._create, _COMPLETIONS))
+        self.embeddings = SimpleNamespace(create=partial(self._create, _EMBEDDINGS))
+        self.rerank = partial(self._create, _RERANK)
 
     def __enter__(self) -> Self:
         return self
@@ -107,7 +113,7 @@ class _Engine(ABC):
     def _accept(self, route: _Route, fields: Json) -> Coroutine[Any, Any, Reply]:
         request_id = fields.pop("request_id", None)
         fields = (fields.pop("extra_body", None) or {}) | fields
-        if fields.get("max_tokens") is None:
+        if route in (_CHAT, _COMPLETIONS) and fields.get("max_tokens") is None:
             fields["max_tokens"] = -1  # no limit, on either route
         return self._runtime.accept(route.body, fields, request_id)
 

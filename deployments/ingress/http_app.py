@@ -4,12 +4,14 @@ from fastapi import FastAPI, Response
 from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from deployments.ingress.adapter_routes import ADAPTER_BODIES
 from deployments.ingress.anthropic_routes import anthropic_routes
 from deployments.ingress.api_key import RequireKey
 from deployments.ingress.generation import ID_HEADER, IGNORED_HEADER, Intake
 from deployments.ingress.openai_routes import openai_routes
 from deployments.ingress.openapi import add_schemas
 from deployments.ingress.paths import CanonicalPaths, no_such_route
+from deployments.ingress.pooling_routes import POOLING_BODIES, pooling_routes
 from deployments.ingress.registry import ModelRegistry
 from deployments.ingress.responses import add_error_handlers, json_response
 from deployments.ingress.tenants import KeysFile
@@ -33,6 +35,8 @@ BODIES: list[type[Body]] = [
     TokenizeText,
     TokenizeChat,
     DetokenizeRequest,
+    *POOLING_BODIES,
+    *ADAPTER_BODIES,
 ]
 
 
@@ -65,9 +69,11 @@ def http_app(registry: ModelRegistry, settings: ApiSettings, monitor: Monitor) -
 
     @app.get("/debug/status")
     async def status(since: float = 0) -> Response:
-        return json_response(await monitor.status(since))
+        kinds = {served.frontend.name: served.frontend.inputs.kind for served in registry}
+        return json_response(await monitor.status(since) | {"kinds": kinds})
 
     intake = Intake(registry, settings.ingress_replicas)
     app.include_router(openai_routes(registry, intake))
     app.include_router(anthropic_routes(intake))
+    app.include_router(pooling_routes(intake))
     return app

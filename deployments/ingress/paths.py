@@ -7,12 +7,14 @@ from starlette.routing import get_route_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 GENERATING = ("/chat/completions", "/completions", "/responses", "/messages")
-UNDER_V1 = (*GENERATING, "/messages/count_tokens", "/models")
+POOLING = ("/embeddings", "/rerank", "/score", "/embed")
+UNDER_V1 = (*GENERATING, *POOLING, "/messages/count_tokens", "/models")
 # Not /metrics or /debug, which a gateway that passes only /v1/ must not come to expose.
 BESIDE_V1 = ("/tokenize", "/detokenize", "/health")
 
 # A base URL may lack /v1, have it where the client adds it too, or be a whole route.
-_ROUTE = re.compile(rf"(?:/v1|{'|'.join(GENERATING)}){{0,4}}?({'|'.join(UNDER_V1 + BESIDE_V1)})")
+_ROUTE = re.compile(rf"(?:/v1|{'|'.join(GENERATING + POOLING)}){{0,4}}?({'|'.join(UNDER_V1 + BESIDE_V1)})")
+_COHERE_V2 = re.compile(r"(?:/v1)?(/v2/(?:rerank|embed))")
 _ONE_MODEL = re.compile(r"(?:/+v1){0,4}/+models/(/*[^/].*)")  # a name may be a folder, with slashes of its own
 
 
@@ -23,7 +25,7 @@ def canonical_path(scope: Scope) -> str:
     path = "/" + "/".join(filter(None, path.split("/")))
     if route := _ROUTE.fullmatch(path):
         return route[1] if route[1] in BESIDE_V1 else f"/v1{route[1]}"
-    return path
+    return route[1] if (route := _COHERE_V2.fullmatch(path)) else path
 
 
 class CanonicalPaths:

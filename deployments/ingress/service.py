@@ -23,6 +23,8 @@ from deployments.observability.traces.timeline import trace_file
 from deployments.protocols.adapter import GenerationBody
 from deployments.protocols.openai.lora import LoadAdapterRequest, UnloadAdapterRequest
 from deployments.protocols.openai.requests import ChatRequest, CompletionRequest
+from deployments.protocols.pooling.embeddings import EmbeddingRequest
+from deployments.protocols.pooling.scores import RerankRequest
 from deployments.settings.serve import ServeSettings
 from engine_worker.errors import RequestError
 
@@ -72,6 +74,20 @@ class Service(BaseIngress):
     async def unload_lora_adapter(self, lora_name: str) -> None:
         with as_service_errors():
             await unload_adapter(self._registry, UnloadAdapterRequest.from_fields({"lora_name": lora_name}))
+
+    async def embeddings(
+        self, body: Json, *, tenant: str | None = None, request_id: str | None = None, traceparent: str | None = None
+    ) -> Json:
+        """The reply of /v1/embeddings."""
+        (reply,) = [each async for each in self._generate(EmbeddingRequest, body, tenant, request_id, traceparent)]
+        return reply
+
+    async def rerank(
+        self, body: Json, *, tenant: str | None = None, request_id: str | None = None, traceparent: str | None = None
+    ) -> Json:
+        """The reply of /v1/rerank."""
+        (reply,) = [each async for each in self._generate(RerankRequest, body, tenant, request_id, traceparent)]
+        return reply
 
     async def trace(self, request_id: str | None = None, seconds: float | None = None) -> bytes:
         """The file that /debug/trace gives."""

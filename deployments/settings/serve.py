@@ -30,6 +30,15 @@ _PER_MODEL_API_SETTINGS = {*_NAMES, "chat_template", "max_queued_requests", "all
 _NOT_INHERITED = {*_CHECKPOINT_SETTINGS, *_NAMES, "chat_template", "other_models", *KEYS}
 # Entries of `other_models` may not set these.
 APPLICATION_WIDE = {"other_models", "grace_period_s", *ApiSettings.model_fields} - _PER_MODEL_API_SETTINGS
+# An embedding model or a reranker inherits none of these.
+_FOR_GENERATION = {
+    "max_single_sequence_length",
+    "max_total_sequence_length",
+    "max_num_sequence",
+    "prefill_chunk_size",
+    "enable_lora",
+    "allow_runtime_lora_updating",
+}
 
 
 class ServeSettings(ApiSettings, EngineConfig):
@@ -57,6 +66,7 @@ class ServeSettings(ApiSettings, EngineConfig):
     other_models: list[dict[str, Any]] = Field(
         default=[], description="A further MODEL, or a JSON object of one's settings. May be repeated."
     )
+    embedding_model: str | None = Field(default=None, description="An embedding model to serve too, on one shard.")
     engine_wait_s: float = Field(
         default=60, ge=1, allow_inf_nan=False, description="How long a request waits when no engine is running."
     )
@@ -111,7 +121,13 @@ class ServeSettings(ApiSettings, EngineConfig):
                 raise ValueError(f"{name} is given twice, as {settings[name]} and in overrides as {value}")
         lists = [name for name, field in cls.model_fields.items() if is_list(field) and name in settings]
         lists = [name for name in lists if name not in KEYS]  # a key may begin with a bracket
-        return settings | {name: _items(name, settings[name]) for name in lists}
+        settings |= {name: _items(name, settings[name]) for name in lists}
+        if model := settings.pop("embedding_model", None):
+            # As in MLC-LLM, it has a format and a layout of its own.
+            own = dict.fromkeys(("quantization", "dtype", "tensor_parallel_shards", "pipeline_parallel_stages"))
+            own |= {"model": model, "model_lib": settings.pop("embedding_model_lib", None)}
+            settings["other_models"] = [*settings.get("other_models", ()), own]
+        return settings
 
     @property
     def replica_range(self) -> tuple[int, int]:
@@ -144,7 +160,8 @@ class ServeSettings(ApiSettings, EngineConfig):
 
     def pinned(self) -> Self:
         """Checks the settings against the models, and resolves paths and revisions so that every process agrees."""
-        first, *others = models = [each._pin_one() for each in self.each_model()]
+        given = [self.model_fields_set, *map(set, self.other_models)]
+        first, *others = models = [*map(type(self)._pin_one, self.each_model(), given)]
         names = [name for each in models for name in {each.served_model_name, *each.model_aliases}]
         if len(set(names)) < len(names):
             raise ValueError("two models have the same name; give each a served_model_name of its own")
@@ -170,7 +187,8 @@ class ServeSettings(ApiSettings, EngineConfig):
         folder = AdapterFolder(self.lora_folder, self, model) if self.lora_folder else None
         return AdapterCatalog(self, model, names, fixed, loaded, folder)
 
-    def _pin_one(self) -> Self:
+    def _pin_one(self, given: set[str]) -> Self:
+        """`given` names the settings that this model has not inherited."""
         checkpoint = find_checkpoint(self)
         compiled = checkpoint.compiled
         resolved: dict[str, Any] = {
@@ -182,6 +200,8 @@ class ServeSettings(ApiSettings, EngineConfig):
             "cache_dir": self.cache_dir and self.cache_dir.expanduser().absolute(),
             "keys_file": self.keys_file and self.keys_file.expanduser().absolute(),
         }
+        if checkpoint.model.pooling:
+            resolved |= {name: type(self).model_fields[name].default for name in _FOR_GENERATION - given}
         if self.dtype and not (self.quantization or checkpoint.quantization):  # as in vLLM, it unpacks nothing
             resolved["quantization"] = QUANTIZATION_BY_DTYPE[self.dtype]
         settings = self.model_copy(update=resolved | checkpoint.default_layout(self))

@@ -66,7 +66,7 @@ function card(title, samples, format, [main, other], lines = [other, main]) {
       element("span", {}, top ? `peak ${format(top)}` : "")));
 }
 
-function showCards(samples, bounds) {
+function showCards(samples, bounds, generates) {
   const percentiles = (name) => [
     { label: "median", kind: "work", values: latencies(samples, name, 0.5, bounds) },
     { label: "p95", kind: "wait", values: latencies(samples, name, 0.95, bounds) },
@@ -74,10 +74,19 @@ function showCards(samples, bounds) {
   const level = (label, kind) => ({ label, kind, values: samples.map((each) => each.levels[label] ?? 0) });
   const output = { label: "output", kind: "work", values: rates(samples, "completion_tokens") };
   const prompt = { label: "prompt", values: rates(samples, "prompt_tokens") }; // not drawn: its bursts would flatten the output's line
-  byId("cards").replaceChildren(
+  const finished = { label: "requests", values: rates(samples, "finished") };
+  const input = { ...prompt, label: "input", kind: "work" };
+  const own = generates ? [
     card("Tokens a second", samples, amount, [output, prompt], [output]),
     card("Time to first token", samples, duration, percentiles("first_token")),
     card("Time between tokens", samples, duration, percentiles("between_tokens")),
+  ] : [
+    card("Tokens a second", samples, amount, [input, finished], [input]),
+    card("Time in the queue", samples, duration, percentiles("queue")),
+    card("Time to reply", samples, duration, percentiles("duration")),
+  ];
+  byId("cards").replaceChildren(
+    ...own,
     card("Requests", samples, amount, [level("running", "work"), level("waiting", "wait")]));
 }
 

@@ -22,15 +22,16 @@ function showModels(names) {
 }
 
 function show() {
-  const { models, bounds, now } = samples.at(-1);
+  const { models, kinds, bounds, now } = samples.at(-1);
   const model = showModels(Object.keys(models));
   const stats = models[model];
   const own = samples.filter((each) => each.models[model]).map((each) => ({ now: each.now, ...each.models[model] }));
   const earlier = own.findLast((each) => each.shards && each.now <= now - RATE_WINDOW_S) ?? own.find((each) => each.shards);
-  showCards(own, bounds);
+  showCards(own, bounds, kinds[model] === "generation");
   showTotals(stats.totals, bounds);
   showShards(stats, earlier, now - earlier.now, waitedFor);
   showRequests(stats.requests);
+  byId("chat").hidden = kinds[model] !== "generation";
   setAlerts("shards", shardAlerts(models, waitedFor));
   const ready = stats.ready_replicas;
   if (ready) setHealth("good", `${ready} ${ready > 1 ? "replicas" : "replica"} ready`);

@@ -97,7 +97,7 @@ def _engine_gauges(models: dict[str, ModelStats]) -> Iterator[Metric]:
     for state, description in (("running", "that have KV pages"), ("waiting", "that wait for room, or were preempted")):
         sequences = {key: report[f"{state}_sequences"] for key, report in engines.items()}
         yield _gauge(f"{state}_sequences", f"An engine's sequences {description}.", sequences)
-    use = {key: report["kv_pages_in_use"] / report["kv_pages"] for key, report in engines.items()}
+    use = {key: each["kv_pages_in_use"] / each["kv_pages"] for key, each in engines.items() if "kv_pages" in each}
     yield _gauge("kv_usage_ratio", "The share of an engine's KV pages that running sequences hold.", use)
     pools = {
         (*key, pool): report[name] / report[pool]

@@ -204,9 +204,10 @@ REFUSED = {
     "use --image-fetch-timeout-s 0 to fetch nothing; by default, only public addresses are fetched": """
         allowed_media_domains+""",
     "video and audio are not supported; leave it out": "media_io_kwargs= video_pruning_rate=0",
-    "only text generation is served; keep vLLM for this model": """
-        runner=auto|generate convert=auto|none task=auto|generate pooler_config= override_pooler_config=
+    "only text generation, embeddings and reranking are served; keep vLLM for this model": """
+        runner=auto|generate|pooling convert=auto|none task=auto|generate|embed|embedding|score
         diffusion_config= omni""",
+    "pooling is read from the folder's sentence-transformers files": "pooler_config= override_pooler_config=",
     "an adapter is applied whole, and only to attention and dense MLPs; give any other as MODEL": """
         lora_target_modules+ default_mm_loras= enable_tower_connector_lora
         enable_lora_embedding_modules enable_mixed_moe_lora_format enable_moe_shared_loras""",

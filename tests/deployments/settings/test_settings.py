@@ -81,7 +81,7 @@ def test_overrides_set_engine_settings_and_survive_a_dump(from_flags):
         (["--spec-tree-width", "2"], "spec_tree_width: 2 is not supported"),
         (["--additional-models", "draft,draft.so"], "additional_models is only for small_draft"),
         (["--speculative-mode", "small_draft"], "needs a draft model"),
-        (["--embedding-model", "bert"], "embedding_model"),
+        (["--embedding-model-lib", "bert"], "embedding_model_lib"),
         (["--replicas", "0"], "replicas"),
         (["--replicas", "0-0"], "replicas"),
         (["--replicas", "3-2"], "a range such as 1-4"),
