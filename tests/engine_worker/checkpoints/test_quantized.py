@@ -92,9 +92,12 @@ def test_answers_agree_with_transformers_and_do_not_depend_on_the_batch(name, la
         alone = engines.generate_one(engine, PROMPT, top_logprobs=20)
         crowd = (engines.request(PROMPT[:length], top_logprobs=20) for length in (len(PROMPT), 9, 33))
         assert engines.generate(make_engine(prefill_chunk_size=7), *crowd)[0] == [alone]
-    ours = dict(alone.logprobs[0]["top_logprobs"])
-    # Activations are rounded to eight bits, as under q8.
-    assert np.mean([abs(ours[token] - value) for token, value in CASES[name]["top_logprobs"][0]]) < 0.15
+        case, errors = CASES[name], []
+        for known, expected in enumerate(case["top_logprobs"]):
+            prompt = PROMPT + case["tokens"][:known]
+            (ours,) = engines.generate_one(make_engine(), prompt, max_tokens=1, top_logprobs=20).logprobs
+            errors += [abs(dict(ours["top_logprobs"])[token] - value) for token, value in expected]
+    assert np.mean(errors) < 0.15  # activations are rounded to eight bits, as under q8
 
 
 @pytest.mark.large
