@@ -10,6 +10,7 @@ from tvm_ffi import Array, Tensor
 from engine_worker.constants import ADAPTER_BAND, BAND_FIELDS, MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, NO_ADAPTER
 from engine_worker.devices.device import Device
 from engine_worker.devices.staging import StagingBuffers
+from engine_worker.kernels.lora_slots import WINDOW
 from engine_worker.runtime import tensor_view
 from engine_worker.scheduling.step import Step
 
@@ -22,7 +23,8 @@ SIZE = BANDS + MAX_STEP_TOKENS * BAND_FIELDS
 class AdapterTables:
     """One table of bands for all the rows, and one for those that need logits.
 
-    A table has an entry for each row, in the order of their slots: (row, slot, rows in the band that begins here or 0).
+    A table has an entry for each row, grouped by slot within each `WINDOW`:
+    (row, slot, rows in the band that begins here or 0).
     """
 
     def __init__(self, device: Device, steps_in_flight: int) -> None:
@@ -44,16 +46,16 @@ class AdapterTables:
 @lru_cache(maxsize=8)  # most steps need the last one's
 def _bands(chunks: Iterable[tuple[int, int]], size: int) -> list[int]:
     """A chunk is its slot and its row count."""
-    by_slot: dict[int, list[int]] = defaultdict(list)
-    first = 0
-    for slot, count in chunks:
-        by_slot[slot] += range(first, first + count)
-        first += count
-    by_slot[NO_ADAPTER] += range(first, size)
+    slots = [slot for slot, count in chunks for _ in range(count)]
+    slots += [NO_ADAPTER] * (size - len(slots))
     table: list[int] = []
-    for slot, rows in by_slot.items():
-        for number, row in enumerate(rows):
-            table += row, slot, 0 if number % ADAPTER_BAND else min(ADAPTER_BAND, len(rows) - number)
+    for first in range(0, size, WINDOW):
+        by_slot: dict[int, list[int]] = defaultdict(list)
+        for row, slot in enumerate(slots[first : first + WINDOW], first):
+            by_slot[slot].append(row)
+        for slot, rows in by_slot.items():
+            for number, row in enumerate(rows):
+                table += row, slot, 0 if number % ADAPTER_BAND else min(ADAPTER_BAND, len(rows) - number)
     return table
 
 

@@ -7,8 +7,7 @@ from typing import Any, Protocol, Self
 from tvm.relax.frontend import nn
 from tvm.tirx.script import builder as T
 
-from engine_worker.constants import BAND_FIELDS, TILE
-from engine_worker.kernels import ir
+from engine_worker.constants import BAND_FIELDS
 from engine_worker.kernels.ir import Buffer, Expr, index, let
 from engine_worker.kernels.lora_slots import LoraSlots
 from engine_worker.kernels.parameters import Matrix
@@ -20,8 +19,8 @@ class LowRankKernels(Protocol):
     def shrink(self, inputs: nn.Tensor, matrix: Matrix, bands: nn.Tensor, down: nn.Tensor, scales: nn.Tensor) -> Any:
         """Multiplies prepared inputs with `down` and `scales`. The result is only for `expand`."""
 
-    # Takes `TileParts` and a scale, and then that result, the bands, `scales`, `up`, any bias and the output.
-    expand: ir.Kernel
+    def expand(self, parts: "TileParts", scale: float, tensors: list[nn.Tensor]) -> list[nn.Tensor]:
+        """Takes that result, the bands, `scales`, `up` and any bias. Gives what the matmul takes as its bias."""
 
 
 @dataclass(frozen=True)
@@ -70,11 +69,9 @@ class Adapters:
 
     def biases(
         self, kernels: LowRankKernels, inputs: nn.Tensor, matrix: Matrix, bias: list[nn.Tensor], scale: float
-    ) -> nn.Tensor:
-        """For each row, `scale` times its adapter's product, plus any bias."""
+    ) -> list[nn.Tensor]:
+        """What makes a matmul add `scale` times the product with each row's adapter, and any bias."""
         parts, (down, scales, up) = self.matrices[matrix]
-        rows = inputs.shape[0]
-        bands = self.bands[rows.name]
+        bands = self.bands[inputs.shape[0].name]
         shrunk = kernels.shrink(inputs, matrix, bands, down, scales)
-        shape = rows, matrix.shape[0] * TILE
-        return ir.call(kernels.expand, (parts, scale), [shrunk, bands, scales, up, *bias], shape)
+        return kernels.expand(parts, scale, [shrunk, bands, scales, up, *bias])

@@ -16,6 +16,8 @@ from engine_worker.config import EngineConfig
 from engine_worker.constants import GROUP, RANK_BLOCK, TILE
 from engine_worker.kernels.parameters import Matrix
 
+WINDOW = 96  # a step's rows are grouped by adapter within each so many, which is what a CPU's matmul takes at once
+
 Factors = tuple[np.ndarray, np.ndarray]  # [rank, inputs] and [outputs, rank], whose product is added to a matrix
 
 

@@ -20,7 +20,7 @@ from engine_worker.kernels.parameters import Activation, Matrix, Parameter, Vect
 from engine_worker.kernels.recurrent import RecurrentOps
 from engine_worker.kernels.rope import table_width
 
-Operand: TypeAlias = nn.Tensor | Parameter | None
+Operand: TypeAlias = nn.Tensor | Parameter | list[nn.Tensor] | None
 ONE_RANK = ShardCoord()
 
 
@@ -131,7 +131,7 @@ class Ops(ABC):
         return self._multiply(hidden, down, scale, self.adapted(hidden, down, biases[1], scale), residual, over)
 
     def adapted(self, inputs: nn.Tensor, matrix: Matrix, bias: Vector | None, scale: float = 1) -> Operand:
-        """The bias of a matmul. If the matrix takes adapters, each row has its own, with what its adapter adds."""
+        """The bias of a matmul, together with what each row's adapter adds if the matrix takes adapters."""
         if self.adapters is None or matrix not in self.adapters.matrices:
             return bias
         return self.adapters.biases(self.low_rank, inputs, matrix, self.tensors(bias), scale)
@@ -211,4 +211,5 @@ class Ops(ABC):
         """An MLP's hidden rows, prepared for `down`."""
 
     def tensors(self, *operands: Operand) -> list[nn.Tensor]:
-        return [self.weights[each] if isinstance(each, Parameter) else each for each in operands if each is not None]
+        flat = (each for operand in operands for each in (operand if isinstance(operand, list) else [operand]))
+        return [self.weights[each] if isinstance(each, Parameter) else each for each in flat if each is not None]

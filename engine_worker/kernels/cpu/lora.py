@@ -1,5 +1,8 @@
 """The low-rank products on a CPU. It implements `LowRankKernels`. Each rank, and then each output, has its own lane."""
 
+from typing import NamedTuple, Self
+
+import numpy as np
 from tvm import DataType
 from tvm.relax.frontend import nn
 from tvm.tirx.script import builder as T
@@ -7,21 +10,24 @@ from tvm.tirx.script import builder as T
 from engine_worker.constants import GROUP, RANK_BLOCK, TILE
 from engine_worker.kernels import ir
 from engine_worker.kernels.cpu.loops import cover
-from engine_worker.kernels.cpu.matmul import CACHE_LINE
-from engine_worker.kernels.cpu.vectors import Sums, convert, fma, lanes, parallel, prefetch, splat, view
-from engine_worker.kernels.ir import Buffer, Expr, ceil_div, in_order, index, let, local, loop, store, when
+from engine_worker.kernels.cpu.vectors import CACHE_LINE, Sums, convert, fma, lanes, parallel, prefetch, splat, view
+from engine_worker.kernels.ir import Buffer, Expr, in_order, index, let, local, loop, store, when
 from engine_worker.kernels.layouts import INPUT_SCALE, QUADS
 from engine_worker.kernels.lora import Band, TileParts
 from engine_worker.kernels.parameters import Matrix
 
 HEIGHTS = (4, 2, 1)  # the row counts that a pass can have
 CHAINS = 4  # sums that take turns at a row's inputs, so that no addition waits for the one before
-TASK_TILES = 32
 LEAD = 4096  # bytes to prefetch ahead
 
 
 def shrink(inputs: nn.Tensor, matrix: Matrix, bands: nn.Tensor, down: nn.Tensor, scales: nn.Tensor) -> nn.Tensor:
     return ir.call(lora_shrink, (), [inputs, bands, down, scales], (inputs.shape[0], *scales.shape[1:]))
+
+
+def expand(parts: TileParts, scale: float, tensors: list[nn.Tensor]) -> list[nn.Tensor]:
+    """The matmul does it, before it scales its sums: a result as large as its own would not stay in the cache."""
+    return [nn.Tensor.from_const(np.array(parts.parts, np.int32)), *tensors]
 
 
 def lora_shrink(inputs: Buffer, bands: Buffer, down: Buffer, scales: Buffer, out: Buffer) -> None:
@@ -36,7 +42,7 @@ def lora_shrink(inputs: Buffer, bands: Buffer, down: Buffer, scales: Buffer, out
             sums = Sums([[splat(0.0, RANK_BLOCK)] * CHAINS] * count)
             values = local(count, GROUP)
             with loop(inputs.shape[1]) as group:
-                _fetch_ahead(down, [band.slot, block, part, group * GROUP], GROUP * RANK_BLOCK)
+                _fetch_ahead(down, [band.slot, block, part, group * GROUP], GROUP * RANK_BLOCK, cache_level=1)
                 for r, row in enumerate(rows):
                     store(values, [r, lanes(0, GROUP)], _activations(inputs, row, group))
                 with loop(GROUP // CHAINS) as turn:
@@ -53,35 +59,41 @@ def lora_shrink(inputs: Buffer, bands: Buffer, down: Buffer, scales: Buffer, out
             cover(band.rows, HEIGHTS, one_pass)
 
 
-def lora_expand(
-    parts: TileParts, scale: float, shrunk: Buffer, bands: Buffer, scales: Buffer, up: Buffer, *rest: Buffer
-) -> None:
-    *biases, out = rest
-    tiles = int(up.shape[2])
-    tasks = ceil_div(tiles, TASK_TILES)
-    with parallel(bands.shape[0] * tasks) as task:
-        band, first_tile = Band(bands, task // tasks), let(task % tasks * TASK_TILES)
+class Expansion(NamedTuple):
+    """The buffers that `expand` gives a matmul."""
 
-        def one_pass(first: Expr, count: int) -> None:
-            rows = [band.row(first + r) for r in range(count)]
-            with loop(T.min(tiles - first_tile, index(TASK_TILES))) as number:
-                tile = let(first_tile + number)
-                part = parts.of(tile)
-                sums = Sums([[splat(0.0, TILE)]] * count)
-                with loop(up.shape[1]) as block, when(band.has(scales, block, part)):
-                    _fetch_ahead(up, [band.slot, block, tile, 0], RANK_BLOCK * TILE)
-                    with loop(RANK_BLOCK) as rank:
-                        weights = up[band.slot, block, tile, rank, lanes(0, TILE)]
-                        sums.add_products([shrunk[row, block, part, rank] for row in rows], [weights])
-                at = lanes(tile * TILE, TILE)
-                for r, row in enumerate(rows):
-                    product = let(sums[r, 0] * splat(float(scale), TILE))
-                    store(out, [row, at], in_order([product, *(bias[at] for bias in biases)]))
+    parts: Buffer
+    shrunk: Buffer
+    bands: Buffer
+    scales: Buffer
+    up: Buffer
 
-        cover(band.rows, HEIGHTS, one_pass)
+    @classmethod
+    def split_off(cls, buffers: list[Buffer]) -> tuple[Self | None, list[Buffer]]:
+        """Also returns the matmul's other addends. Those are floats."""
+        if not buffers or str(buffers[0].ty.dtype) != "int32":
+            return None, buffers
+        return cls(*buffers[: len(cls._fields)]), buffers[len(cls._fields) :]
 
+    def add_to(self, products: Buffer, half: Expr, tile: Expr, first_row: Expr, height: Expr) -> None:
+        """`products[half]` has a tile's sums for these rows, which are whole windows of the table."""
+        part = let(index(self.parts[tile]))
+        with loop(height) as entry:
+            band = Band(self.bands, first_row + entry)
 
-expand = lora_expand
+            def one_pass(first: Expr, count: int) -> None:
+                rows = [band.row(first + r) for r in range(count)]
+                places = [(half, row - first_row, lanes(0, TILE)) for row in rows]
+                sums = Sums([[products[at]] for at in places])
+                with loop(RANK_BLOCK) as rank:
+                    weights = self.up[band.slot, block, tile, rank, lanes(0, TILE)]
+                    sums.add_products([self.shrunk[row, block, part, rank] for row in rows], [weights])
+                for r, at in enumerate(places):
+                    store(products, at, sums[r, 0])
+
+            with when(band.rows > 0), loop(self.up.shape[1]) as block, when(band.has(self.scales, block, part)):
+                _fetch_ahead(self.up, [band.slot, block, tile, 0], RANK_BLOCK * TILE, cache_level=2)
+                cover(band.rows, HEIGHTS, one_pass)
 
 
 def _activations(inputs: Buffer, row: Expr, group: Expr) -> Expr:
@@ -92,7 +104,7 @@ def _activations(inputs: Buffer, row: Expr, group: Expr) -> Expr:
     return levels * splat(T.reinterpret("float32", inputs[row, group, INPUT_SCALE]), GROUP)
 
 
-def _fetch_ahead(weights: Buffer, at: list[Expr], count: int) -> None:
+def _fetch_ahead(weights: Buffer, at: list[Expr], count: int, cache_level: int) -> None:
     size = DataType(str(weights.ty.dtype)).itemsize
     for offset in range(0, count, CACHE_LINE // size):
-        prefetch(weights, [*at, LEAD // size + offset], cache_level=1)
+        prefetch(weights, [*at, LEAD // size + offset], cache_level)

@@ -10,15 +10,16 @@ from engine_worker.constants import TILE
 from engine_worker.kernels.activations import sigmoid_argument
 from engine_worker.kernels.cpu.formats import Format, slice_start, tail_start
 from engine_worker.kernels.cpu.loops import cover, vectors_per_pass
+from engine_worker.kernels.cpu.lora import Expansion
 from engine_worker.kernels.cpu.processors import Processor
-from engine_worker.kernels.cpu.vectors import Sums, lanes, parallel, prefetch, splat, times_sigmoid
+from engine_worker.kernels.cpu.vectors import CACHE_LINE, Sums, lanes, parallel, prefetch, splat, times_sigmoid
 from engine_worker.kernels.ir import Buffer, Expr, ceil_div, index, let, local, loop, store
 from engine_worker.kernels.layouts import WeightBlock
+from engine_worker.kernels.lora_slots import WINDOW
 from engine_worker.kernels.parameters import Activation
 from engine_worker.quantization.planes import MOST_PLANES
 
 BAND = 96  # rows that stay in the L2 cache while all the weights pass by
-CACHE_LINE = 64
 STREAMING_LEAD = 8  # weight blocks to prefetch ahead
 
 
@@ -38,8 +39,9 @@ def matmul(
     matrix: Buffer,
     *rest: Buffer,
 ) -> None:
-    """`rest` is the bias and the residual, if there are any, and then the output."""
-    *addends, out = rest
+    """`rest` is an `Expansion`, the bias and the residual, if there are any, and then the output."""
+    *others, out = rest
+    expansion, addends = Expansion.split_off(others)
     parts = 2 if nonlinearity and nonlinearity.is_gated else 1
     rows = out.shape[0]
     tiles = int(matrix.shape[0]) // parts
@@ -51,6 +53,9 @@ def matmul(
         products = local(parts, BAND, TILE)
         with loop(parts) as part:
             band.multiply(tile * parts + part, tile * parts + part + 1, products, part)
+            if expansion:
+                assert BAND % WINDOW == 0
+                expansion.add_to(products, part, tile * parts + part, first_row, height)
         with loop(band.height) as row:
             value = let(products[0, row, lanes(0, TILE)])
             at = (first_row + row, lanes(tile * TILE, TILE))

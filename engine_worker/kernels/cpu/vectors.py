@@ -6,6 +6,7 @@ from tvm.tirx.script import builder as T
 
 from engine_worker.kernels.ir import LOG2_E, Buffer, Expr, index, let, local, store
 
+CACHE_LINE = 64
 # Adding this to a small float leaves the nearest integer in the low bits of the sum.
 ROUNDER, ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 # 2^x on [-1/2, 1/2], highest power first. The coefficients are those of Cephes' exp2f.

@@ -25,6 +25,11 @@ def shrink(inputs: nn.Tensor, matrix: Matrix, bands: nn.Tensor, down: nn.Tensor,
     return ir.call(lora_shrink, (format_for(matrix.format.type).floats,), [inputs, bands, down, scales], shape)
 
 
+def expand(parts: TileParts, scale: float, tensors: list[nn.Tensor]) -> list[nn.Tensor]:
+    shrunk, _, _, up, *_ = tensors
+    return [ir.call(lora_expand, (parts, scale), tensors, (shrunk.shape[0], up.shape[2] * TILE))]
+
+
 def lora_shrink(floats: Floats, inputs: Buffer, bands: Buffer, down: Buffer, scales: Buffer, out: Buffer) -> None:
     _, blocks, parts, width, _ = (int(size) for size in down.shape)
     with launch(THREADS, bands.shape[0], out.shape[1], blocks * parts) as (thread, entry, span, own):
@@ -78,6 +83,3 @@ def lora_expand(
         with when(column < out.shape[1]), unrolled(ADAPTER_BAND) as r, when(r < band.rows):
             bias = biases[0][column] if biases else T.float32(0)
             store(out, [band.row(r), column], fma(sums[r], T.float32(scale), bias))
-
-
-expand = lora_expand
