@@ -40,6 +40,8 @@ def open_adapter(location: str, config: EngineConfig, revision: str | None = Non
 
 def pin_adapter(name: str, snapshot: Snapshot, config: EngineConfig, model: Architecture) -> Adapter:
     """Fetches its weights, and refuses whatever an engine would."""
+    if model.pooling:
+        raise FixableError("this model generates no text", "serve adapters beside one that does")
     peft = _open_weights(snapshot, config)
     digest = _digest(peft)
     for _ in _checked_factors(peft, split_model(model, 1, 1, Formats("q8"))):

@@ -143,9 +143,10 @@ def test_resuming_and_speculation_give_the_same_bits(tiny_model, plain):
         ((calm,),) = engines.generate(make_engine(), request())
         ((rest,),) = engines.generate(make_engine(), replace(request(), produced=[calm.tokens[:9]]))
         assert rest.logprobs == calm.logprobs[9:]
-        engine = make_engine(speculative_mode="ngram", spec_draft_length=4)
-        assert engines.generate(engine, asking(plain["mlp"]), request())[1] == [calm]
-        assert engine.metrics()["last_finished_request"]["accepted_tokens"] > 0
+        for mode, drafts in (("ngram", ()), ("small_draft", (str(tiny_model),))):
+            engine = make_engine(speculative_mode=mode, additional_models=drafts, spec_draft_length=4)
+            assert engines.generate(engine, asking(plain["mlp"], max_tokens=2), request())[1] == [calm]
+            assert engine.metrics()["last_finished_request"]["accepted_tokens"] > 0
 
 
 def test_an_engine_without_slots_refuses_an_adapter(tiny_model, plain):
