@@ -20,6 +20,7 @@ from deployments.launch.private_ray import prepare_driver, private_cluster, runn
 from deployments.launch.reaper import if_killed
 from deployments.settings.api import KEY_VARIABLE
 from deployments.settings.serve import ServeSettings
+from engine_worker.checkpoints.source import find_checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +29,12 @@ PROXY_TIMEOUT_S = 30
 STOP_MARGIN_S = 10
 STATUS_PERIOD_S = 3
 CALM_STATUS_PERIOD_S = 12  # asking costs this process and the controller CPU that the shards could use
+# A route and a body to try, for each kind of model.
+SAMPLES: dict[str, tuple[str, dict[str, object]]] = {
+    "generation": ("chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}),
+    "embedding": ("embeddings", {"input": "Hello!"}),
+    "reranking": ("rerank", {"query": "A river", "documents": ["The Nile", "The Alps"]}),
+}
 
 
 def serve_until_signalled(settings: ServeSettings, host: str, port: int) -> None:
@@ -222,10 +229,12 @@ def _wait_for_proxy(url: str) -> None:
 def _greeting(settings: ServeSettings, url: str, dashboard: str | None) -> str:
     names = [str(each.served_model_name) for each in settings.each_model()]
     key = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if settings.api_key else ""
-    sample = {"model": names[0], "messages": [{"role": "user", "content": "Hello!"}]}
+    pooling = find_checkpoint(settings).model.pooling
+    route, fields = SAMPLES[pooling.kind if pooling else "generation"]
+    sample = {"model": names[0], **fields}
     lines = [
         f"\nServing {', '.join(names)} at {url}/v1\n",
-        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\",
+        f"  curl {url}/v1/{route} -H 'Content-Type: application/json'{key} \\",
         f"    -d {shlex.quote(json.dumps(sample))}\n",
         f"Console: {url}/",
     ]

@@ -105,6 +105,7 @@ def test_replicas_share_a_request_and_a_lost_shard_loses_nothing(embedder):
     options = "--quantization", "q0f32", "--replicas", "2", "--engine-wait-s", START_TIMEOUT_S
     with shardserve_serve(embedder, *options) as server, ThreadPoolExecutor() as pool:
         server.wait_for_output("Press Ctrl-C")
+        assert f"curl {server.url}/v1/embeddings" in server.output
         body = {"input": ["word", *(f"text {number}" for number in range(999))], "encoding_format": "float"}
         expected = server.post("/v1/embeddings", body).json()["data"]
         assert expected[0]["embedding"] == VECTOR

@@ -24,12 +24,12 @@ class Limit:
     truncation: Truncation | None
     param: str
 
-    def room(self, index: int, tokens: int, special: int) -> int:
+    def room(self, index: int, tokens: int, special: int, counted: str = "") -> int:
         """How many tokens of text an input may keep, beside its special ones."""
         if self.truncation is None:
             if tokens + special > self.context:
                 limit = f"This model's maximum context length is {self.context} tokens."
-                found = f"{self.param}[{index}] has {tokens + special} tokens."
+                found = f"{self.param}[{index}] has {tokens + special} tokens{counted}."
                 remedy = f"Shorten it, or set {PARAM} to -1 to have it cut."
                 raise RequestError(f"{limit} {found} {remedy}", f"{self.param}[{index}]", "context_length_exceeded")
             return tokens
@@ -74,7 +74,7 @@ class PoolingTokenizer:
             texts = queries[query], document
             most = given.max_query_tokens, given.max_document_tokens
             lengths = [min(len(tokens), own or len(tokens)) for tokens, own in zip(texts, most, strict=True)]
-            room = limit.room(index, sum(lengths), len(before) + len(between) + len(after))
+            room = limit.room(index, sum(lengths), len(before) + len(between) + len(after), " with its query")
             first, second = map(limit.cut, texts, _longest_first(lengths[0], lengths[1], room))
             opening = [*before, *first, *between]
             yield PoolingInput([*opening, *second, *after], len(opening) if self._has_segments else None)

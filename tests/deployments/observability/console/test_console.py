@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 from deployments.embedded.runtime import EmbeddedRuntime
 from deployments.settings.api import ApiSettings
 from engine_worker.config import EngineConfig
-from tests.support import local_api
+from tests.support import local_api, tiny_pooling
 from tests.support.browser import needs_chromium
 from tests.support.console import MARKUP, assert_fits, console, enter, row, total
 from tests.support.servers import wait_until
@@ -148,3 +148,11 @@ def test_rates_and_percentiles_come_from_what_changed(api, page):
     with page.route("**/debug/status*", lambda route: route.abort()):
         expect(page.get_by_role("status")).to_have_text("Not connected")
     expect(page.get_by_role("status")).to_have_text("1 replica ready")
+
+
+def test_an_embedding_model_has_its_own_charts_and_no_chat(tmp_path):
+    with local_api.serving(tiny_pooling.bert(tmp_path), quantization="q0f32") as api, console(api.url) as page:
+        reply = api.post("/v1/embeddings", {"input": "word"}).json()
+        expect(page.locator("#requests")).to_contain_text(reply["id"])
+        expect(page.locator("#cards")).to_contain_text("Time to reply")
+        expect(page.locator("#chat")).to_be_hidden()
