@@ -74,7 +74,7 @@ def test_every_spelling_is_guarded_alike(guarded, method, canonical, spellings):
     assert [statuses(path) for path in (canonical, *spellings)] == [expected] * (1 + len(spellings))
 
 
-@pytest.mark.parametrize("path", ["/v1/metrics", "/v1/debug/status", "/v1/%2E%2E/metrics", "/v1", "/v1/embeddings"])
+@pytest.mark.parametrize("path", ["/v1/metrics", "/v1/debug/status", "/v1/%2E%2E/metrics", "/v1", "/v1/nothing"])
 def test_an_unknown_path_is_named_with_the_known_ones(guarded, path):
     reply = guarded.get(path, headers=OPERATOR)
     assert reply.status_code == 404 and "/v1/chat/completions" in reply.json()["error"]["message"]
