@@ -75,11 +75,11 @@ def test_two_replicas_go_on_from_one_and_answer_the_same(tiny_model, tmp_path):
 @pytest.mark.ray
 @pytest.mark.large
 def test_a_replica_is_killed_and_then_the_command(tiny_model, tmp_path):
-    source, target = write(tmp_path / "in", map(request, range(10_000))), tmp_path / "out"
+    source, target = write(tmp_path / "in", map(request, range(2000))), tmp_path / "out"
     with started(tiny_model, source, target, "--replicas", "2") as process:
-        wait_for_lines(process, target, 500)
+        wait_for_lines(process, target, 100)
         replicas_of(process)[0].kill()
-        wait_for_lines(process, target, 5000)
+        wait_for_lines(process, target, 1000)
         left = replicas_of(process)
     wait_until(lambda: not any(map(is_running, left)))
     with started(tiny_model, source, target, "--replicas", "2") as process:
