@@ -4,6 +4,7 @@ python benchmarks/embeddings.py PYTHON
 
 PYTHON has sentence-transformers and onnxruntime. Contenders take turns, and are suspended between them. Each peer runs
 with its usual batch of 32 and with a batch of 8, which pads less. A ratio is the server's speed over that contender's.
+`MLCEngine` takes turns too, which shows what HTTP and Ray add.
 """
 
 import base64
@@ -75,6 +76,7 @@ def main(python: str, rounds: int = 5, count: int = 256, serve_options: str = ""
     for peer, model in (("sentence-transformers", MODEL), ("onnxruntime", ONNX_MODEL)):
         for batch in ("32", "8"):
             commands[f"{peer}, batch {batch}"] = shlex.join([python, PEER, peer, model, batch])
+    commands["MLCEngine"] = shlex.join([sys.executable, PEER, "MLCEngine", MODEL, "0"])
     texts = passages(count)
     with ExitStack() as stack:
         running = [stack.enter_context(started(command, Embedder)) for command in commands.values()]

@@ -1,4 +1,4 @@
-"""A peer for embeddings.py, in process. It imports nothing of shardserve, so that it can run from another Python.
+"""A peer for embeddings.py, in process. Each imports only its own library, so it can run from another Python.
 
 Each line of its stdin is a JSON list of texts. It answers with the seconds that it took, and the first text's vector.
 """
@@ -53,9 +53,19 @@ def onnx_runtime(repository: str, batch_size: int) -> Encode:
     return encode
 
 
+def mlc_engine(model: str, batch_size: int) -> Encode:
+    """The server's own engine without HTTP or Ray. It packs its steps by itself."""
+    from deployments import MLCEngine
+
+    create = MLCEngine(model, "cpu").embeddings.create
+    return lambda texts: np.array([each.embedding for each in create(input=texts, truncate=True).data])
+
+
+PEERS = {"sentence-transformers": sentence_transformers, "onnxruntime": onnx_runtime, "MLCEngine": mlc_engine}
+
 if __name__ == "__main__":
     peer, model, batch_size = sys.argv[1:]
-    encode = {"sentence-transformers": sentence_transformers, "onnxruntime": onnx_runtime}[peer](model, int(batch_size))
+    encode = PEERS[peer](model, int(batch_size))
     for line in sys.stdin:
         texts = json.loads(line)
         began = time.perf_counter()
