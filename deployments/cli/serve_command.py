@@ -28,7 +28,7 @@ GROUPS = {
     "Access": (
         "host port api_key keys_file",
         """metrics_key split_special_tokens allow_origins allow_methods allow_headers allow_credentials
-        max_queued_requests engine_wait_s grace_period_s""",
+        max_queued_requests engine_wait_s grace_period_s allow_weight_updates""",
     ),
     "Images": (
         "",

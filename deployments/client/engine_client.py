@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
+from engine_worker.checkpoints.weight_version import WeightVersion
 from engine_worker.config import EngineConfig
 from engine_worker.data import Request
 
@@ -69,6 +70,7 @@ class Attempt:
     begun_on: EngineProfile | None = None  # the engine that gave the request's first output
     lost: tuple[str, ...] = ()  # the replicas that this request has found without an engine, the latest last
     is_quarantined: bool = False  # engines keep crashing while they run this request
+    version: WeightVersion | None = None  # the same for all of a request's attempts
 
     replica: str | None = None
     engine: EngineProfile | None = None
@@ -81,6 +83,9 @@ class Attempt:
 class EngineClient(Protocol):
     """One model's engines. Their outputs arrive separately, through `Dispatcher.deliver`."""
 
+    @property
+    def settings(self) -> EngineConfig: ...
+
     async def profile(self) -> EngineProfile: ...
 
     async def generate(self, request: Request, attempt: Attempt) -> None:
@@ -88,6 +93,12 @@ class EngineClient(Protocol):
 
     async def metrics(self) -> dict[str, dict[str, Any]]:
         """Returns each engine's metrics, by engine name."""
+
+    async def stage_weights(self, version: WeightVersion) -> None:
+        """Has every engine fetch and check them, while it goes on serving. Raises `LoadError`."""
+
+    async def switch_weights(self, version: WeightVersion) -> None:
+        """Returns when every engine has finished its requests of earlier versions, and has loaded this one."""
 
 
 def sum_metrics(reports: dict[str, dict[str, Any]]) -> dict[str, Any]:

@@ -21,6 +21,8 @@ from deployments.client.engine_client import (
     GenerationError,
 )
 from deployments.client.produced import ProducedTokens
+from deployments.client.versions import CurrentVersion
+from engine_worker.checkpoints.weight_version import WeightVersion
 from engine_worker.data import Request
 from engine_worker.data.output import FinalUsage, RequestOutput
 from engine_worker.errors import PreparationError, RequestError
@@ -46,6 +48,8 @@ class _Ending(Enum):
 
 
 class OutputSink(Protocol):
+    version: WeightVersion | None
+
     @property
     def is_full(self) -> bool: ...
 
@@ -65,6 +69,7 @@ class Dispatcher:
     engine: EngineClient
     wait_s: float  # how long a request waits for an engine before it is given up
     recorder: EventTraceRecorder | None
+    versions: CurrentVersion = field(default_factory=CurrentVersion)
     on_usage: Callable[[str, FinalUsage], None] = lambda attempt_id, usage: None  # abandoned attempts call it too
     receivers: dict[str, Callable[[RequestOutput], None]] = field(default_factory=dict)  # by attempt id
     calls: set[asyncio.Task[None]] = field(default_factory=set)
@@ -100,7 +105,7 @@ class ResumableRequest:
                 async with self._dispatcher.quarantine if is_quarantined else nullcontext():
                     if is_quarantined:  # time spent waiting for the lock does not count against the timeout
                         self._last_served = max(self._last_served, self._dispatcher.last_served)
-                    attempt = Attempt(self._wait_left(), self._begun_on, self._lost, is_quarantined)
+                    attempt = Attempt(self._wait_left(), self._begun_on, self._lost, is_quarantined, self._sink.version)
                     if (ending := await self._attempt(self._produced.remainder(number), attempt)) is _Ending.FINISHED:
                         return
                     await self._prepare_retry(attempt, ending)

@@ -8,13 +8,14 @@ from contextlib import suppress
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 from ray.util.placement_group import remove_placement_group
 
 from deployments.client.engine_client import EngineInfo
 from deployments.cluster.actors import ANSWER_TIMEOUT_S, ShardActors, as_future
 from deployments.cluster.placement import choose_device, reserve, watch_hosts
 from deployments.settings.serve import ServeSettings
+from engine_worker.checkpoints.weight_version import WeightVersion
 from engine_worker.coord import ShardCoord, shard_coords
 from engine_worker.errors import LoadError
 from engine_worker.executor.restart import Restart
@@ -81,6 +82,15 @@ class ShardGroup:
 
     async def reset(self) -> None:
         await self.leader.call_engine.remote("reset")
+
+    async def stage_weights(self, version: WeightVersion | None) -> None:
+        await self._ask_all_for("stage_weights", version)
+
+    async def load_weights(self, version: WeightVersion | None) -> None:
+        """Call it through a `VersionGate`, so that no request is running."""
+        await self.leader.call_engine.remote("clear")  # the last steps of aborted requests may still be in flight
+        await self._ask_all_for("swap_weights", version)
+        await self.leader.call_engine.remote("clear")  # a cancelled request may have reached the leader only now
 
     async def debug_call_func_on_all_workers(self, name: str, args: Sequence[Any] | None = None) -> list[Any]:
         return await self.leader.call_engine.remote("debug_call_func_on_all_workers", name, args)
@@ -173,6 +183,13 @@ class ShardGroup:
         stage, cause, remedy = first.args
         nodes = {str(host) for host, error in errors if str(getattr(error, "cause", None)) == str(first)}
         raise LoadError(stage, f"on {', '.join(sorted(nodes))}: {cause}", remedy)
+
+    async def _ask_all_for(self, method: str, version: WeightVersion | None) -> None:
+        """Waits for every shard even if one fails, so that none is still writing its weights afterwards."""
+        try:
+            await self._ask_all(method, version, wait_all=True)
+        except RayTaskError as error:
+            raise error.cause if isinstance(error.cause, LoadError) else error from None
 
     def _stop_shards(self) -> None:
         """Removing the placement group makes Ray kill every shard, even a suspended one or one in a collective."""

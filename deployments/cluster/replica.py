@@ -4,9 +4,10 @@ import asyncio
 import json
 import logging
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any, NoReturn
 
 from ray import serve
@@ -17,15 +18,19 @@ from deployments.client.engine_client import (
     EngineCrashedError,
     EngineProfile,
     EngineRestartingError,
+    model_version,
 )
+from deployments.client.versions import VersionGate
 from deployments.cluster.group import ShardGroup, cancellable
 from deployments.cluster.neighbours import Neighbours
 from deployments.cluster.output_sockets import ReturnAddress
 from deployments.cluster.ray_compat import own_deployments
+from deployments.cluster.shared_version import SharedVersion
 from deployments.settings.logs import show_logs
 from deployments.settings.serve import ServeSettings
+from engine_worker.checkpoints.weight_version import WeightVersion
 from engine_worker.data import Request
-from engine_worker.errors import PreparationError, RequestError
+from engine_worker.errors import LoadError, PreparationError, RequestError
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +54,10 @@ class EngineGroup(ShardGroup):
             await self.start(settings, self._name)
         self._has_engine = asyncio.Event()
         self._open()
+        self._gate = VersionGate(partial(self._across_repairs, self.load_weights))
         self._keeper = asyncio.create_task(self._repair_or_exit())
+        if settings.allow_weight_updates:
+            await self._catch_up(SharedVersion(serve.get_replica_context().deployment, model_version(settings)))
 
     async def record_replica_metadata(self) -> dict[str, Any]:
         """Serve passes this to every router, as the replica's `replica_metadata`."""
@@ -60,6 +68,12 @@ class EngineGroup(ShardGroup):
 
     async def json_metrics(self) -> str:
         return json.dumps(await self.metrics())
+
+    async def stage_weights(self, version: WeightVersion | None) -> None:
+        await self._across_repairs(super().stage_weights, version)
+
+    async def switch_weights(self, version: WeightVersion) -> None:
+        await self._gate.switch(version)
 
     async def generate(
         self, request: Request, reply_to: ReturnAddress, *, model: str, attempt: Attempt
@@ -74,11 +88,33 @@ class EngineGroup(ShardGroup):
                 raise EngineBusyError
             self._quarantined = request.id
         try:
-            await self._run(request, reply_to)
+            async with self._gate.holding(attempt.version):
+                await self._run(request, reply_to)
         finally:
             if self._quarantined == request.id:
                 self._quarantined = None
         yield
+
+    async def _catch_up(self, current: SharedVersion) -> None:
+        """It starts even if that version's files are gone, since otherwise no later update could reach it."""
+        try:
+            await self._gate.switch(await current.get())
+        except PreparationError as error:
+            logger.error("This group cannot serve until the next update: %s", error.__cause__)
+
+    async def _across_repairs(
+        self, work: Callable[[WeightVersion | None], Awaitable[None]], version: WeightVersion | None
+    ) -> None:
+        """If a shard is lost meanwhile, begins again after the repair."""
+        while True:
+            await self._has_engine.wait()
+            crash = self._crash
+            try:
+                return await work(version)
+            except Exception as error:
+                await asyncio.wait([crash], timeout=0 if isinstance(error, LoadError) else NOTICE_TIMEOUT_S)
+                if not crash.done():
+                    raise
 
     async def _wait_for_engine(self, attempt: Attempt) -> None:
         """During a repair, turns a request away. One that comes back has found no better replica, and is held."""
@@ -115,6 +151,7 @@ class EngineGroup(ShardGroup):
                 spares.cancel()
                 logger.error("This group has lost its engine: %s", loss)
                 self._has_engine.clear()
+                self._gate.count_loss()
                 self._crash.set_result(f"replica {self._name} has lost a shard")
                 await self.repair(loss)
                 self._open()

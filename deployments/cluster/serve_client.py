@@ -5,7 +5,7 @@ import time
 from contextvars import Context
 from typing import Any
 
-from ray.exceptions import RayTaskError
+from ray.exceptions import RayError, RayTaskError
 from ray.serve.handle import DeploymentHandle, DeploymentResponse
 
 from deployments.client.engine_client import (
@@ -21,8 +21,9 @@ from deployments.cluster.directory import ShardName, call_shards
 from deployments.cluster.output_sockets import ReturnAddress
 from deployments.cluster.sleep import SleepWatch
 from deployments.settings.serve import ServeSettings
+from engine_worker.checkpoints.weight_version import WeightVersion
 from engine_worker.data import Request
-from engine_worker.errors import PreparationError, RequestError
+from engine_worker.errors import LoadError, PreparationError, RequestError
 from engine_worker.scheduling.limits import choose_limits
 
 METRICS_TIMEOUT_S = 30  # long, because a leader responds only between steps
@@ -52,13 +53,7 @@ class ServeClient:
         if self._profile is None:
             if await self.sleep.state():
                 return self._expected_profile()
-            attempt = Attempt(self.settings.engine_wait_s)
-            try:
-                self._profile = await self._call(self._ask_profile, attempt)
-            except Exception as error:
-                raise EngineLostError("No engine is running.") from error
-            finally:
-                attempt.is_over = True
+            self._profile = await self._reach_an_engine()
         return self._profile
 
     async def generate(self, request: Request, attempt: Attempt) -> None:
@@ -77,8 +72,32 @@ class ServeClient:
         answers = await self.call_shards("metrics_if_leading", METRICS_TIMEOUT_S)
         return {shard.replica: answer for shard, answer in answers.items() if answer}
 
+    async def stage_weights(self, version: WeightVersion) -> None:
+        await self._reach_an_engine()  # only shards can check the weights, so this wakes a model that sleeps
+        await self._call_every_group("stage_weights", version)
+
+    async def switch_weights(self, version: WeightVersion) -> None:
+        await self._call_every_group("switch_weights", version)
+
     async def call_shards(self, method: str, timeout_s: float) -> dict[ShardName, Any]:
         return await call_shards(method, timeout_s, deployment=self.groups.deployment_name)
+
+    async def _reach_an_engine(self) -> EngineProfile:
+        attempt = Attempt(self.settings.engine_wait_s)
+        try:
+            return await self._call(self._ask_profile, attempt)
+        except Exception as error:
+            raise EngineLostError("No engine is running.") from error
+        finally:
+            attempt.is_over = True
+
+    async def _call_every_group(self, method: str, version: WeightVersion) -> None:
+        try:
+            await Context().run(self.groups.broadcast, method, version).results_async()
+        except RayError as error:
+            if isinstance(error, RayTaskError) and isinstance(error.cause, LoadError):
+                raise error.cause from None
+            raise EngineLostError("A replica was lost during the update.") from error
 
     def _expected_profile(self) -> EngineProfile:
         """That of an engine with ample memory. One with a shorter context ends or refuses a request by itself."""

@@ -19,6 +19,7 @@ from deployments.cluster.output_sockets import OutputSender, ReturnAddress
 from deployments.cluster.step_thread import StepThread
 from deployments.settings.logs import show_logs
 from deployments.settings.serve import ServeSettings
+from engine_worker.checkpoints.weight_version import WeightVersion
 from engine_worker.compiler.cache import CacheKey
 from engine_worker.config import EngineConfig
 from engine_worker.coord import ShardCoord
@@ -82,7 +83,10 @@ class Shard:
 
     async def load(self) -> str:
         """Returns the shard's fingerprint."""
+        from engine_worker.executor.weight_swapper import WeightSwapper
+
         await asyncio.to_thread(self._runner.load)
+        self._swapper = WeightSwapper(self._settings.engine_config(), self._runner)
         layers = self._runner.model.layers
         self._weights_info = {"layers": [layers[0], layers[-1]], "weight_bytes": self._runner.model.weight_bytes}
         return self._runner.fingerprint
@@ -147,6 +151,12 @@ class Shard:
         return await asyncio.wrap_future(self._loop.call(lambda engine: getattr(engine, method)(*args)))
 
     # On any shard.
+
+    async def stage_weights(self, version: WeightVersion | None) -> None:
+        await asyncio.to_thread(self._swapper.stage, version)
+
+    async def swap_weights(self, version: WeightVersion | None) -> None:
+        await asyncio.to_thread(self._swapper.swap, version)
 
     async def call_global_func(self, name: str, args: Sequence[Any]) -> Any:
         from engine_worker.executor.executor import call_global_func

@@ -17,12 +17,14 @@ from pydantic import BaseModel
 from deployments.client.engine_client import EngineLostError
 from deployments.embedded.runtime import EmbeddedRuntime
 from deployments.frontend.request import Json
+from deployments.frontend.weight_updates import update_weights
 from deployments.observability.metrics.prometheus import Metrics
 from deployments.protocols.adapter import GenerationBody, Reply
 from deployments.protocols.openai.reply_types import ChatCompletion, ChatCompletionChunk, Completion
 from deployments.protocols.openai.requests import ChatRequest, CompletionRequest
 from deployments.protocols.pooling.embeddings import EmbeddingList, EmbeddingRequest
 from deployments.protocols.pooling.scores import Reranking, RerankRequest
+from deployments.protocols.weight_updates import UpdateWeightsRequest
 from deployments.settings.logs import show_logs
 from engine_worker.config import EngineConfig
 from engine_worker.images.settings import ImageSettings
@@ -117,6 +119,13 @@ class _Engine(ABC):
             fields["max_tokens"] = -1  # no limit, on either route
         return self._runtime.accept(route.body, fields, request_id)
 
+    def _update(
+        self, model_path: str | PathLike[str], weight_version: str | int | None, revision: str | None
+    ) -> Coroutine[Any, Any, str]:
+        fields = {"model_path": fspath(model_path), "weight_version": weight_version, "revision": revision}
+        body = UpdateWeightsRequest.from_fields(fields)
+        return update_weights(self._runtime.frontend, body.model_path, body.weight_version, body.revision)
+
     def _wait(self, work: Coroutine[Any, Any, Result]) -> Result:
         future = self._runtime.submit(work)
         try:
@@ -131,6 +140,12 @@ class MLCEngine(_Engine):
 
     def metrics(self) -> Metrics:
         return self._wait(self._runtime.metrics())
+
+    def update_weights(
+        self, model_path: str | PathLike[str], *, weight_version: str | int | None = None, revision: str | None = None
+    ) -> str:
+        """Loads other weights of the same model once the running requests have ended. Returns the version's name."""
+        return self._wait(self._update(model_path, weight_version, revision))
 
     def _create(self, route: _Route, /, **fields: Any) -> Any:
         reply = self._wait(self._accept(route, fields))
@@ -156,6 +171,11 @@ class AsyncMLCEngine(_Engine):
 
     async def metrics(self) -> Metrics:
         return await self._run(self._runtime.metrics())
+
+    async def update_weights(
+        self, model_path: str | PathLike[str], *, weight_version: str | int | None = None, revision: str | None = None
+    ) -> str:
+        return await self._run(self._update(model_path, weight_version, revision))
 
     async def _create(self, route: _Route, /, **fields: Any) -> Any:
         reply = await self._run(self._accept(route, fields))

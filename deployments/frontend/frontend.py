@@ -73,7 +73,7 @@ class Frontend:
                 await self._check_grammar(processors, load)
         for processor in processors if self.adapter else ():
             processor.request = replace(processor.request, adapter=self.adapter)
-        return DeltaStream(processors, engine, self.dispatcher)
+        return DeltaStream(processors, engine, self.dispatcher, await self.dispatcher.versions.get())
 
     async def tokenize(self, prompt: Chat | str, add_special_tokens: bool, load: Load) -> list[int]:
         work = partial(self.inputs.tokenize, prompt, add_special_tokens)

@@ -13,6 +13,7 @@ from deployments.cluster.directory import ingress_name
 from deployments.cluster.output_sockets import OutputReceiver
 from deployments.cluster.serve_client import ServeClient
 from deployments.cluster.shared_adapters import SharedAdapters
+from deployments.cluster.shared_version import SharedVersion
 from deployments.frontend.adapters.loaded import LoadedAdapters
 from deployments.frontend.frontend import Frontend
 from deployments.frontend.helpers import keep_a_spare
@@ -92,6 +93,8 @@ class BaseIngress:
             loaded = SharedAdapters(groups.deployment_name, model_version(own))
         adapters = own.adapter_catalog(checkpoint.model, loaded)
         dispatcher = Dispatcher(client, own.engine_wait_s, self._recorder)
+        if own.allow_weight_updates:
+            dispatcher.versions = SharedVersion(groups.deployment_name, model_version(own))
         frontend = Frontend(name, inputs, dispatcher, own.enable_debug, adapters)
         return ServedModel(frontend, Admission(own, lambda: own.sequences * client.engine_count)), client
 

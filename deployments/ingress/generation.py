@@ -23,6 +23,7 @@ from deployments.protocols.body import body_load
 
 ID_HEADER = "X-Reply-Id"  # Serve's proxy fills X-Request-Id itself, with the client's value or a new one
 IGNORED_HEADER = "X-Ignored-Fields"
+VERSION_HEADER = "X-Weight-Version"
 
 
 class Intake:
@@ -90,6 +91,8 @@ class GeneratingResponse(Response):
             with _naming_ignored_fields(self._reply_headers):
                 generating = self._pipeline.generating(self._body_type, self._arrival, *self._ids)
                 reply = await held.enter_async_context(generating)
+            if version := reply.stream.version:
+                self._reply_headers[VERSION_HEADER] = version.name
             events = await held.enter_async_context(aclosing(reply.events()))
             response = EventStream(reply, events) if reply.is_streamed else await self._whole(reply)
             response.headers.update(self._reply_headers)

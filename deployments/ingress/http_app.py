@@ -7,7 +7,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from deployments.ingress.adapter_routes import ADAPTER_BODIES
 from deployments.ingress.anthropic_routes import anthropic_routes
 from deployments.ingress.api_key import RequireKey
-from deployments.ingress.generation import ID_HEADER, IGNORED_HEADER, Intake
+from deployments.ingress.generation import ID_HEADER, IGNORED_HEADER, VERSION_HEADER, Intake
 from deployments.ingress.openai_routes import openai_routes
 from deployments.ingress.openapi import add_schemas
 from deployments.ingress.paths import CanonicalPaths, no_such_route
@@ -15,6 +15,7 @@ from deployments.ingress.pooling_routes import POOLING_BODIES, pooling_routes
 from deployments.ingress.registry import ModelRegistry
 from deployments.ingress.responses import add_error_handlers, json_response
 from deployments.ingress.tenants import KeysFile
+from deployments.ingress.weight_routes import weight_routes
 from deployments.observability.console.page import console_page
 from deployments.observability.metrics.families import application_families, engine_families
 from deployments.observability.metrics.monitor import Monitor
@@ -24,6 +25,7 @@ from deployments.protocols.body import Body
 from deployments.protocols.openai.requests import ChatRequest, CompletionRequest
 from deployments.protocols.openai.responses_request import ResponsesRequest
 from deployments.protocols.openai.tokenize import DetokenizeRequest, TokenizeChat, TokenizeText
+from deployments.protocols.weight_updates import UpdateWeightsRequest
 from deployments.settings.api import ApiSettings
 
 BODIES: list[type[Body]] = [
@@ -35,6 +37,7 @@ BODIES: list[type[Body]] = [
     TokenizeText,
     TokenizeChat,
     DetokenizeRequest,
+    UpdateWeightsRequest,
     *POOLING_BODIES,
     *ADAPTER_BODIES,
 ]
@@ -57,7 +60,7 @@ def http_app(registry: ModelRegistry, settings: ApiSettings, monitor: Monitor) -
         allow_methods=settings.allow_methods,
         allow_headers=settings.allow_headers,
         allow_credentials=settings.allow_credentials,
-        expose_headers=[ID_HEADER, IGNORED_HEADER, "X-Request-Id"],
+        expose_headers=[ID_HEADER, IGNORED_HEADER, VERSION_HEADER, "X-Request-Id"],
     )
     app.get("/", include_in_schema=False)(console_page)
 
@@ -76,4 +79,5 @@ def http_app(registry: ModelRegistry, settings: ApiSettings, monitor: Monitor) -
     app.include_router(openai_routes(registry, intake))
     app.include_router(anthropic_routes(intake))
     app.include_router(pooling_routes(intake))
+    app.include_router(weight_routes(registry, intake))
     return app

@@ -18,6 +18,7 @@ from deployments.ingress.generation import ID_HEADER
 from deployments.ingress.pipeline import Pipeline
 from deployments.ingress.service_errors import as_service_errors, is_no_service_error
 from deployments.ingress.tenants import NAME_RULE, OPERATOR, KeysFile, Tenant, is_tenant_name
+from deployments.ingress.weight_routes import update_model
 from deployments.observability.otlp.caller import remember_caller
 from deployments.observability.traces.timeline import trace_file
 from deployments.protocols.adapter import GenerationBody
@@ -25,6 +26,7 @@ from deployments.protocols.openai.lora import LoadAdapterRequest, UnloadAdapterR
 from deployments.protocols.openai.requests import ChatRequest, CompletionRequest
 from deployments.protocols.pooling.embeddings import EmbeddingRequest
 from deployments.protocols.pooling.scores import RerankRequest
+from deployments.protocols.weight_updates import UpdateWeightsRequest
 from deployments.settings.serve import ServeSettings
 from engine_worker.errors import RequestError
 
@@ -88,6 +90,19 @@ class Service(BaseIngress):
         """The reply of /v1/rerank."""
         (reply,) = [each async for each in self._generate(RerankRequest, body, tenant, request_id, traceparent)]
         return reply
+
+    async def update_weights(
+        self,
+        model_path: str,
+        *,
+        weight_version: str | int | None = None,
+        revision: str | None = None,
+        model: str | None = None,
+    ) -> str:
+        """What /update_weights does. Returns the version's name."""
+        fields = {"model_path": model_path, "weight_version": weight_version, "revision": revision, "model": model}
+        with as_service_errors():
+            return await update_model(self._registry, UpdateWeightsRequest.from_fields(fields))
 
     async def trace(self, request_id: str | None = None, seconds: float | None = None) -> bytes:
         """The file that /debug/trace gives."""

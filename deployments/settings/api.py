@@ -27,6 +27,7 @@ class ApiSettings(ImageSettings, LoraSettings):
         default=None, min_length=1, description="An OpenTelemetry collector to send each request's spans to."
     )
     enable_debug: bool = Field(default=False, description="Add the debug routes that change something, and timings.")
+    allow_weight_updates: bool = Field(default=False, description="Let operators load new weights while it serves.")
     allow_origins: list[str] = Field(default=["*"], description="Web origins whose pages may read replies (CORS).")
     allow_methods: list[str] = Field(default=["*"], description="HTTP methods that those pages may use.")
     allow_headers: list[str] = Field(default=["*"], description="Headers that those pages may send.")

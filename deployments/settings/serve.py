@@ -25,7 +25,8 @@ _RENAMED = {"max_total_seq_length": "max_total_sequence_length", "context_window
 KEYS = [name for name, field in ApiSettings.model_fields.items() if not field.repr]
 _CHECKPOINT_SETTINGS = {"model", "model_lib", "revision", "additional_models", "speculative_mode"}
 _NAMES = {"served_model_name", "model_aliases", "lora_modules", "lora_folder"}
-_PER_MODEL_API_SETTINGS = {*_NAMES, "chat_template", "max_queued_requests", "allow_runtime_lora_updating"}
+_OPERATORS_ROUTES = {"allow_runtime_lora_updating", "allow_weight_updates"}
+_PER_MODEL_API_SETTINGS = {*_NAMES, "chat_template", "max_queued_requests", *_OPERATORS_ROUTES}
 # Entries of `other_models` inherit every setting from the first model except these.
 _NOT_INHERITED = {*_CHECKPOINT_SETTINGS, *_NAMES, "chat_template", "other_models", *KEYS}
 # Entries of `other_models` may not set these.

@@ -46,8 +46,14 @@ class CacheEntry:
         self.path = path
         self.checksum = checksum
         lease = path.with_name("used").open("rb")
-        weakref.finalize(self, lease.close)
+        self._release = weakref.finalize(self, lease.close)
         fcntl.flock(lease, fcntl.LOCK_SH)
+
+    def discard(self) -> None:
+        """Removes the file now, unless another object holds it."""
+        self._release()
+        with suppress(OSError), FileLock(self.path.with_name("lock"), blocking=False):
+            _empty(self.path.parent)
 
 
 def cached_file(root: Path, name: str, key: CacheKey, build: Callable[[Path], None]) -> CacheEntry:

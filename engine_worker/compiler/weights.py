@@ -28,7 +28,7 @@ WEIGHTS_AT_ONCE = 2**19  # bounds the memory that converting takes
 def converted_weights(parameters: list[Parameter], reader: Reader, cache_root: Path, label: str = "") -> CacheEntry:
     files = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in reader.files]
     key = CacheKey((files, reader.settings, parameters), (__name__, *reader.modules))
-    return cached_file(cache_root, "weights.bin", key, partial(_convert, parameters, reader, label))
+    return cached_file(cache_root, "weights.bin", key, partial(write_weights, parameters, reader, label))
 
 
 def split_parameters(parameters: list[Parameter], content: np.ndarray) -> list[np.ndarray]:
@@ -52,7 +52,7 @@ def read_in_pieces(reader: Reader, source: WeightSlice) -> Iterator[Weights]:
         yield reader.read(source.name, source.shape, source.rows[start : start + rows], source.columns)
 
 
-def _convert(parameters: list[Parameter], reader: Reader, label: str, path: Path) -> None:
+def write_weights(parameters: list[Parameter], reader: Reader, label: str, path: Path) -> None:
     progress = ProgressLog(f"Converting the weights of {label}")
     logger.info("%s", progress.activity)
     total = sum(map(size_in_bytes, parameters))

@@ -102,9 +102,13 @@ class BaseEngine(ABC, Generic[State]):
 
     def reset(self) -> None:
         """Aborts every request, and clears the prefix cache and the metrics."""
+        self.clear()
+        self._metrics = EngineMetrics()
+
+    def clear(self) -> None:
+        """Aborts every request, and forgets all that the weights have computed: pages, states and encoded crops."""
         self.abort_all_requests()
         self._drain()
-        self._metrics = EngineMetrics()
         self._reset_scheduling()
 
     def json_metrics(self) -> str:

@@ -132,8 +132,8 @@ class ModelRunner:
             if device.is_asynchronous and self.coord.is_first_stage:
                 self._place_tokens = self._vm["place_tokens"]
         with loading("weights"), device.in_use():
-            tensors, checksum = self._load_weights()
-            loaded = dict(zip(model.parameters, tensors, strict=True))
+            self.weights, checksum = self._load_weights()
+            loaded = dict(zip(model.parameters, self.weights, strict=True))
             self._adapters = AdapterWeights(model.lora_slots, device)
             own = [loaded[each] for each in parameters_of(model.blocks)]
             self._parameters = tvm_ffi.Array([*own, *self._adapters.tensors])
@@ -271,8 +271,8 @@ class ModelRunner:
         reader = self.checkpoint.reader({each.name for parameter in parameters for each in parameter.slices})
         if self.coord.rank == 0:
             self.checkpoint.report_weights(reader)
-        self._weights = converted_weights(parameters, reader, self._cache_root, label)
-        return self.device.load_weights(parameters, self._weights.path), self._weights.checksum
+        self.weights_file = converted_weights(parameters, reader, self._cache_root, label)
+        return self.device.load_weights(parameters, self.weights_file.path), self.weights_file.checksum
 
     def _encode(self, work: EncoderWork) -> None:
         if self.coord.is_first_stage:

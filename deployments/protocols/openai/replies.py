@@ -46,7 +46,7 @@ class ChoicesReply(Reply):
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         header = {"id": self.id, "object": kind, "created": self.created, "model": self.frontend.name}
         adapter = f"_{self.frontend.adapter.digest[:8]}" if self.frontend.adapter else ""
-        return header | {"system_fingerprint": self.stream.fingerprint + adapter, "choices": choices}
+        return header | self.stream.provenance(adapter) | {"choices": choices}
 
     def _choice(self, delta: Delta, content: Json) -> Json:
         check_job()

@@ -99,6 +99,7 @@ class Envelope(BaseModel):
     created: int
     model: str
     system_fingerprint: str
+    weight_version: str | None = None  # once the weights have been updated
     usage: Usage | None = None
 
 

@@ -40,7 +40,7 @@ class PoolingReply(Reply):
 
     def listing(self, data: list[Json]) -> Json:
         head = {"id": self.id, "object": "list", "created": self.created, "model": self.frontend.name}
-        return head | {"system_fingerprint": self.stream.fingerprint, "data": data, "usage": self.usage}
+        return head | self.stream.provenance() | {"data": data, "usage": self.usage}
 
     def whole(self, choices: list[Delta]) -> Json:
         if any(part.finish_reason == "abort" for part in choices):

@@ -96,6 +96,7 @@ class EmbeddingList(BaseModel):
     created: int
     model: str
     system_fingerprint: str
+    weight_version: str | None = None
     data: list[Embedding]
     usage: PoolingUsage
 

@@ -50,7 +50,8 @@ class RerankRequest(_ScoringBody):
         results: list[Json] = [{"index": index, "relevance_score": scores[index]} for index in best]
         for result in results if self.return_documents else ():
             result["document"] = {"text": self.documents[result["index"]].text}
-        return {"id": reply.id, "model": reply.frontend.name, "results": results, "usage": reply.usage}
+        head = {"id": reply.id, "model": reply.frontend.name}
+        return head | reply.stream.provenance() | {"results": results, "usage": reply.usage}
 
 
 class ScoreRequest(_ScoringBody):
@@ -92,5 +93,7 @@ class RerankResult(BaseModel):
 class Reranking(BaseModel):
     id: str
     model: str
+    system_fingerprint: str
+    weight_version: str | None = None
     results: list[RerankResult]
     usage: PoolingUsage

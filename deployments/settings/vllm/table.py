@@ -211,7 +211,7 @@ REFUSED = {
     "an adapter is applied whole, and only to attention and dense MLPs; give any other as MODEL": """
         lora_target_modules+ default_mm_loras= enable_tower_connector_lora
         enable_lora_embedding_modules enable_mixed_moe_lora_format enable_moe_shared_loras""",
-    "restart with the new weights": "weight_transfer_config=",
+    "use --allow-weight-updates, which loads new weights from files": "weight_transfer_config=",
     "put a reverse proxy in front, which does this": """
         ssl_keyfile= ssl_certfile= ssl_ca_certs= ssl_cert_reqs=0 ssl_ciphers= enable_ssl_refresh root_path=
         max_tokenize_tokens=""",

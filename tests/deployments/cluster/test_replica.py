@@ -36,7 +36,7 @@ class Group(replica.EngineGroup):
 def with_group(monkeypatch):
     async def run(test):
         group = Group.__new__(Group)
-        await group.__init__(None)
+        await group.__init__(Mock(allow_weight_updates=False))
         await test(group)
 
     monkeypatch.setattr(replica.serve, "get_replica_context", lambda: Mock(**{"replica_id.unique_id": "own"}))
