@@ -23,6 +23,8 @@ def write_grammar(format: OutputFormat) -> str | None:
     """None if the output is unconstrained."""
     if format.is_free:
         return None
+    # Before they are rewritten too, which takes far longer than measuring them.
+    _check_size([tool.parameters for tool in format.tools if tool.strict or format.must_call], format)
     schemas = list(format.enforced_schemas.values())
     _check_size([format.schema, *(schema.root for schema in schemas)], format)
     lark = Lark(format.marks)
@@ -51,6 +53,7 @@ def trial_grammar(format: OutputFormat) -> str | None:
 
 
 def schema_error(format: OutputFormat, fault: str) -> RequestError:
+    fault = "it allows no text" if fault.startswith("NoExtensionBias") else fault
     if format.constraint:
         return RequestError(f"This constraint cannot be enforced: {fault}", text_constraints.PARAM)
     return RequestError(f"This schema cannot be enforced: {fault}", _param(format))

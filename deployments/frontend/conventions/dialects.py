@@ -4,14 +4,17 @@ Unless it is told to skip what it cannot enforce, every value of the result is a
 """
 
 from collections.abc import Callable
+from itertools import count
 from typing import Any
 
 from deployments.frontend.conventions.regexes import has_inner_anchor, portable_regex
 from deployments.frontend.request import Json
 from deployments.frontend.workers import check_job
+from engine_worker.errors import RequestError
 
 LARGEST_BOUND = 2**63 - 1024  # the largest that both a double and a 64-bit integer hold
 LARGEST_COUNT = 2**31 - 1
+MAX_SUBSCHEMAS = 50_000  # each dictionary lists its keys anew, though many may refer to one `enum` of them
 
 # The keywords under which there are schemas: one or a list, or else by name.
 _SUBSCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
@@ -39,6 +42,7 @@ _PYDANTIC_DECIMAL = r"^(?!^[-+.]*$)"
 def enforceable(root: Json, is_strict: bool) -> Json:
     """What is malformed in another way is left for llguidance to name."""
     shared: Json = {}
+    numbers = count()
 
     def define(schema: Any) -> Json:
         """A reference to it. Copies would multiply at every depth."""
@@ -48,6 +52,8 @@ def enforceable(root: Json, is_strict: bool) -> Json:
 
     def rewrite(schema: Any) -> Any:
         check_job()
+        if next(numbers) > MAX_SUBSCHEMAS:
+            raise RequestError(f"A schema may have up to {MAX_SUBSCHEMAS} subschemas, with the keys of propertyNames.")
         if isinstance(schema, list):
             return [*map(rewrite, schema)]
         if not isinstance(schema, dict):
@@ -99,8 +105,8 @@ def _narrow_bounds(schema: Json) -> None:
     ]:
         schema |= {key: narrow(schema[key], limit) for key in keys if type(schema.get(key)) in (int, float)}
     for key in _COUNTS:
-        if type(count := schema.get(key, "")) in (int, float) and count % 1 == 0:
-            schema[key] = min(int(count), LARGEST_COUNT)
+        if type(size := schema.get(key, "")) in (int, float) and size % 1 == 0:
+            schema[key] = min(int(size), LARGEST_COUNT)
 
 
 def _spell_format(schema: Json) -> None:

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+from deployments.frontend.workers import check_job
+
 _ESCAPE = r"\\(?:u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|u\w{4}|x\w\w|[pPux]\{[\w= ]*\}|c[A-Za-z]|0[0-7]{0,2}|.)"
 _OUTSIDE = re.compile(rf"{_ESCAPE}|\[\^?\]|\[\^?|\(\?(?:<?[=!]|P=|:)|\{{\d*,\d+\}}|\{{\d+,?\}}|[\w ]+|.", re.S)
 _INSIDE = re.compile(rf"{_ESCAPE}|\[:\^?[a-z]+:\]|.", re.S)
@@ -19,20 +21,22 @@ def portable_regex(pattern: str) -> str:
 
 def has_inner_anchor(pattern: str) -> bool:
     """Whether a `^` or `$` may have something before or after it. llguidance follows only some of those."""
-    branches, depth = [""], 0
+    branches: list[list[str]] = [[]]
+    depth = 0
     for token in _tokens(pattern):
         depth += token.startswith("(") - (token == ")")
         if token == "|" and not depth:
-            branches.append("")
+            branches.append([])
         else:
-            branches[-1] += token[0] if token[0] in "()^$" else "x"
-    return any("^" in each.lstrip("(^") or "$" in each.rstrip(")$") for each in branches)
+            branches[-1].append(token[0] if token[0] in "()^$" else "x")
+    return any("^" in each.lstrip("(^") or "$" in each.rstrip(")$") for each in map("".join, branches))
 
 
 def _tokens(pattern: str) -> Iterator[str]:
     """A whole class of characters is one token."""
     position = 0
     while found := _OUTSIDE.match(pattern, position):
+        check_job()
         token, position = found[0], found.end()
         if _UNSUPPORTED.fullmatch(token):
             raise ValueError(f"look-arounds, word boundaries and back-references, such as {token}, are not supported")
@@ -85,6 +89,8 @@ def _escape(token: str) -> str:
         code = ord(token[2]) % 32
     elif len(token) == 1 or _SAME_ESCAPE.fullmatch(token):
         return token
+    elif token[1].isascii() and token[1].isalpha():  # such as \h or \Q, to which other dialects give a meaning
+        raise ValueError(f"{token} is not supported")
     else:
         code = ord(token[1])  # any other escaped character stands for itself, though Rust gives some a meaning
     return rf"\x{{{code:x}}}"

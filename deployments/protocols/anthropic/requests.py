@@ -16,7 +16,8 @@ from deployments.protocols.anthropic.tools import Tool, ToolAddition, ToolChoice
 from deployments.protocols.body import Body
 from deployments.protocols.openai.messages import MAX_MESSAGES, MAX_TOOLS
 from deployments.protocols.openai.requests import ReasoningEffort, Sampling, Scheduling, Stop, minus_one_as_none
-from deployments.protocols.openai.unsupported import UNSUPPORTED, UNSUPPORTED_IN_CHAT
+from deployments.protocols.openai.structured_outputs import ConstrainedAnswer
+from deployments.protocols.openai.unsupported import ONLY_IN_CHAT, UNSUPPORTED, UNSUPPORTED_IN_CHAT
 from engine_worker.errors import RequestError
 from engine_worker.generation_config import Seed
 
@@ -105,7 +106,13 @@ class CountTokensRequest(Body):
 
 class MessagesRequest(CountTokensRequest, Sampling, Scheduling, GenerationBody):
     id_prefix = "msg_"
-    neutral = CountTokensRequest.neutral | UNSUPPORTED
+    neutral = (
+        CountTokensRequest.neutral
+        | UNSUPPORTED
+        | ONLY_IN_CHAT
+        | {name: ({"type": "text"},) if name == "response_format" else () for name in ConstrainedAnswer.model_fields}
+        | {"stop": ([],), "stop_token_ids": ([],), "ignore_eos": (False,)}
+    )
 
     max_tokens: PositiveInt | None = None
     n: Literal[1] = 1

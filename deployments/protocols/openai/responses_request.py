@@ -29,7 +29,7 @@ from deployments.protocols.openai.responses_tools import (
     shown_tools,
 )
 from deployments.protocols.openai.structured_outputs import ConstrainedAnswer
-from deployments.protocols.openai.unsupported import UNSUPPORTED, UNSUPPORTED_IN_CHAT
+from deployments.protocols.openai.unsupported import ONLY_IN_CHAT, UNSUPPORTED, UNSUPPORTED_IN_CHAT
 from engine_worker.errors import RequestError
 from engine_worker.generation_config import Seed, TokenId
 
@@ -128,6 +128,7 @@ class ResponsesRequest(Sampling, Scheduling, ConstrainedAnswer, GenerationBody):
     neutral = (
         UNSUPPORTED
         | UNSUPPORTED_IN_CHAT
+        | ONLY_IN_CHAT
         | {
             "background": (False,),
             "include": ([], ["reasoning.encrypted_content"]),
@@ -135,13 +136,12 @@ class ResponsesRequest(Sampling, Scheduling, ConstrainedAnswer, GenerationBody):
             "truncation": ("disabled",),
             "context_management": ([],),
             "conversation": (),
+            "max_tokens": (),
             "max_tool_calls": (),
             "previous_response_id": (),
             "prompt": (),
             # vLLM's
-            "bad_words": ([],),
             "previous_input_messages": ([],),
-            "truncate_prompt_tokens": (),
         }
     )
 

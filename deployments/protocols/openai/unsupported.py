@@ -47,3 +47,14 @@ UNSUPPORTED_IN_CHAT: dict[str, tuple[Any, ...]] = {
     "media_io_kwargs": ({},),
     "mm_processor_kwargs": ({},),
 }
+
+# Chat's own, which /v1/responses and /v1/messages lack or spell another way.
+ONLY_IN_CHAT: dict[str, tuple[Any, ...]] = {
+    "add_generation_prompt": (True,),
+    "bad_words": ([],),
+    "continue_final_message": (False,),
+    "documents": ([],),
+    "max_completion_tokens": (),
+    "reasoning_effort": (),
+    "truncate_prompt_tokens": (),
+}

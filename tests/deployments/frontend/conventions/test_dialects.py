@@ -137,3 +137,15 @@ def test_only_an_answer_that_is_not_strict_skips_keywords(model, schema, cause):
     assert model.say("nonsense", **wanting(schema, strict=False)) is None
     with pytest.raises(RequestError, match=re.escape(cause)):
         model.say("[]", **wanting(schema))
+
+
+def test_a_schema_past_the_limit_is_not_rewritten(model, monkeypatch):
+    monkeypatch.delattr("deployments.frontend.conventions.schemas.enforceable")
+    with pytest.raises(RequestError, match="2000 JSON objects"):
+        call_with(model, {"anyOf": [{}] * 2000}, "x")
+
+
+def test_dictionaries_that_share_their_keys_do_not_multiply_without_bound(model):
+    dictionaries = [{"propertyNames": {"$ref": "#/$defs/keys"}}] * 600
+    with pytest.raises(RequestError, match="subschemas"):
+        model.prepare(**wanting({"anyOf": dictionaries, "$defs": {"keys": {"enum": [*range(20_000)]}}}))

@@ -6,6 +6,8 @@ import re
 
 import pytest
 
+from deployments.frontend import text_constraints
+from deployments.frontend.helpers import Limits
 from deployments.protocols import ignored_fields
 from tests.support import tiny
 from tests.support.local_api import HI, call_text, saying
@@ -155,6 +157,8 @@ def test_continuing_a_thought(api):
         ("grammar", 'root ::= word "s"  # plural\r\nword ::= [r-t]{1,3}', "[r-t]{1,3}s"),
         ("grammar", 'root ::= "(" root ")" | "x"', r"\(*x\)*"),
         ("grammar", 'start: "SELECT " COLUMN\nCOLUMN: "a" | "b" // names', "SELECT [ab]"),
+        ("grammar", "\ufeff?start: /[a-z]{2}/", "[a-z]{2}"),
+        ("grammar", 'root ::= "a" [a-z]\r\n  | "b" [a-z]\n  | [c-z]', "[ab][a-z]|[c-z]"),
         ("json", {"enum": [1, "a"]}, '1|"a"'),
         ("json", '{"type": "boolean"}', "true|false"),
     ],
@@ -201,9 +205,12 @@ DEEP_GRAMMAR = "start: a0\n" + "".join(f"a{n}:a{n + 1}\n" for n in range(7000)) 
         ({"guided_regex": "a", "guided_choice": ["a"]}, "only one"),
         ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "only one"),
         ({"guided_regex": "(?=a)"}, "look-arounds"),
+        ({"guided_regex": r"\Qa.b\E"}, r"\Q is not supported"),
         ({"guided_regex": "(a"}, "unclosed group"),
         ({"guided_regex": "a", "tools": TOOLS}, "tools"),
         ({"guided_grammar": "root ::= other"}, "'other' not found"),
+        ({"guided_grammar": "\n" * 99_000 + "x"}, "neither GBNF"),
+        ({"guided_grammar": "start: start"}, "allows no text"),
         ({"guided_grammar": "start: other"}, "other"),
         ({"guided_grammar": DEEP_GRAMMAR}, "crashes the compiler"),
         ({"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag: not supported"),
@@ -244,3 +251,27 @@ def test_half_an_emoji_becomes_a_replacement_character(api, sent, read):
 
     assert api.prompt(messages=messages(sent)) == api.prompt(messages=messages(read))
     assert read in api.prompt(messages=messages(sent))
+
+
+def test_a_grammar_that_is_slow_to_convert_is_stopped(api, monkeypatch):
+    monkeypatch.setattr(text_constraints, "SLOW", Limits(0.1, 2**30))
+    chain = "".join(f"r{number} ::= r{number + 1}\n" for number in range(900))
+    grammar = f'root ::= r0\nwide ::= {"." * 50_000} wide\n{chain}r900 ::= "a"'
+    reply = api.post(CHAT, {"messages": HI, "guided_grammar": grammar})
+    assert reply.status_code == 400 and "cannot be read within 0.1 s" in reply.text
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "value"),
+    [
+        ("/v1/messages", "stop", ["a"]),
+        ("/v1/messages", "guided_choice", ["a"]),
+        ("/v1/messages", "response_format", {"type": "json_object"}),
+        ("/v1/messages", "bad_words", ["a"]),
+        ("/v1/responses", "max_tokens", 1),
+        ("/v1/responses", "reasoning_effort", "none"),
+    ],
+)
+def test_chats_fields_are_refused_where_they_would_be_lost(api, path, name, value):
+    reply = api.post(path, {"messages": HI, "input": "Hi", name: value})
+    assert reply.status_code == 400 and f"{name}: not supported" in reply.text
