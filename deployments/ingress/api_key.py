@@ -10,7 +10,7 @@ from deployments.ingress.tenants import OPERATOR, KeysFile, Tenant
 from deployments.protocols.openai.replies import error_object
 
 OPEN_PATHS = ("/health", "/")  # "/" is the console's page, which holds no data and prompts for the key
-MODEL_PATHS = ("/v1/", "/tokenize", "/detokenize", "/openapi.json")  # by their beginnings
+MODEL_PATHS = ("/v1/", "/v2/", "/tokenize", "/detokenize", "/openapi.json")  # by their beginnings
 
 
 def tenant_of(scope: Scope) -> Tenant:

@@ -81,6 +81,11 @@ def test_an_unknown_path_is_named_with_the_known_ones(guarded, path):
     assert guarded.get(path, headers=TENANT).status_code in (403, 404)
 
 
+@pytest.mark.parametrize("path", ["/v2/rerank", "/v1/v2/embed"])
+def test_a_tenant_reaches_coheres_routes(guarded, path):
+    assert [guarded.post(path, {}, headers=headers).status_code for headers in ({}, TENANT)] == [401, 400]
+
+
 def test_a_model_named_by_its_folder_keeps_its_slashes(api):
     with patch.dict(api.registry.by_name, {"/a//b/": api.registry.first, "c/d": api.registry.first}):
         paths = ["/v1/models//a//b/", "/models/%2Fa%2F%2Fb%2F", "/v1/v1/models//c/d/", "/v1/models/a/b"]
