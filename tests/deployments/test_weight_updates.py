@@ -28,8 +28,9 @@ from engine_worker.checkpoints.weight_version import find_weights, fitted
 from engine_worker.compiler.library import Libraries
 from engine_worker.config import EngineConfig
 from engine_worker.errors import RequestError
-from tests.support import image_files, local_api, servers, tiny, tiny_pooling, tiny_vision, victims
+from tests.support import image_files, local_api, served_adapters, servers, tiny, tiny_pooling, tiny_vision, victims
 from tests.support.buckets import S3, serving_store
+from tests.support.hub import serving_hub
 from tests.support.updates import BODY, answer, trained
 
 
@@ -240,6 +241,28 @@ def test_the_async_engine_updates_from_a_bucket(folders, calm, tmp_path, monkeyp
         assert asyncio.run(use(engine)) == ("a", calm["a"])
 
 
+def test_a_name_on_the_hub_follows_its_commit(engine, folders, calm, tmp_path, monkeypatch):
+    with serving_hub(folders["a"], tmp_path, monkeypatch) as hub:
+        first = engine.update_weights("owner/tiny")
+        assert ask(engine) == (first, calm["a"])
+        hub.folder, hub.commit = folders["b"], "d" * 40
+        second = engine.update_weights("owner/tiny")
+        assert ask(engine) == (second, calm["b"]) and second != first
+
+
+def test_a_served_adapter_goes_on_applying(folders, tmp_path):
+    def load_and_ask(engine):
+        engine.load_lora_adapter("mine", adapter)
+        return ask(engine, model="mine")
+
+    adapter = served_adapters.PLAIN["all"](tmp_path, folders[None])
+    calm = calm_answers({"a": folders["a"]}, load_and_ask, **served_adapters.SETTINGS)
+    with start(folders[None], **served_adapters.SETTINGS) as engine:
+        assert load_and_ask(engine)[1] != calm["a"]
+        engine.update_weights(folders["a"], weight_version="a")
+        assert ask(engine, model="mine") == ("a", calm["a"])
+
+
 @pytest.mark.cudasim
 def test_a_gpu_replays_its_graphs_with_the_new_weights(tmp_path):
     def briefly(engine):
@@ -333,6 +356,22 @@ def test_ten_updates_under_streams_on_two_shards(folders, calm, tmp_path):
         refusal = server.post("/update_weights", {"model_path": str(broken)})
         assert refusal.status_code == 400 and "lm_head.weight has values that are not finite" in refusal.text
         assert streamed(server) == ("b", calm["b"])
+
+
+@pytest.mark.ray
+@pytest.mark.large
+@pytest.mark.timeout(600)
+def test_a_real_handle_merges_an_adapter(folders, tmp_path):
+    adapter = served_adapters.PLAIN["all"](tmp_path, folders[None])
+    code = f"""
+service = ray.serve.get_app_handle("default")
+service.update_weights.remote({str(adapter)!r}, weight_version="merged").result()
+print(json.dumps(list(service.options(stream=True).completions.remote({BODY!r}))))
+"""
+    settings = {"builder": "deployments.app:build_service", "model": folders[None], "allow_weight_updates": True}
+    with servers.serve_run(**settings) as server:
+        server.wait_for_output("is ready at")
+        assert answer(*servers.drive(server, code)) == ("merged", calm_answers({"merged": adapter})["merged"])
 
 
 @pytest.mark.ray
