@@ -55,6 +55,8 @@ class ChatFormat:
         markup = "\n".join(_strings((astuple(self._thinking), astuple(self._traits.convention))))
         silent = tokenizer.silent_tokens_by_text if tokenizer else {}
         self._special_tokens = {text: token for text, token in silent.items() if text in markup}
+
+    def log_conventions(self) -> None:
         thoughts = self._thinking.name if self._thinks else f"{self._thinking.name}, if asked for"
         logger.info("Tool calls: %s. Thoughts: %s.", self._traits.convention.name, thoughts)
 

@@ -55,6 +55,8 @@ class InputProcessor:
         self.kind = pooling.kind if pooling else "generation"
         placeholder = self._images.placeholder if self._images else None
         self._format = ChatFormat(checkpoint.folder, chat_template, placeholder, self.tokenizer)
+        if not pooling:
+            self._format.log_conventions()
         with loading("tokenizer"):
             self._controls = (
                 ControlTokens(self.tokenizer, self._format.template.source) if split_special_tokens else None
@@ -65,7 +67,10 @@ class InputProcessor:
 
     def image_urls(self, prompt: object, context: int | None = None) -> list[str]:
         """The images to load for `prepare` or `tokenize`. Refuses more images than the context could hold."""
-        urls = [image.url for image in prompt.images] if isinstance(prompt, Chat) else []
+        if not isinstance(prompt, Chat):
+            return []
+        check_kind(self.kind, "generation")  # before any complaint about images or a template
+        urls = [image.url for image in prompt.images]
         if urls and not self._images:
             cause = f"{self._model_type} is served as a text model, without a vision encoder"
             raise RequestError(f"This model takes no images: {cause}.", "messages")

@@ -7,7 +7,7 @@ from engine_worker.errors import RequestError
 
 
 async def load_adapter(registry: ModelRegistry, body: LoadAdapterRequest) -> None:
-    served = await registry.named(body.model) if body.model else registry.first
+    served = await registry.named(body.model) if body.model else registry.first_for("generation")
     catalog = _open_catalog(served)
     if await registry.find(body.lora_name) not in (None, served):
         raise RequestError(f"Another model answers to the name {body.lora_name!r}.", "lora_name")
@@ -15,7 +15,8 @@ async def load_adapter(registry: ModelRegistry, body: LoadAdapterRequest) -> Non
 
 
 async def unload_adapter(registry: ModelRegistry, body: UnloadAdapterRequest) -> None:
-    await _open_catalog(await registry.find(body.lora_name) or registry.first).unload(body.lora_name)
+    served = await registry.find(body.lora_name) or registry.first_for("generation")
+    await _open_catalog(served).unload(body.lora_name)
 
 
 def _open_catalog(served: ServedModel) -> AdapterCatalog:

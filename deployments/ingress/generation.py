@@ -44,7 +44,7 @@ class Intake:
         ids = body_type.new_id(), _client_id(request)
         request.state.reply_headers = headers = {ID_HEADER: ids[0]}  # so that an error response carries them too
         read_body = partial(self._pipeline.bodies.read, request)
-        arrival = await self._pipeline.receive_logged(tenant_of(request.scope), read_body, *ids)
+        arrival = await self._pipeline.receive_logged(body_type.model_kind, tenant_of(request.scope), read_body, *ids)
         return GeneratingResponse(self._pipeline, body_type, arrival, ids, headers)
 
     async def _receive(self, request: Request, needs_slot: bool = True) -> Arrival:

@@ -42,21 +42,23 @@ class Pipeline:
         self._quotas = Quotas(ingresses)
         self._logprobs = HeldLogprobs()
 
-    async def receive(self, tenant: Tenant, read_body: ReadBody, needs_slot: bool = True) -> Arrival:
+    async def receive(
+        self, tenant: Tenant, read_body: ReadBody, needs_slot: bool = True, kind: str = "generation"
+    ) -> Arrival:
         if needs_slot:
             self._quotas.check(tenant)
             # The model is not known yet, so refuse only if every queue is full.
             max((served.admission for served in self._registry), key=lambda each: each.has_room(tenant)).check(tenant)
         body = await read_body()
-        served, model = await self._registry.for_body(body, tenant.name)
+        served, model = await self._registry.for_body(body, tenant.name, kind)
         return Arrival(tenant, served, body, model)
 
     async def receive_logged(
-        self, tenant: Tenant, read_body: ReadBody, reply_id: str, client_id: str | None
+        self, kind: str, tenant: Tenant, read_body: ReadBody, reply_id: str, client_id: str | None
     ) -> Arrival:
-        """For a request to generate, which the log records even if it is refused here."""
+        """For a request to generate, which the log records even if it is refused here. `kind` is of its model."""
         try:
-            return await self.receive(tenant, read_body)
+            return await self.receive(tenant, read_body, kind=kind)
         except (HTTPException, RequestError) as error:
             refused = self._registry.first.log.open(reply_id, client_id, tenant.name)
             refused.model = refused.model if len(self._registry) == 1 else None

@@ -70,12 +70,16 @@ class ModelRegistry:
             raise UnknownModelError.among(name, await self.names())
         return served
 
-    async def for_body(self, body: bytes, tenant: str) -> tuple[ServedModel, str | None]:
-        """Also returns the body's `model`, which is ignored if there is no choice. Without one, it is the first."""
+    def first_for(self, kind: str) -> ServedModel:
+        """If there is none of this kind, it is the first of all, whose refusal names its own kind."""
+        return next((served for served in self if served.frontend.inputs.kind == kind), self.first)
+
+    async def for_body(self, body: bytes, tenant: str, kind: str = "generation") -> tuple[ServedModel, str | None]:
+        """Also returns the body's `model`, which is ignored if there is no choice. Without one, `kind` chooses."""
         if not body or (len(self) == 1 and self.first.frontend.adapters is None):
-            return self.first, None
+            return self.first_for(kind), None
         name = await self.first.frontend.workers.run(body_load(tenant, body), model_field, body)
-        return self.first if name is None else await self.named(name), name
+        return self.first_for(kind) if name is None else await self.named(name), name
 
 
 def model_field(body: bytes) -> str | None:

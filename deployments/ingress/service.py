@@ -128,7 +128,8 @@ class Service(BaseIngress):
         with as_service_errors({ID_HEADER: ids[0]}):
             remember_caller(traceparent)
             tenant = self._tenant(tenant_name)
-            arrival = await self._pipeline.receive_logged(tenant, partial(self._encode, body), *ids)
+            read_body = partial(self._encode, body)
+            arrival = await self._pipeline.receive_logged(body_type.model_kind, tenant, read_body, *ids)
             async with self._pipeline.generating(body_type, arrival, *ids) as reply:
                 if not reply.is_streamed:
                     async with self._pipeline.whole(reply, tenant) as whole:

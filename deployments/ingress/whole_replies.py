@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import msgspec
 from fastapi import Response
@@ -51,7 +52,11 @@ class HeldLogprobs:
 
 
 def whole_response(reply: Json) -> Response:
-    """The encoder holds the GIL, so it is given one choice at a time."""
-    lists = {name: value for name, value in reply.items() if isinstance(value, list)}
-    encoded = {name: [msgspec.Raw(msgspec.json.encode(each)) for each in items] for name, items in lists.items()}
-    return json_response(reply | encoded)
+    """The encoder holds the GIL, so it is given one choice or vector at a time."""
+    return json_response(_with_items_encoded(reply))
+
+
+def _with_items_encoded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _with_items_encoded(each) for name, each in value.items()}
+    return [msgspec.Raw(msgspec.json.encode(each)) for each in value] if isinstance(value, list) else value

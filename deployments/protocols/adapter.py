@@ -81,6 +81,7 @@ class Reply(ABC):
 
 class GenerationBody(Body):
     id_prefix: ClassVar[str]
+    model_kind: ClassVar[str] = "generation"  # of the model that takes it
 
     @classmethod
     def new_id(cls) -> str:

@@ -3,7 +3,16 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, RootModel, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    RootModel,
+    ValidationError,
+)
 
 from engine_worker.checkpoints.json_files import Settings, read_settings, validate_settings
 from engine_worker.errors import FixableError, describe
@@ -13,10 +22,11 @@ from engine_worker.models.architectures.bert import Bert
 from engine_worker.models.architectures.config_fields import Fields
 from engine_worker.models.blocks.pooling import DenseConfig, PoolingConfig
 
-MODULES, TRANSFORMER, MODEL = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"
+MODULES, MODEL = "modules.json", "config_sentence_transformers.json"
+TRANSFORMER = [f"sentence_{name}_config.json" for name in ("bert", "roberta", "xlm-roberta")]  # the first that exists
 POOLING = "1_Pooling"
 DENSE = ("2_Dense", "3_Dense", "4_Dense")
-POOLING_FILES = [MODULES, TRANSFORMER, MODEL, *(f"{name}/config.json" for name in (POOLING, *DENSE))]
+POOLING_FILES = [MODULES, *TRANSFORMER, MODEL, *(f"{name}/config.json" for name in (POOLING, *DENSE))]
 # Each layer of these has one kind of cache, and reads only its own.
 DECODERS = ("llama", "mistral", "qwen2", "qwen3")
 # Older files have a flag for each mode. Results are joined in this order.
@@ -29,6 +39,7 @@ MODE_FLAGS: dict[str, PoolingMode] = {
     "pooling_mode_lasttoken": "lasttoken",
 }
 
+_INERT_ARGUMENTS = ("trust_remote_code", "use_fast", "padding_side")
 _CLASS_NAME = BeforeValidator(lambda path: path.rpartition(".")[2] if isinstance(path, str) else path)
 _ScoreActivation = Annotated[Literal["Sigmoid", "Identity"], _CLASS_NAME]
 
@@ -38,10 +49,32 @@ class _Module(BaseModel):
     path: str = ""
 
 
+class _Output(BaseModel):
+    method_output_name: Literal["last_hidden_state", "logits"] | None = None
+
+
+def _inert(arguments: dict[str, Any]) -> dict[str, Any]:
+    if changes := [name for name, value in arguments.items() if name not in _INERT_ARGUMENTS and value != {}]:
+        raise ValueError(f"{', '.join(changes)} cannot be overridden here")
+    return arguments
+
+
+_Arguments = Annotated[dict[str, Any], AfterValidator(_inert)]
+
+
 class _Transformer(BaseModel):
     max_seq_length: PositiveInt | None = None
     do_lower_case: bool = False
-    modality_config: dict[Literal["text"], Any] = {}  # another, such as `message`, would need a chat template
+    modality_config: dict[Literal["text"], _Output] = {}  # another, such as `message`, would need a chat template
+    # These would change the tokens or the model.
+    config_args: _Arguments = {}
+    config_kwargs: _Arguments = {}
+    tokenizer_args: _Arguments = {}
+    processor_kwargs: _Arguments = {}
+    processing_kwargs: _Arguments = {}
+    query_length: None = None
+    document_length: None = None
+    query_expansion: None = None
 
 
 class _Tokenizer(BaseModel):
@@ -74,6 +107,7 @@ class _Dense(BaseModel):
     activation_function: Annotated[Literal["Tanh", "Identity"], _CLASS_NAME] = "Tanh"
     use_residual: Literal[False] = False
     module_input_name: Literal["sentence_embedding"] = "sentence_embedding"
+    module_output_name: Literal["sentence_embedding"] = "sentence_embedding"  # a reranker's last one gives `scores`
 
 
 class _Head(BaseModel):
@@ -98,7 +132,8 @@ def read_pooling(folder: Path, model: Architecture, fields: Fields) -> PoolingCo
     if not may_pool(folder, model.model_type):
         return None
     head = validate_settings(fields, _Head, folder / "config.json")
-    transformer, own = _optional(folder / TRANSFORMER, _Transformer), _optional(folder / MODEL, _Model)
+    name = next((name for name in TRANSFORMER if (folder / name).exists()), TRANSFORMER[0])
+    transformer, own = _optional(folder / name, _Transformer), _optional(folder / MODEL, _Model)
     longest = transformer.max_seq_length or _optional(folder / "tokenizer_config.json", _Tokenizer).model_max_length
     if own.default_prompt_name not in (None, *own.prompts):
         raise ValueError(f"{folder / MODEL}: default_prompt_name {own.default_prompt_name!r} is not among the prompts")

@@ -7,6 +7,7 @@ from collections import deque
 import numpy as np
 
 from engine_worker.config import EngineConfig
+from engine_worker.constants import MAX_STEP_TOKENS
 from engine_worker.data import Request
 from engine_worker.data.output import ChoiceOutput, RequestOutput
 from engine_worker.engine.base import BaseEngine
@@ -41,6 +42,8 @@ class PoolingEngine(BaseEngine[PoolingState]):
         logger.info(
             "Serving a model for %s, with inputs of up to %d tokens", pooling.kind, limits.max_single_sequence_length
         )
+        if limits.max_single_sequence_length == MAX_STEP_TOKENS < pooling.max_length:
+            logger.warning("The folder allows %d tokens, but an input must fit in one step", pooling.max_length)
         super().__init__(config, executor, limits, recorder)
         self._in_flight: deque[Batch] = deque()
         self.reset()

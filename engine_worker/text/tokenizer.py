@@ -8,7 +8,7 @@ import tokenizers
 from tokenizers import normalizers
 
 from engine_worker.errors import loading
-from engine_worker.text.tokenizer_settings import add_listed_tokens, read_tokenizer_settings
+from engine_worker.text.tokenizer_settings import add_listed_tokens, read_tokenizer_settings, set_bert_normalizer
 
 # Most tokenizers have these as plain text, and clients look for them in completions, so they are never silent.
 MARKUP = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
@@ -30,7 +30,9 @@ class Tokenizer:
                 self._inner = tokenizers.Tokenizer.from_str(text)
             except Exception as error:  # the library raises nothing more specific
                 raise ValueError(f"{path} is not a valid tokenizer: {error}") from error
-            add_listed_tokens(self._inner, read_tokenizer_settings(folder))
+            settings = read_tokenizer_settings(folder)
+            set_bert_normalizer(self._inner, settings)
+            add_listed_tokens(self._inner, settings)
         # Some files keep the settings of their training run, which would change prompts silently.
         self._inner.no_truncation()
         self._inner.no_padding()

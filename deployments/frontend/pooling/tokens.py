@@ -14,8 +14,10 @@ from engine_worker.text.tokenizer import Tokenizer
 MAX_CHARACTERS = 1_000_000  # of one text, which is tokenized whole before it is cut
 BATCH_CHARACTERS = 50_000  # tokenized in one call, which cannot be interrupted
 # For each input type, the names that folders give its prompt. The `search_` ones are Cohere's types.
-_DOCUMENT = ("document", "passage", "corpus")
-PROMPT_NAMES = {"search_query": ("query",), "search_document": _DOCUMENT, "document": _DOCUMENT, "passage": _DOCUMENT}
+PROMPT_NAMES = {
+    **dict.fromkeys(("query", "search_query"), ("query",)),
+    **dict.fromkeys(("document", "passage", "search_document"), ("document", "passage", "corpus")),
+}
 
 
 @dataclass(frozen=True)
@@ -83,8 +85,8 @@ class PoolingTokenizer:
         if (name := given.prompt_name) is not None and name not in self._prompts:
             known = f"These are: {', '.join(self._prompts)}." if self._prompts else "It has none."
             raise RequestError(f"The model has no prompt named {name[:100]!r}. {known}", "prompt_name")
-        by_type = (input_type, *PROMPT_NAMES.get(input_type, ())) if input_type else ()
-        names = name, *by_type, self._config.default_prompt_name
+        # A query or a document never gets the default prompt, which may be that of the other.
+        names = name, input_type, *PROMPT_NAMES.get(input_type or "", [self._config.default_prompt_name])
         return next((self._prompts[each] for each in names if each in self._prompts), "")
 
     def _given_ids(self, index: int, tokens: list[int], given: Texts) -> list[int]:
@@ -97,8 +99,8 @@ class PoolingTokenizer:
             end = len(tokens) - len(after)
             if end < len(before) or tokens[: len(before)] != before or tokens[end:] != after:
                 cause = f"{at} lacks this model's special tokens, so its ids may be from another tokenizer."
-                remedy = "Send text (in LangChain, set check_embedding_ctx_length=False), or set add_special_tokens."
-                raise RequestError(f"{cause} {remedy}", at)
+                remedy = "Send text: with LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False."
+                raise RequestError(f"{cause} {remedy} Only if the ids are this model's, set add_special_tokens.", at)
             tokens = tokens[len(before) : end]
         check_tokens(tokens, self._vocab_size, at)
         return tokens

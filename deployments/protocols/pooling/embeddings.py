@@ -32,6 +32,7 @@ Inputs = Annotated[
 
 class EmbeddingRequest(PoolingBody):
     id_prefix = "embd-"
+    model_kind = Texts.kind
     neutral = PoolingBody.neutral | {"embed_dtype": ("float32",), "endianness": ("native", "little"), "messages": ()}
 
     input: Inputs
@@ -53,6 +54,7 @@ class CohereEmbedRequest(PoolingBody):
     """Without `embedding_types`, the reply has the first version's form."""
 
     id_prefix = "embd-"
+    model_kind = Texts.kind
     neutral = PoolingBody.neutral | {"images": ([],), "inputs": ([],), "max_tokens": ()}
 
     texts: Strings

@@ -23,6 +23,7 @@ _Document = Annotated[Document, string_shorthand(lambda text: {"text": text}, st
 
 
 class _ScoringBody(PoolingBody):
+    model_kind = Pairs.kind
     neutral = PoolingBody.neutral | {"add_special_tokens": (True,), "rank_fields": ([], ["text"])}
 
     max_tokens_per_query: NonNegativeInt = 0

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from deployments.frontend.pooling import processors
+from deployments.ingress.registry import ModelRegistry
 from tests.support import local_api, reference, tiny_pooling
 from tests.support.servers import metric
 
@@ -104,6 +105,7 @@ def test_a_long_input_is_refused_with_its_index_unless_it_may_be_cut(embedder):
         ({"input": ["a", [1]]}, "valid string"),
         ({"input": [True]}, "valid integer"),
         ({"input": [[BOS, EOS], [9906, 1917]]}, "input[1] lacks this model's special tokens"),
+        ({"input": [[9906, 1917]]}, "OpenAIEmbeddings, set check_embedding_ctx_length=False"),
         ({"input": [BOS, 2**70, EOS]}, "outside the vocabulary"),
         ({"input": [BOS, -1, EOS]}, "outside the vocabulary"),
         ({"input": [BOS, EOS], "prompt_name": "query"}, "not before token ids"),
@@ -169,8 +171,31 @@ def test_the_wrong_kind_of_model_says_its_kind(embedder, reranker, tiny_model):
         return error["message"]
 
     assert message(embedder, "/v1/chat/completions", messages=local_api.HI).startswith("This model is an embedding")
+    assert message(embedder, "/tokenize", messages=local_api.HI).startswith("This model is an embedding")
     assert message(embedder, "/v1/rerank", query="a", documents=["b"]).endswith("The request needs a reranker.")
     assert message(reranker, "/v1/completions", prompt="a").startswith("This model is a reranker")
     assert message(reranker, "/v1/embeddings", input="a").startswith("This model is a reranker")
     with local_api.serving(tiny_model) as generator:
         assert message(generator, "/v1/embeddings", input="a").startswith("This model is a model that generates text")
+
+
+def test_a_body_without_a_model_goes_to_the_first_of_its_kind(embedder, reranker, monkeypatch):
+    first, second = embedder.registry.first, reranker.registry.first
+    both = ModelRegistry([first, second])
+
+    def kind_for(path, **body):
+        """The second model lives on another loop, so the first answers whichever is chosen."""
+        chosen = []
+
+        async def for_body(*arguments):
+            chosen.append((await both.for_body(*arguments))[0])
+            return first, None
+
+        monkeypatch.setattr(embedder.registry, "for_body", for_body)
+        embedder.post(path, body)
+        return chosen[0].frontend.inputs.kind
+
+    assert kind_for("/v1/rerank") == kind_for("/v1/score") == "reranking"
+    assert kind_for("/v1/rerank", model=first.frontend.name) == kind_for("/v1/completions") == "embedding"
+    both = ModelRegistry([second, first])
+    assert kind_for("/v1/embeddings") == kind_for("/v2/embed") == "embedding"

@@ -28,6 +28,13 @@ def test_the_length_never_passes_the_positions(tmp_path):
     assert read_model_config(tmp_path).pooling.max_length == 200  # RoBERTa's first two are not used
 
 
+def test_an_older_name_of_the_transformers_file(tmp_path):
+    edit(every_mode(tmp_path), "sentence_bert_config.json", {"tokenizer_args": {"padding_side": "left"}})
+    (tmp_path / "sentence_bert_config.json").rename(tmp_path / "sentence_roberta_config.json")
+    pooling = read_model_config(tmp_path).pooling
+    assert (pooling.max_length, pooling.is_lower_case) == (100, True)
+
+
 def test_files_with_a_byte_order_mark(tmp_path):
     clean = read_model_config(every_mode(tmp_path))
     for path in tmp_path.rglob("*.json"):
@@ -57,6 +64,11 @@ def test_a_rerankers_activation(tmp_path):
         (bert, "config.json", {"position_embedding_type": "alibi"}, "position_embedding_type"),
         (bert, "config_sentence_transformers.json", {"default_prompt_name": "title"}, "not among the prompts"),
         (every_mode, "2_Dense/config.json", {"activation_function": "torch.nn.ReLU"}, "activation_function"),
+        (every_mode, "3_Dense/config.json", {"module_output_name": "scores"}, "module_output_name"),
+        (qwen3, "sentence_bert_config.json", {"config_args": {"is_causal": False}}, "is_causal cannot be"),
+        (bert, "sentence_bert_config.json", {"processing_kwargs": {"text": {"max_length": 9}}}, "processing_kwargs"),
+        (bert, "sentence_bert_config.json", {"query_length": 32}, "query_length"),
+        (bert, "sentence_bert_config.json", {"modality_config": {"text": {"method_output_name": "x"}}}, "output_name"),
         (every_mode, "3_Dense/config.json", {"in_features": 71}, "gives 70"),
         (bert_reranker, "config.json", {"id2label": {"0": "no", "1": "yes"}}, "into 2 labels"),
         (bert_reranker, "config.json", {"architectures": ["BertForTokenClassification"]}, "another task"),
