@@ -12,6 +12,7 @@ serve: .venv/installed
 
 test: .venv/installed
 	.venv/bin/python -m tests.support.reference
+	.venv/bin/python -m compileall -q deployments engine_worker gpu_kit tests
 	$(SANDBOX) .venv/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 check: lint

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from huggingface_hub import constants
@@ -9,6 +10,8 @@ from tests.support import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# A shell's background jobs ignore Ctrl-C, and the commands that tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -343,6 +343,7 @@ def update(server, folder, name):
 
 @pytest.mark.ray
 @pytest.mark.timeout(600)
+@pytest.mark.large
 def test_ten_updates_under_streams_on_two_shards(folders, calm, tmp_path):
     with served(folders[None], "--pipeline-parallel-size", 2) as server:
         server.wait_for_output("Press Ctrl-C")

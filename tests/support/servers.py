@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 import requests
+from filelock import FileLock
 from prometheus_client.parser import text_string_to_metric_families
 
 from deployments.launch.private_ray import free_port, isolating_settings
@@ -130,8 +131,9 @@ def shardserve_serve(*arguments, port=None):
     )
 
 
+@contextmanager
 def serve_run(environment=None, device="cpu", builder="deployments.app:build", **settings):
-    socket.create_server(("127.0.0.1", 8000)).close()  # the command has no other port; fail now if this one is taken
+    """The command has no port but 8000, so pytest's workers take turns."""
     command = [
         BIN / "serve",
         "run",
@@ -140,7 +142,10 @@ def serve_run(environment=None, device="cpu", builder="deployments.app:build", *
         *(f"{key}={value}" for key, value in settings.items()),
     ]
     environment = {"RAY_DEDUP_LOGS": "0"} | (environment or {})  # tests count lines that Ray would merge
-    return running(command, 8000, lambda folder: isolating_settings(folder) | environment)
+    with FileLock(Path(tempfile.gettempdir(), f"shardserve-8000-{Path('/proc/self/ns/net').stat().st_ino}")):
+        socket.create_server(("127.0.0.1", 8000)).close()  # fail now if something else has it
+        with running(command, 8000, lambda folder: isolating_settings(folder) | environment) as server:
+            yield server
 
 
 def drive(server, code):

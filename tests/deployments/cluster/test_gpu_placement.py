@@ -32,6 +32,7 @@ print("RESULT", json.dumps([message, actors, groups]))
 
 
 @pytest.mark.skipif(Path("/dev/nvidiactl").exists(), reason="this machine has a GPU")
+@pytest.mark.large
 def test_each_shard_gets_a_gpu_and_nothing_else_does(tiny_model, tmp_path):
     inherited = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     command = [sys.executable, "-c", SCRIPT, tiny_model]

@@ -12,7 +12,7 @@ from tests.support.browser import needs_chromium
 from tests.support.console import console, enter
 from tests.support.servers import START_TIMEOUT_S, events, metric, serve_run, shardserve_serve, wait_until
 
-pytestmark = [pytest.mark.ray, pytest.mark.large, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.ray, pytest.mark.large]
 
 BODY = {"prompt": [1, 2, 3], "max_tokens": 20, "temperature": 1, "seed": 3, "ignore_eos": True, "logprobs": 0}
 SCALING = json.dumps({"downscale_delay_s": 2, "look_back_period_s": 11})

@@ -32,6 +32,7 @@ def with_our_inputs(case):
     return case | {"prompt": inputs}
 
 
+@pytest.mark.large
 def test_float32_gives_the_reference_answers():
     engine = engines.create(**SMOLVLM, quantization="q0f32")
     for case in reference.PICTURE_CASES.values():

@@ -1,6 +1,7 @@
 """A service's methods over an engine in this process, against the routes of the same engine."""
 
 import asyncio
+import os
 import pickle
 from contextlib import aclosing, closing
 from unittest.mock import patch
@@ -166,7 +167,7 @@ def test_a_failure_in_the_middle_of_a_stream_is_raised(runtime, api, service):
 
 
 def test_a_span_continues_the_callers_trace(runtime, api, start):
-    with collecting() as collector:
+    with collecting() as collector, patch.dict(os.environ):  # the exporter sets its variables
         service = start_service(runtime, api, ApiSettings(otlp_traces_endpoint=collector.grpc_url))
         (reply,) = start(service.completions(SHORT, traceparent=f"00-{'ab' * 16}-{'cd' * 8}-01")).result()
         runtime.submit(service.__del__()).result()

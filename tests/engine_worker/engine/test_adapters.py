@@ -59,7 +59,7 @@ def assert_agrees_with_peft(choice, name):
     assert error < 0.01
 
 
-@pytest.mark.parametrize("layout", [pytest.param(each, marks=marks(each, each != "cudasim 2x2")) for each in LAYOUTS])
+@pytest.mark.parametrize("layout", [pytest.param(each, marks=marks(each, "2x2" not in each)) for each in LAYOUTS])
 def test_adapters_agree_with_peft_and_have_the_same_bits_together(tiny_model, plain, layout):
     chosen = [*plain.values(), None]
     with engines.group(tiny_model, *LAYOUTS[layout], **LORA) as make_engine:
@@ -123,7 +123,7 @@ def test_on_a_narrower_base_an_adapter_adds_little_error_and_the_base_keeps_its_
     assert error < 1.5 * base_error < effect
 
 
-@pytest.mark.parametrize("layout", [pytest.param(each, marks=marks(each, each != "cudasim 2x2")) for each in LAYOUTS])
+@pytest.mark.parametrize("layout", [pytest.param(each, marks=marks(each, "2x2" not in each)) for each in LAYOUTS])
 def test_more_adapters_than_slots_take_turns_and_keep_their_answers(tiny_model, tmp_path, layout, monkeypatch):
     monkeypatch.setattr(engine_module, "AdapterSlots", partial(AdapterSlots, turn=3))
     many = [pin(partial(write_adapter, seed=n), tmp_path / str(n), tiny_model) for n in range(5)]

@@ -15,7 +15,7 @@ def real_group(layout, quantization):
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize("layout", cases(LAYOUTS, "one-shard", "tp3"))
+@pytest.mark.parametrize("layout", cases(LAYOUTS, "one-shard"))
 def test_float32_gives_the_reference_text_and_logprobs(layout):
     with real_group(layout, "q0f32") as make_engine:
         engine = make_engine()
@@ -67,7 +67,7 @@ def test_q4_mostly_samples_the_reference_token():
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize("layout", cases(SHARDED, "tp2"))
+@pytest.mark.parametrize("layout", cases(SHARDED))
 def test_sharding_takes_q8_no_further_from_the_reference(layout, one_shard_q8_error):
     # Another summing order rounds activations differently, so each layout gets its own sample of the same noise.
     assert logprob_error(layout) < 1.25 * one_shard_q8_error

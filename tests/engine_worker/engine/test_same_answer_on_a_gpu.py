@@ -7,12 +7,13 @@ import pytest
 from engine_worker.quantization.formats import WEIGHT_TYPES
 from tests import cudasim
 from tests.support import engines, gpu_checks, tiny
+from tests.support.sizes import cases
 
 pytestmark = pytest.mark.cudasim
 
 # The answer crosses the edge of the second segment of keys. With few tokens to choose from, some drafts are accepted.
 PROMPT = tiny.random_tokens(476) + list(b"abbaab" * 4)
-SETUPS = [*((quantization, 1) for quantization in WEIGHT_TYPES), ("q0bf16", 3)]
+SETUPS = cases([*((quantization, 1) for quantization in WEIGHT_TYPES), ("q0bf16", 3)], ("q4", 1), ("q0bf16", 3))
 
 
 def small_gpu(config):

@@ -11,7 +11,7 @@ from tests.support.sizes import cases
 PROMPT = tiny.random_tokens(224) + list(b"abbaab" * 4)
 SETUPS = [
     ("cpu", "q0f32", 1),
-    pytest.param("cuda", "q8", 1, marks=pytest.mark.cudasim),
+    pytest.param("cuda", "q8", 1, marks=[pytest.mark.cudasim, pytest.mark.large]),
     *cases([("cpu", "q8", 1), ("cpu", "q4", 2)]),
     pytest.param("cuda", "q0f16", 2, marks=[pytest.mark.cudasim, pytest.mark.large]),
 ]

@@ -72,18 +72,12 @@ MODELS = {
     ),
     "mxfp4": GptOss(**real_shapes.GPT_OSS_120B | {"num_hidden_layers": 2, "stored_types": ((".*experts", E2M1),)}),
 }
-# Each generation and each format once.
-IN_CI = [
-    (80, "q4", "llama"),
-    (89, "q8", "gemma3"),
-    (90, "q0bf16", "llama"),
-    (100, "q0f16", "llava"),
-    (120, "q0f32", "llama"),
-]
+IN_CI = [(80, "q4", "llama"), (90, "q0bf16", "llama"), (100, "q0f16", "llava")]
 EVERY = dict.fromkeys(
     [
         *IN_CI,
         (75, "q4", "llama"),
+        (89, "q8", "gemma3"),
         *product([90], ["q0bf16", "q4"], ["deepseek", "gpt-oss"]),
         *product([80, 90], ["stored"], ["gguf", "mxfp4"]),
         *product([80, 89, 90, 100, 120], WEIGHT_TYPES, ["llama"]),
@@ -95,7 +89,7 @@ NO_SPILLS = [
 ]
 
 
-@pytest.mark.parametrize(("capability", "quantization", "name"), cases(EVERY, *IN_CI, (90, "q0bf16", "deepseek")))
+@pytest.mark.parametrize(("capability", "quantization", "name"), cases(EVERY, *IN_CI))
 def test_every_kernel_fits_in_registers_and_shared_memory(capability, quantization, name, monkeypatch):
     target = target_named(f"sm_{capability}")
     model, _ = engines.shards(MODELS[name], 1, 2, quantization, target.name)

@@ -15,6 +15,7 @@ from engine_worker.coord import ShardCoord
 from engine_worker.errors import FixableError
 from engine_worker.executor.model_runner import ModelRunner
 from tests.support import engines, reference, tiny, tiny_vision
+from tests.support.sizes import cases
 
 
 def edit_json(path, edit):
@@ -23,7 +24,9 @@ def edit_json(path, edit):
 
 
 # Two ranks split the first one's heads. Those of the last cannot be split between groups, so each rank has them all.
-@pytest.mark.parametrize(("name", "stages", "ranks"), [("idefics3", 2, 2), ("llava", 1, 1), ("llava-siglip", 1, 2)])
+@pytest.mark.parametrize(
+    ("name", "stages", "ranks"), [("idefics3", 2, 2), ("llava", 1, 1), *cases([("llava-siglip", 1, 2)])]
+)
 def test_agrees_with_transformers(name, stages, ranks, tmp_path):
     with engines.group(
         tiny_vision.write_checkpoint(tmp_path, name), stages, ranks, quantization="q0f32"
