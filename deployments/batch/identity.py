@@ -15,6 +15,8 @@ def model_digest(settings: ServeSettings) -> str:
     """It is the same for a copy of a folder, on any machine and in any layout."""
     checkpoint = find_checkpoint(settings)
     digest = xxhash.xxh3_64(repr((settings.quantization, settings.chat_template)).encode())
+    if pooling := checkpoint.model.pooling:  # these change a vector, and the weights do not show them
+        digest.update(f"{pooling.model_dump_json()} {settings.max_single_sequence_length}".encode())
     for module in sorted(settings.lora_modules, key=lambda each: each.name):
         digest.update(repr((module.name, module.digest)).encode())
     if all(each.version for each in checkpoint.snapshots):  # its weights may never be on this node

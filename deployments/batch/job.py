@@ -72,7 +72,7 @@ class Job:
             where, name = f"line {line.number} of {self._output.name}", result.custom_id[:100]
             remedy = "name another output file, or remove that line"
             if result.model_digest != self._model:
-                cause = "another model, quantization, chat template or set of adapters"
+                cause = "another model, quantization, chat template, pooling or set of adapters"
                 raise ValueError(f"{where} was answered with {cause}; use the same, or name another output file")
             if (request := self._spool.named(result.custom_id)) is None:
                 raise ValueError(f"{where} answers the custom_id {name}, which {source} does not have; {remedy}")

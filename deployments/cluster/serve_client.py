@@ -24,7 +24,9 @@ from deployments.settings.serve import ServeSettings
 from engine_worker.checkpoints.weight_version import WeightVersion
 from engine_worker.data import Request
 from engine_worker.errors import LoadError, PreparationError, RequestError
+from engine_worker.models.architectures.base import Architecture
 from engine_worker.scheduling.limits import choose_limits
+from engine_worker.scheduling.packing import packing_limits
 
 METRICS_TIMEOUT_S = 30  # long, because a leader responds only between steps
 SLEEP_CHECK_S = 0.5
@@ -33,12 +35,12 @@ _REPLIES = RequestError, PreparationError, EngineBusyError, EngineCrashedError, 
 
 class ServeClient:
     def __init__(
-        self, settings: ServeSettings, groups: DeploymentHandle, reply_to: ReturnAddress, model_context: int
+        self, settings: ServeSettings, groups: DeploymentHandle, reply_to: ReturnAddress, model: Architecture
     ) -> None:
         self.settings = settings
         self.groups = groups
         self.sleep = SleepWatch(groups.deployment_name)
-        self._model_context = model_context
+        self._model = model
         self._reply_to = reply_to
         self._ask_profile = groups.profile
         self._generate = groups.options(stream=True).generate
@@ -101,7 +103,10 @@ class ServeClient:
 
     def _expected_profile(self) -> EngineProfile:
         """That of an engine with ample memory. One with a shorter context ends or refuses a request by itself."""
-        limits = choose_limits(self.settings, self._model_context, capacities=[], step_tokens=1)
+        if pooling := self._model.pooling:
+            limits = packing_limits(self.settings, pooling.max_length, self._model.positions, step_tokens=1)
+        else:
+            limits = choose_limits(self.settings, self._model.max_position_embeddings, capacities=[], step_tokens=1)
         return EngineProfile(model_version(self.settings), "", "", limits.max_single_sequence_length)
 
     async def _call(self, method: DeploymentHandle, attempt: Attempt, *arguments: Any) -> Any:

@@ -86,7 +86,7 @@ class BaseIngress:
 
     def _load(self, own: ServeSettings, groups: DeploymentHandle) -> tuple[ServedModel, ServeClient]:
         name, checkpoint = own.served_model_name or own.model, find_checkpoint(own)
-        client = ServeClient(own, groups, self._receiver.address, checkpoint.model.max_position_embeddings)
+        client = ServeClient(own, groups, self._receiver.address, checkpoint.model)
         inputs = InputProcessor(checkpoint, own.chat_template, own, self._settings.splits_special_tokens)
         loaded = LoadedAdapters()
         if own.allow_runtime_lora_updating:

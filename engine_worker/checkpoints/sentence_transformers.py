@@ -7,11 +7,11 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     PositiveInt,
     RootModel,
     ValidationError,
+    model_validator,
 )
 
 from engine_worker.checkpoints.json_files import Settings, read_settings, validate_settings
@@ -72,6 +72,7 @@ class _Transformer(BaseModel):
     tokenizer_args: _Arguments = {}
     processor_kwargs: _Arguments = {}
     processing_kwargs: _Arguments = {}
+    tokenizer_name_or_path: None = None
     query_length: None = None
     document_length: None = None
     query_expansion: None = None
@@ -88,16 +89,26 @@ class _Model(BaseModel):
     activation_fn: _ScoreActivation | None = None
 
 
-class _Pooling(BaseModel):
-    model_config = ConfigDict(extra="allow")
+def _known_flag(name: str) -> str:
+    if name not in MODE_FLAGS:
+        raise ValueError(f"must be one of {', '.join(MODE_FLAGS)}")
+    return name
 
+
+class _Pooling(BaseModel):
     pooling_mode: PoolingMode | tuple[PoolingMode, ...] = ()
+    flags: dict[Annotated[str, AfterValidator(_known_flag)], bool] = {}
     include_prompt: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_flags(cls, given: Fields) -> Fields:
+        return given | {"flags": {name: each for name, each in given.items() if name.startswith("pooling_mode_")}}
 
     @property
     def modes(self) -> tuple[PoolingMode, ...]:
         named = (self.pooling_mode,) if isinstance(self.pooling_mode, str) else self.pooling_mode
-        return named or tuple(mode for flag, mode in MODE_FLAGS.items() if getattr(self, flag, False)) or ("mean",)
+        return named or tuple(mode for flag, mode in MODE_FLAGS.items() if self.flags.get(flag)) or ("mean",)
 
 
 class _Dense(BaseModel):

@@ -8,7 +8,8 @@ import tokenizers
 from tokenizers import normalizers
 
 from engine_worker.errors import loading
-from engine_worker.text.tokenizer_settings import add_listed_tokens, read_tokenizer_settings, set_bert_normalizer
+from engine_worker.text.encoder_tokenizers import follow_class, gives_segments
+from engine_worker.text.tokenizer_settings import add_listed_tokens, read_tokenizer_settings
 
 # Most tokenizers have these as plain text, and clients look for them in completions, so they are never silent.
 MARKUP = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
@@ -31,8 +32,11 @@ class Tokenizer:
             except Exception as error:  # the library raises nothing more specific
                 raise ValueError(f"{path} is not a valid tokenizer: {error}") from error
             settings = read_tokenizer_settings(folder)
-            set_bert_normalizer(self._inner, settings)
+            follow_class(self._inner, settings)
             add_listed_tokens(self._inner, settings)
+            self._gives_segments = gives_segments(settings)
+        saved_side = (self._inner.truncation or {}).get("direction")
+        self.cuts_from_left = settings.get("truncation_side", saved_side) == "left"
         # Some files keep the settings of their training run, which would change prompts silently.
         self._inner.no_truncation()
         self._inner.no_padding()
@@ -61,7 +65,7 @@ class Tokenizer:
                 around[seen].append(token)
             else:
                 seen, segment = text + 1, type_id
-        return around, segment > 0
+        return around, segment > 0 and self._gives_segments
 
     def fold_case(self) -> None:
         """From now on, text is encoded in lower case."""

@@ -5,9 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
-from tokenizers.normalizers import BertNormalizer
 
-_BERT_CLASSES = ("BertTokenizer", "BertTokenizerFast")
 _OPTIONS = ("single_word", "lstrip", "rstrip", "normalized")
 
 
@@ -35,15 +33,6 @@ def add_listed_tokens(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
     changed += [AddedToken(text, special=True) for text in named if text not in known]
     if changed:
         tokenizer.add_tokens(changed)
-
-
-def set_bert_normalizer(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
-    """Transformers' BertTokenizer goes by these settings, even where tokenizer.json says otherwise."""
-    normalizer = tokenizer.normalizer
-    if isinstance(normalizer, BertNormalizer) and settings.get("tokenizer_class", "BertTokenizer") in _BERT_CLASSES:
-        normalizer.lowercase = bool(settings.get("do_lower_case", True))
-        normalizer.handle_chinese_chars = bool(settings.get("tokenize_chinese_chars", True))
-        normalizer.strip_accents = bool(settings.get("strip_accents", normalizer.lowercase))
 
 
 def _special_texts(settings: dict[str, Any]) -> list[str]:

@@ -12,13 +12,14 @@ import numpy as np
 import pytest
 
 from deployments import AsyncMLCEngine, EngineConfig, MLCEngine
+from deployments.batch.identity import model_digest
 from deployments.batch.replica import Replica
 from deployments.client.resumable import Dispatcher
 from deployments.embedded.runtime import EmbeddedRuntime
 from deployments.settings.api import ApiSettings
 from deployments.settings.serve import ServeSettings
 from tests.deployments.ingress.test_service import start_service
-from tests.support import local_api, reference, tiny_pooling, victims
+from tests.support import local_api, reference, tiny, tiny_pooling, victims
 from tests.support.servers import START_TIMEOUT_S, metric, shardserve_serve, wait_until
 
 PAGE = Path(__file__).parents[2] / "docs" / "embeddings.md"
@@ -84,6 +85,16 @@ def test_a_batchs_lines(embedder):
         good, wrong = (replica.submit(url, json.dumps(body).encode()).result() for url, body in lines)
     assert json.loads(good.body)["data"][0]["embedding"] == VECTOR
     assert (wrong.status, json.loads(wrong.body)["error"]["code"]) == (400, "wrong_model_kind")
+
+
+def test_a_batch_tells_another_pooling_or_length_from_the_same_weights(tmp_path):
+    def digest(**settings):
+        return model_digest(ServeSettings(model=str(tmp_path), **settings).pinned())
+
+    tiny_pooling.bert(tmp_path)
+    digests = [digest(), digest(), digest(max_single_sequence_length=50)]
+    tiny.write_json(tmp_path / "1_Pooling/config.json", {"pooling_mode": "cls"})
+    assert digests[0] == digests[1] and len({*digests, digest()}) == 3
 
 
 def test_a_pooling_model_inherits_no_limits_of_a_chat_model(tiny_model, embedder, reranker):

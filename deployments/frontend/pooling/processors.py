@@ -60,7 +60,8 @@ class PoolingInputs:
         self, request_id: str, request: GenerationRequest, given: Texts | Pairs, context: int
     ) -> list[OutputProcessor]:
         """Raises `RequestError`."""
-        finish, limit = self._finish(given), Limit(context, request.truncation, given.param)
+        finish = self._finish(given)
+        limit = Limit(context, request.truncation, given.param, self._tokenizer.cuts_from_left)
         inputs = self._tokens.texts(given, limit) if isinstance(given, Texts) else self._tokens.pairs(given, limit)
         processors: list[OutputProcessor] = []
         asked = replace(request, prompt=[])

@@ -25,6 +25,7 @@ class Limit:
     context: int
     truncation: Truncation | None
     param: str
+    cuts_from_left: bool  # unless the request names a side
 
     def room(self, index: int, tokens: int, special: int, counted: str = "") -> int:
         """How many tokens of text an input may keep, beside its special ones."""
@@ -40,7 +41,8 @@ class Limit:
         return room
 
     def cut(self, tokens: list[int], length: int) -> list[int]:
-        is_from_left = self.truncation is not None and self.truncation.side == "left"
+        side = self.truncation and self.truncation.side
+        is_from_left = side == "left" if side else self.cuts_from_left
         return tokens[max(0, len(tokens) - length) :] if is_from_left else tokens[:length]
 
 
@@ -97,10 +99,11 @@ class PoolingTokenizer:
         if given.add_special_tokens is None:
             # LangChain sends the ids of OpenAI's tokenizer, which would otherwise be embedded as other words.
             end = len(tokens) - len(after)
-            if end < len(before) or tokens[: len(before)] != before or tokens[end:] != after:
-                cause = f"{at} lacks this model's special tokens, so its ids may be from another tokenizer."
+            if not (before or after) or end < len(before) or tokens[: len(before)] != before or tokens[end:] != after:
+                found = "lacks this model's special tokens" if before or after else "has no special tokens to go by"
+                cause = f"{at} {found}, so its ids may be from another tokenizer."
                 remedy = "Send text: with LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False."
-                raise RequestError(f"{cause} {remedy} Only if the ids are this model's, set add_special_tokens.", at)
+                raise RequestError(f"{cause} {remedy} If the ids are this model's, set add_special_tokens to true.", at)
             tokens = tokens[len(before) : end]
         check_tokens(tokens, self._vocab_size, at)
         return tokens

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field, PositiveInt
@@ -19,9 +19,11 @@ from deployments.frontend.workers import Load
 from deployments.protocols.adapter import GenerationBody, Reply
 from deployments.protocols.body import string_shorthand
 from deployments.protocols.openai.requests import Scheduling
+from engine_worker.errors import RequestError
 
 SOME = Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True)
 Strings = Annotated[list[str], SOME, string_shorthand(lambda text: [text], str | list[str])]
+_CUT_ENDS: dict[str | bool, Literal["left", "right"]] = {"START": "left", "END": "right"}
 
 
 @dataclass
@@ -59,20 +61,33 @@ class PoolingReply(Reply):
 
 class PoolingBody(Scheduling, GenerationBody):
     ignored = {"user", "request_id"}
-    neutral = {"stream": (False,), "padding": ("do_not_pad",), "chat_template_kwargs": ({},), "instruction": ()}
+    neutral = {"stream": (False,), "padding": ("do_not_pad",), "chat_template_kwargs": ({},)}
+    neutral |= dict.fromkeys(("instruction", "prompt", "truncation_direction"), ())
+    other_names: ClassVar[dict[str, str]] = {}  # of fields, in vLLM's other versions or on other routes
 
     model: str | None = None
     truncate_prompt_tokens: PositiveInt | Literal[-1] | None = None
-    truncation_side: Literal["left", "right"] = "right"
+    truncation_side: Literal["left", "right"] | None = None
     truncate: Literal["NONE", "START", "END", True, False] = False  # Cohere's, and Text Embeddings Inference's
     prompt_name: str | None = None
     use_activation: bool | None = None
+
+    @classmethod
+    def from_fields(cls, fields: Any) -> Self:
+        if not isinstance(fields, dict):
+            return super().from_fields(fields)
+        renamed: Json = {}
+        for name, value in fields.items():
+            own = cls.other_names.get(name) or name
+            if value is not None and renamed.setdefault(own, value) is not value and renamed[own] != value:
+                raise RequestError(f"{own} is given twice, under two of its names, with different values.", name)
+        return super().from_fields(renamed)
 
     def to_request(self) -> GenerationRequest:
         truncation = None
         if self.truncate_prompt_tokens or self.truncate not in ("NONE", False):
             tokens = None if self.truncate_prompt_tokens == -1 else self.truncate_prompt_tokens
-            truncation = Truncation(tokens, "left" if self.truncate == "START" else self.truncation_side)
+            truncation = Truncation(tokens, _CUT_ENDS.get(self.truncate, self.truncation_side))
         prompt = self.to_prompt(prompt_name=self.prompt_name, use_activation=self.use_activation)
         return GenerationRequest(prompt, owner=self.owner(), truncation=truncation)
 

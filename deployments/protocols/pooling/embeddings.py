@@ -34,6 +34,8 @@ class EmbeddingRequest(PoolingBody):
     id_prefix = "embd-"
     model_kind = Texts.kind
     neutral = PoolingBody.neutral | {"embed_dtype": ("float32",), "endianness": ("native", "little"), "messages": ()}
+    neutral |= {"task": ("embed",), "output_dtype": ("float",)}
+    other_names = {"normalize": "use_activation", "output_dimension": "dimensions"}
 
     input: Inputs
     encoding_format: Encoding = "float"
@@ -56,6 +58,7 @@ class CohereEmbedRequest(PoolingBody):
     id_prefix = "embd-"
     model_kind = Texts.kind
     neutral = PoolingBody.neutral | {"images": ([],), "inputs": ([],), "max_tokens": ()}
+    other_names = {"normalize": "use_activation", "dimensions": "output_dimension"}
 
     texts: Strings
     input_type: str | None = None

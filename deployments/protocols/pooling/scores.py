@@ -24,7 +24,8 @@ _Document = Annotated[Document, string_shorthand(lambda text: {"text": text}, st
 
 class _ScoringBody(PoolingBody):
     model_kind = Pairs.kind
-    neutral = PoolingBody.neutral | {"add_special_tokens": (True,), "rank_fields": ([], ["text"])}
+    neutral = PoolingBody.neutral | {"add_special_tokens": (True,), "rank_fields": ([], ["text"]), "raw_scores": ()}
+    other_names = {"activation": "use_activation"}
 
     max_tokens_per_query: NonNegativeInt = 0
     max_tokens_per_doc: NonNegativeInt = 0
@@ -57,15 +58,10 @@ class RerankRequest(_ScoringBody):
 
 class ScoreRequest(_ScoringBody):
     id_prefix = "score-"
+    other_names = _ScoringBody.other_names | _SIDES
 
     queries: Strings
     documents: Strings
-
-    @classmethod
-    def from_fields(cls, fields: Any) -> Self:
-        if isinstance(fields, dict):
-            fields = {_SIDES.get(name, name): value for name, value in fields.items() if value is not None}
-        return super().from_fields(fields)
 
     @model_validator(mode="after")
     def _check_counts(self) -> Self:

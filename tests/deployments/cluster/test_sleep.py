@@ -10,7 +10,7 @@ from ray.serve.config import AutoscalingConfig
 from deployments.cluster import serve_client, sleep
 from deployments.cluster.serve_client import ServeClient
 from deployments.cluster.sleep_policy import scale_to_zero
-from tests.support import surface
+from tests.support import surface, tiny_pooling
 
 
 def details(fewest=0, target=0, status="HEALTHY", replicas=()):
@@ -57,12 +57,12 @@ def with_ingress(tiny_model, monkeypatch):
         await asyncio.Event().wait()
         yield
 
-    def run(test, answers, **settings):
+    def run(test, answers, model=tiny_model, **settings):
         async def own_deployments():
             return {"EngineGroup": answers.pop(0) if len(answers) > 1 else answers[0]}
 
         async def main():
-            ingress = await surface.start_ingress(tiny_model, groups, replicas="0-2", **settings)
+            ingress = await surface.start_ingress(model, groups, replicas="0-2", **settings)
             transport = httpx2.ASGITransport(ingress.__serve_build_asgi_app__())
             async with httpx2.AsyncClient(transport=transport, base_url="http://ingress") as client:
                 await test(client)
@@ -88,6 +88,16 @@ def test_asleep_it_is_healthy_knows_its_context_and_refuses_bad_input_without_ca
         assert (await client.post("/debug/reset_engine")).status_code == 200
 
     assert with_ingress(test, [ASLEEP], max_total_sequence_length=512, max_queued_requests=0, enable_debug=True) == 0
+
+
+def test_asleep_an_embedding_model_has_its_folders_length_and_not_that_of_its_positions(with_ingress, tmp_path):
+    async def test(client):
+        assert (await client.get("/v1/models")).json()["data"][0]["max_model_len"] == 100
+        assert (await client.post("/v1/embeddings", json={"input": ["a", "b" * 150]})).json()["error"][
+            "param"
+        ] == "input[1]"
+
+    assert with_ingress(test, [ASLEEP], tiny_pooling.every_mode(tmp_path)) == 0
 
 
 def test_a_request_waits_through_a_cold_start_and_gives_up_only_once_that_fails(with_ingress):

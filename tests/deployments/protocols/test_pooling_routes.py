@@ -75,6 +75,18 @@ def test_dimensions_are_cut_before_normalizing(embedder):
     np.testing.assert_allclose(raw / np.linalg.norm(raw), VECTORS[3], atol=1e-5)
 
 
+def test_the_other_names_of_fields(embedder, reranker):
+    expected = embed(embedder, "word", dimensions=10, use_activation=False)
+    assert embed(embedder, "word", output_dimension=10, normalize=False, use_activation=None) == expected
+    cohere = {"texts": ["word"], "dimensions": 10, "normalize": False}
+    assert embedder.post("/v1/embed", cohere).json()["embeddings"] == expected
+    (result,) = reranker.post("/v1/rerank", {"query": QUERY, "documents": "word", "activation": False}).json()[
+        "results"
+    ]
+    assert 1 / (1 + np.exp(-result["relevance_score"])) == pytest.approx(SCORES[3], abs=1e-5)
+    assert "given twice" in refusal(reranker, "/v1/score", text_1="a", queries="b", documents="c")["message"]
+
+
 def test_the_folders_prompts(embedder):
     query, passage, bare = embed(embedder, ["query: word", "passage: word", "word"])
     assert embed(embedder, "word", prompt_name="query") == embed(embedder, "word", input_type="query") == [query]
@@ -116,6 +128,8 @@ def test_a_long_input_is_refused_with_its_index_unless_it_may_be_cut(embedder):
         ({"input": "a", "prompt_name": "title"}, "These are: query, passage"),
         ({"input": "a", "truncate_prompt_tokens": 2}, "no room"),
         ({"input": "a", "embed_dtype": "float16"}, "embed_dtype"),
+        ({"input": "a", "task": "retrieval.query"}, "task"),
+        ({"input": "a", "truncate": True, "truncation_direction": "Left"}, "truncation_direction"),
         ({"input": "a", "stream": True}, "stream"),
     ],
 )

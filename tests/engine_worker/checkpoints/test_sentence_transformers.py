@@ -35,6 +35,11 @@ def test_an_older_name_of_the_transformers_file(tmp_path):
     assert (pooling.max_length, pooling.is_lower_case) == (100, True)
 
 
+def test_a_flag_that_is_off_in_quotes(tmp_path):
+    edit(bert(tmp_path), "1_Pooling/config.json", {"pooling_mode_cls_token": "false"})
+    assert read_model_config(tmp_path).pooling.modes == ("mean",)
+
+
 def test_files_with_a_byte_order_mark(tmp_path):
     clean = read_model_config(every_mode(tmp_path))
     for path in tmp_path.rglob("*.json"):
@@ -67,6 +72,8 @@ def test_a_rerankers_activation(tmp_path):
         (every_mode, "3_Dense/config.json", {"module_output_name": "scores"}, "module_output_name"),
         (qwen3, "sentence_bert_config.json", {"config_args": {"is_causal": False}}, "is_causal cannot be"),
         (bert, "sentence_bert_config.json", {"processing_kwargs": {"text": {"max_length": 9}}}, "processing_kwargs"),
+        (bert, "1_Pooling/config.json", {"pooling_mode_last_token": True}, "pooling_mode_last_token.*one of"),
+        (bert, "sentence_bert_config.json", {"tokenizer_name_or_path": "other/model"}, "tokenizer_name_or_path"),
         (bert, "sentence_bert_config.json", {"query_length": 32}, "query_length"),
         (bert, "sentence_bert_config.json", {"modality_config": {"text": {"method_output_name": "x"}}}, "output_name"),
         (every_mode, "3_Dense/config.json", {"in_features": 71}, "gives 70"),
