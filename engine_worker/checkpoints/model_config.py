@@ -6,7 +6,7 @@ from pathlib import Path
 from engine_worker.checkpoints.json_files import read_object, validate_settings
 from engine_worker.checkpoints.mlc_config import MLC_CONFIG, read_mlc_config
 from engine_worker.checkpoints.quantization_config import quantization_config
-from engine_worker.checkpoints.sentence_transformers import may_pool, read_pooling
+from engine_worker.checkpoints.sentence_transformers import may_pool, pooling_types, read_pooling
 from engine_worker.errors import FixableError
 from engine_worker.models.architectures.base import ARCHITECTURES, Architecture
 from engine_worker.models.architectures.config_fields import NULLABLE, Fields
@@ -24,7 +24,10 @@ def read_model_config(folder: Path) -> Architecture:
     else:
         raise FileNotFoundError(f"{folder} has no {HF_CONFIG} or {MLC_CONFIG}")
     quantized = quantization_config(fields, path)
-    kind = _model_type(fields, [*ARCHITECTURES, *MULTIMODAL], "model_type")
+    supported = [*ARCHITECTURES, *MULTIMODAL]
+    if fields.get("model_type") not in supported and may_pool(folder, ""):
+        supported = pooling_types()  # the others would be no help
+    kind = _model_type(fields, supported, "model_type")
     classes = fields.get("architectures")
     if classes and not may_pool(folder, kind) and not re.search("ForCausalLM|ForConditionalGeneration", str(classes)):
         cause = f"the model does not generate text: architectures is {classes}"

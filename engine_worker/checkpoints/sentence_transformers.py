@@ -138,6 +138,10 @@ def may_pool(folder: Path, model_type: str) -> bool:
     return issubclass(ARCHITECTURES.get(model_type, Architecture), Bert) or _has_pooling_module(folder)
 
 
+def pooling_types() -> list[str]:
+    return [*(name for name, kind in ARCHITECTURES.items() if issubclass(kind, Bert)), *DECODERS]
+
+
 def read_pooling(folder: Path, model: Architecture, fields: Fields) -> PoolingConfig | None:
     """None for a model that generates text. `fields` are those of its `config.json`."""
     if not may_pool(folder, model.model_type):

@@ -72,6 +72,7 @@ def test_a_rerankers_activation(tmp_path):
         (every_mode, "3_Dense/config.json", {"module_output_name": "scores"}, "module_output_name"),
         (qwen3, "sentence_bert_config.json", {"config_args": {"is_causal": False}}, "is_causal cannot be"),
         (bert, "sentence_bert_config.json", {"processing_kwargs": {"text": {"max_length": 9}}}, "processing_kwargs"),
+        (bert, "config.json", {"model_type": "mpnet"}, "'mpnet'.* bert, xlm-roberta, roberta, llama, mistral, qwen2"),
         (bert, "1_Pooling/config.json", {"pooling_mode_last_token": True}, "pooling_mode_last_token.*one of"),
         (bert, "sentence_bert_config.json", {"tokenizer_name_or_path": "other/model"}, "tokenizer_name_or_path"),
         (bert, "sentence_bert_config.json", {"query_length": 32}, "query_length"),
