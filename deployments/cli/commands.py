@@ -31,6 +31,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 WorkloadName = StrEnum("WorkloadName", list(WORKLOADS))  # type: ignore[misc]
 _SHARD_COUNTS = ("tensor_parallel_shards", "pipeline_parallel_stages")
 _CACHE_SETTINGS = ("max_single_sequence_length", "max_num_sequence", "gpu_memory_utilization")
+_SLOT_SETTINGS = ("enable_lora", "max_loras", "max_lora_rank")
 
 
 @app.command(cls=ServeCommand)
@@ -105,7 +106,7 @@ def validate(**settings: Any) -> None:
 
 
 @app.command()
-@takes_settings("model", "revision", "quantization", *_SHARD_COUNTS, *_CACHE_SETTINGS)
+@takes_settings("model", "revision", "quantization", *_SHARD_COUNTS, *_CACHE_SETTINGS, *_SLOT_SETTINGS)
 def plan(
     *,
     memory: Annotated[float, typer.Option(min=0, max=1e6, metavar="GIB", help="The memory that each shard has.")] = 80,

@@ -8,6 +8,7 @@ from engine_worker.checkpoints.source import Checkpoint, find_checkpoint
 from engine_worker.compiler.targets import default_quantization, target_named
 from engine_worker.config import EngineConfig
 from engine_worker.constants import MAX_STEP_TOKENS, PAGE
+from engine_worker.kernels.lora_slots import LoraLimits
 from engine_worker.models.shard_model import ShardModel, split_model
 from engine_worker.quantization.formats import Formats
 from engine_worker.scheduling.limits import CacheCapacity, Limits, choose_limits
@@ -16,6 +17,7 @@ GIB = 2**30
 MOST_SHARDS = 128
 MOST_RANKS = 8  # a node's GPUs. Ranks exchange too much to be spread over several nodes.
 SHARD_COUNTS = ("pipeline_parallel_stages", "tensor_parallel_shards")
+SLOT_SIZES = ("max_loras", "max_lora_rank")
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Plan:
     usable_bytes: int  # on each shard
     limits: Limits
     needs_length: bool  # whether a server would choose another longest sequence by itself
+    config: EngineConfig
 
     def __str__(self) -> str:
         first, limits = self.shards[0], self.limits
@@ -31,6 +34,8 @@ class Plan:
         layout = f"--pipeline-parallel-stages {first.coord.stages} --tensor-parallel-shards {first.coord.ranks}"
         if self.needs_length:
             layout += f" --max-single-sequence-length {longest}"
+        if first.lora:
+            layout += f" --enable-lora --max-loras {self.config.max_loras} --max-lora-rank {self.config.max_lora_rank}"
         lines = [
             f"{first.config.model_type} in {first.formats.quantization}: {layout}",
             f"Each shard may use {self.usable_bytes / GIB:.1f} GiB.",
@@ -46,6 +51,9 @@ class Plan:
             f"The KV cache has {tokens:,} tokens, for up to {limits.max_num_sequence} sequences of up to {longest:,}.",
             "A server gets a little less, since a step's buffers and the runtime's own memory are not counted.",
         ]
+        if first.lora:
+            slots = max(sum(each.bytes for each in shard.lora_slots) for shard in self.shards)
+            lines.append(f"A shard's weights include up to {slots / GIB:.2f} GiB of slots for adapters.")
         if longest < (context := first.config.max_position_embeddings):
             lines.append(f"The model's context of {context:,} tokens is cut.")
         return "\n".join(lines)
@@ -60,13 +68,16 @@ def plan(config: EngineConfig, memory_gib: float, is_gpu: bool) -> Plan:
     default = checkpoint.quantization or default_quantization(target, checkpoint.model)
     formats = target.formats(config.quantization or default)
     usable = int(memory_gib * GIB * (config.gpu_memory_utilization if is_gpu else 1))
+    if not config.model_fields_set.isdisjoint(SLOT_SIZES) and "enable_lora" not in config.model_fields_set:
+        config = config.model_copy(update={"enable_lora": True})
+    lora = LoraLimits.of(config)
     if not config.model_fields_set.isdisjoint(SHARD_COUNTS):
         layout = config.pipeline_parallel_stages, config.tensor_parallel_shards
-        return _plan(config, split_model(checkpoint.model, *layout, formats), usable)
+        return _plan(config, split_model(checkpoint.model, *layout, formats, lora), usable)
 
     longest = config.max_single_sequence_length or checkpoint.model.max_position_embeddings
     config = config.model_copy(update={"max_single_sequence_length": longest})
-    for shards in _splits(checkpoint, formats, usable):
+    for shards in _splits(checkpoint, formats, lora, usable):
         with suppress(MemoryError):
             return _plan(config, shards, usable)
     raise MemoryError(
@@ -75,13 +86,15 @@ def plan(config: EngineConfig, memory_gib: float, is_gpu: bool) -> Plan:
     )
 
 
-def _splits(checkpoint: Checkpoint, formats: Formats, usable: int) -> Iterator[list[ShardModel]]:
+def _splits(
+    checkpoint: Checkpoint, formats: Formats, lora: LoraLimits | None, usable: int
+) -> Iterator[list[ShardModel]]:
     """Fewest shards first, and among those the fewest stages, since more ranks also make each token faster."""
     (whole,) = split_model(checkpoint.model, 1, 1, formats)
     for count in range(max(1, whole.weight_bytes // max(1, usable)), MOST_SHARDS + 1):
         for ranks in (n for n in range(MOST_RANKS, 0, -1) if count % n == 0):
             with suppress(ValueError):  # the model cannot be split so far
-                yield split_model(checkpoint.model, count // ranks, ranks, formats)
+                yield split_model(checkpoint.model, count // ranks, ranks, formats, lora)
 
 
 def _plan(config: EngineConfig, shards: list[ShardModel], usable: int) -> Plan:
@@ -95,4 +108,5 @@ def _plan(config: EngineConfig, shards: list[ShardModel], usable: int) -> Plan:
     context = heaviest.config.max_position_embeddings
     unasked = config.model_copy(update={"max_single_sequence_length": None})
     limits, default = (choose_limits(each, context, capacities, MAX_STEP_TOKENS, window) for each in (config, unasked))
-    return Plan(shards, usable, limits, limits.max_single_sequence_length != default.max_single_sequence_length)
+    needs_length = limits.max_single_sequence_length != default.max_single_sequence_length
+    return Plan(shards, usable, limits, needs_length, config)

@@ -89,3 +89,12 @@ def test_the_suggested_flags_give_the_planned_context(plan, options, length):
 def test_a_context_that_memory_cuts_is_pointed_out(plan):
     assert "8,192 tokens is cut" in plan(LLAMA_3_8B, "--memory", 18, "--tensor-parallel-shards", 1).stdout
     assert "is cut" not in plan(LLAMA_3_8B).stdout
+
+
+def test_slots_for_adapters_take_room_from_the_cache(plan):
+    plain, slotted = plan(LLAMA_3_8B), plan(LLAMA_3_8B, "--max-lora-rank", 64)
+    inputs_and_outputs = 2 * (4096 + 4096) + 2 * (4096 + 1024) + 3 * (4096 + 14336)
+    slots = 8 * 32 * 64 * inputs_and_outputs * 2 / 2**30
+    ((weights, cache),) = shards(plain)
+    assert shards(slotted) == [pytest.approx((weights + slots, cache - slots), abs=0.011)]
+    assert "--enable-lora --max-loras 8 --max-lora-rank 64" in slotted.stdout and "lora" not in plain.stdout
