@@ -15,6 +15,8 @@ END_TOKENS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<end_of_turn>", "<eos>"),
     *("<|end|>", "<|return|>", "<|call|>"),
 )
+# Phi-3's other special tokens swallow the white space after them, which a file does not record.
+_PHI3_KEEPS_SPACE_AFTER = {"<unk>", "<s>", "<|endoftext|>"}
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -64,6 +66,8 @@ class Vocabulary:
     def __init__(self, header: Header) -> None:
         self._header = header
         self._settings = settings = header.under("tokenizer.ggml.")
+        # Phi-4 has the same architecture, and a byte-level tokenizer.
+        self._is_phi3 = (header.metadata.get("general.architecture"), settings.get("model")) == ("phi3", "llama")
         self._tokens: list[str] = list(header["tokenizer.ggml.tokens"])
         self._types: list[int] = settings.get("token_type") or [NORMAL] * len(self._tokens)
         while self._tokens and self._types[len(self._tokens) - 1] == UNUSED:  # they only fill the embedding's rows
@@ -80,8 +84,12 @@ class Vocabulary:
         tokenizer, adds_bos = self._byte_level() if kind == "gpt2" else (self._sentence_pieces(), True)
         typed = zip(self._tokens, self._types, strict=False)
         added = [(token, kind) for token, kind in typed if kind in (UNKNOWN, CONTROL, USER_DEFINED)]
+        stripping = {token for token, _ in added} - _PHI3_KEEPS_SPACE_AFTER if self._is_phi3 else ()
         tokenizer.add_tokens(
-            [AddedToken(token, special=kind != USER_DEFINED, normalized=False) for token, kind in added]
+            [
+                AddedToken(token, special=kind != USER_DEFINED, normalized=False, rstrip=token in stripping)
+                for token, kind in added
+            ]
         )
         around = {
             role: {"id": role, "ids": [self._ids[token]], "tokens": [token]}

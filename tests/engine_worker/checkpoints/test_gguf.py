@@ -162,6 +162,12 @@ def test_a_replaced_file_is_read_anew(tmp_path):
     assert find(shutil.copy(KEPT / "qwen3.gguf", tmp_path / "model.gguf")).model.model_type == "qwen3"
 
 
+def test_a_file_with_another_ending_does_not_stand_for_its_neighbour(tmp_path):
+    shutil.copy(LLAMA, tmp_path / "model.gguf")
+    with pytest.raises(LoadError, match=r"model\.gguf\.1 would not be read"):
+        find(shutil.copy(KEPT / "qwen3.gguf", tmp_path / "model.gguf.1"))
+
+
 def test_the_hub_gives_only_the_file_for_a_tag(tmp_path, monkeypatch):
     (repository := tmp_path / "repository" / "Q8_0").mkdir(parents=True)
     rewrite(LLAMA, repository / "tiny-Q8_0.gguf", split_max_tensors=9)
@@ -230,8 +236,9 @@ def test_its_template_stops_and_sampling_are_the_files(tmp_path):
     )
 
 
-def tokenizer_from(**settings):
-    header = Header(Path("model.gguf"), {f"tokenizer.ggml.{key}": value for key, value in settings.items()}, {})
+def tokenizer_from(architecture="llama", **settings):
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in settings.items()}
+    header = Header(Path("model.gguf"), metadata | {"general.architecture": architecture}, {})
     return tokenizers.Tokenizer.from_str(json.dumps(Vocabulary(header).tokenizer_json()))
 
 
@@ -240,6 +247,13 @@ def test_scored_pieces_give_the_tokens_of_sentencepiece():
     tokenizer = tokenizer_from(model="llama", bos_token_id=1, unknown_token_id=0, **kept["vocabulary"])
     for text, expected in kept["encoded"].items():
         assert tokenizer.encode(text).ids == [1, *expected] and tokenizer.decode(expected) == text
+
+
+def test_only_phi_3s_special_tokens_swallow_the_space_after_them():
+    vocabulary = {"tokens": ["<unk>", "<s>", "<|user|>", "▁", "\n", "a", "▁a"], "token_type": [2, 3, 3, 1, 1, 1, 1]}
+    phi, llama = (tokenizer_from(name, model="llama", scores=[0] * 7, **vocabulary) for name in ("phi3", "llama"))
+    assert phi.encode("<|user|>\na<s>\na").ids == [2, 6, 1, 3, 4, 5]
+    assert llama.encode("<|user|>\na<s>\na").ids == [2, 3, 4, 5, 1, 3, 4, 5]
 
 
 @pytest.mark.real_model
