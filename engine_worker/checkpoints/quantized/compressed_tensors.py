@@ -102,7 +102,7 @@ class CompressedTensors(Scheme):
         else:
             groups = module.blocks(scales.shape[1], inputs, columns, [size for _, size in block_sizes])
         zeros = np.full((len(own), scales.shape[1]), 2 ** (bits - 1))
-        if "weight_zero_point" in module:
+        if "weight_zero_point" in module or (roundings and not any(each.symmetric for each in roundings)):
             stored = module.get("weight_zero_point", "int8", "int32")
             if is_packed and stored.dtype == np.int32:  # along the outputs
                 stored = module.get("weight_zero_point", "int32", shape=(-(-outputs * bits // 32), scales.shape[1]))

@@ -244,3 +244,10 @@ def test_other_kinds_are_refused_by_name_from_the_config(name, changes, named, t
 def test_tensors_that_do_not_fit_the_config_are_named(name, changes, cause, tmp_path):
     with pytest.raises(ValueError, match=cause):
         whole_matrices(find(write(tmp_path, name, **changes)))
+
+
+def test_missing_zero_points_are_not_taken_for_symmetric_ones(tmp_path):
+    tensors = load_file(path := write(tmp_path, "w4a16-asymmetric") / "layers.safetensors")
+    save_file({name: values for name, values in tensors.items() if "zero_point" not in name}, path)
+    with pytest.raises(ValueError, match=r"no tensor .*q_proj\.weight_zero_point"):
+        whole_matrices(find(tmp_path))
