@@ -13,8 +13,8 @@ from engine_worker.engine import engine as engine_module
 from engine_worker.errors import RequestError
 from engine_worker.scheduling.adapter_slots import AdapterSlots
 from tests import cudasim
-from tests.support import engines, reference, served_adapters, tiny
-from tests.support.adapters import write_adapter
+from tests.support import engines, gguf_files, quantized, reference, served_adapters, tiny
+from tests.support.adapters import LINEAR, write_adapter
 
 LORA = served_adapters.SETTINGS
 LAYOUTS = {
@@ -46,6 +46,12 @@ def plain(tiny_model, tmp_path_factory):
 
 def asking(adapter, prompt=PROMPT, **options):
     return replace(engines.request(prompt, **{"max_tokens": 6, "top_logprobs": 20} | options), adapter=adapter)
+
+
+def scores(engine, *adapters):
+    requests = (asking(each, max_tokens=1, prompt_logprobs=True, top_logprobs=0) for each in adapters)
+    answers = engines.generate(engine, *requests)
+    return [np.array([each["logprob"] for each in one.prompt_logprobs]) for (one,) in answers]
 
 
 def logprob_error(choice, name):
@@ -105,13 +111,6 @@ def test_each_kind_of_block_agrees_with_peft(name, layout, tmp_path):
 def test_on_a_narrower_base_an_adapter_adds_little_error_and_the_base_keeps_its_bits(
     tiny_model, plain, quantization, layout
 ):
-    def scores(engine, *adapters):
-        requests = (asking(each, max_tokens=1, prompt_logprobs=True, top_logprobs=0) for each in adapters)
-        return [
-            np.array([each["logprob"] for each in one.prompt_logprobs])
-            for (one,) in engines.generate(engine, *requests)
-        ]
-
     exact = scores(engines.create(tiny_model, **LORA), plain["all"], None)
     with engines.group(tiny_model, *LAYOUTS[layout], **LORA | {"quantization": quantization}) as make_engine:
         adapted, base, _ = scores(make_engine(), plain["all"], None, plain["mlp"])
@@ -121,6 +120,40 @@ def test_on_a_narrower_base_an_adapter_adds_little_error_and_the_base_keeps_its_
     error, base_error, effect = (np.abs(a - b).mean() for a, b in ((adapted, exact[0]), (base, exact[1]), exact))
     print(f"{quantization} on {layout}: {error:.4f} with the adapter, {base_error:.4f} without; it moves {effect:.2f}")
     assert error < 1.5 * base_error < effect
+
+
+def quantized_base(name, folder):
+    """Also writes the floats that it was made from, which is what an adapter is trained on."""
+    if name == "gguf":
+        floats = gguf_files.SOURCES["llama"].write(folder / "floats")
+        return gguf_files.write_mixed(folder / "mixed.gguf"), floats
+    base = quantized.write_checkpoint(folder / "base", name, quantized.cases()[name]["quantization_config"])
+    return base, tiny.write_checkpoint(folder / "floats", **quantized.CONFIG)
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        pytest.param(name, layout, marks=marks(layout, in_ci=False))
+        for name in ("gguf", "awq", "gptq-act-order", "fp8-block")
+        for layout in ("one shard", "1x2", "cudasim")
+    ],
+)
+def test_on_a_quantized_checkpoint_an_adapter_gives_what_merging_it_does(name, layout, tmp_path):
+    """A GGUF file keeps queries and keys in another order than the adapter has."""
+    base, floats = quantized_base(name, tmp_path)
+    modules = LINEAR[:4] if name == "gguf" else LINEAR  # that file's MLP is wider than its source's
+    folder = write_adapter(tmp_path / "lora", floats, target_modules=modules, base_model_name_or_path=str(base))
+    adapter = pin(lambda *_: folder, folder, base)
+    with engines.group(base, *LAYOUTS.get(layout, (1, 2)), **LORA | {"quantization": None}) as make_engine:
+        adapted, unadapted = scores(engine := make_engine(), adapter, None)
+        assert engine.config.quantization == "stored"
+    merged, exact = (scores(engines.create(each, quantization="q0f32"), None)[0] for each in (folder, base))
+    error, base_error, effect = (
+        np.abs(a - b).mean() for a, b in ((adapted, merged), (unadapted, exact), (merged, exact))
+    )
+    print(f"{name} on {layout}: {error:.4f} with the adapter, {base_error:.4f} without; it moves {effect:.2f}")
+    assert error < 2 * base_error < effect / 4
 
 
 @pytest.mark.parametrize("layout", [pytest.param(each, marks=marks(each, "2x2" not in each)) for each in LAYOUTS])
