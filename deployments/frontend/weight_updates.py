@@ -40,6 +40,7 @@ def _pin(
 ) -> WeightVersion:
     checkpoint = find_weights(config, address, revision)
     with loading("weights"):
+        checkpoint.snapshot.check_current()
         has_tokenizer = (checkpoint.folder / "tokenizer.json").exists()  # trainers often save none
         if has_tokenizer and Tokenizer(checkpoint.folder).vocabulary() != tokenizer.vocabulary():
             raise ValueError("its tokenizer has another vocabulary than the running model's")

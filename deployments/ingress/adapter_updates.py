@@ -21,6 +21,9 @@ async def unload_adapter(registry: ModelRegistry, body: UnloadAdapterRequest) ->
 
 def _open_catalog(served: ServedModel) -> AdapterCatalog:
     if not (served.admission.settings.allow_runtime_lora_updating and served.frontend.adapters):
-        message = "Loading and unloading adapters is off. Start the server with allow_runtime_lora_updating."
+        message = (
+            "Loading and unloading adapters is off. Start the server with allow_runtime_lora_updating, "
+            "which takes the place of VLLM_ALLOW_RUNTIME_LORA_UPDATING."
+        )
         raise RequestError(message, code="permission_denied")
     return served.frontend.adapters

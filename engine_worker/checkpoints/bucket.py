@@ -12,7 +12,7 @@ import re
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -29,13 +29,14 @@ from engine_worker.checkpoints.bucket_clients import (
     size_and_tag,
 )
 from engine_worker.checkpoints.progress import ProgressLog
+from engine_worker.checkpoints.settings_files import SETTINGS_FILES
 from engine_worker.checkpoints.snapshot import Snapshot, remember
 from engine_worker.errors import FixableError
 
 logger = logging.getLogger(__name__)
 
 # Only these make a version, so that a training run may go on writing logs and checkpoints beside a model.
-SUBFOLDERS = ("weights", "additional_chat_templates")
+SUBFOLDERS = sorted({"weights", *map(os.path.dirname, SETTINGS_FILES)} - {""})
 SUFFIXES = (".json", ".jinja", ".safetensors", ".bin", ".gguf")
 START_AGAIN = "start again to serve the new files, and upload each version under a prefix of its own"
 
@@ -125,7 +126,7 @@ def open_bucket(address: str, version: str | None, wanted: Collection[str], cach
             raise
         last.fetch(last.matching(wanted))
         logger.warning("%s is used as downloaded, at version %s, since %s", address, last.version, error.cause)
-        return last
+        return replace(last, outage=error)
     remember(home / "last", str(current.version))
     return current
 

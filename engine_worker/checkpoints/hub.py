@@ -5,7 +5,7 @@ import logging
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import httpx2
@@ -77,7 +77,7 @@ def open_repository(repository: str, revision: str | None, wanted: Collection[st
         logger.log(level, "%s is used as downloaded, at commit %.8s, since %s", repository, cached.version, error.cause)
         if not is_listed:
             logger.warning("Taking it that its only settings are in %s", ", ".join(cached.matching(wanted)))
-        return cached
+        return cached if constants.HF_HUB_OFFLINE or cached.version == revision else replace(cached, outage=error)
     if revision != current.version:  # only now, so that the branch never names a commit whose settings are missing
         remember(_storage(repository) / "refs" / (revision or constants.DEFAULT_REVISION), str(current.version))
     return current

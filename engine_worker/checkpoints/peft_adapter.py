@@ -9,7 +9,7 @@ import numpy as np
 from safetensors import safe_open
 
 from engine_worker.checkpoints.peft_config import ADAPTER_CONFIG, MERGE_IT, read_peft_config
-from engine_worker.checkpoints.safetensors_files import SafetensorsReader, usual_names
+from engine_worker.checkpoints.safetensors_files import FLOATS, SafetensorsReader, usual_names
 from engine_worker.checkpoints.snapshot import Snapshot
 from engine_worker.errors import FixableError
 
@@ -84,6 +84,9 @@ class PeftAdapter(SafetensorsReader):
         if name not in self._keys:
             raise FixableError(f"the adapter has no {name}", "download or save it again")
         with safe_open(self.files[0], "numpy") as file:
+            if (dtype := file.get_slice(self._keys[name]).get_dtype()) not in (*FLOATS, "F64"):
+                cause = f"the adapter's {name} has the type {dtype}, which is not supported"
+                raise FixableError(cause, f"save the adapter in {' or '.join(FLOATS)}")
             return file.get_tensor(self._keys[name]).astype(np.float32)
 
     @cached_property

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import TypeVar
 
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import BaseModel, ConfigDict, PositiveInt, field_validator
 
 from engine_worker.checkpoints.json_files import read_object, validate_settings
 from engine_worker.errors import FixableError
@@ -42,6 +42,16 @@ class PeftConfig(BaseModel):
     alpha_pattern: dict[str, float] = {}
     modules_to_save: tuple[str, ...] = ()
 
+    @field_validator("rank_pattern", "alpha_pattern")
+    @classmethod
+    def _check_patterns(cls, given: dict[str, Value]) -> dict[str, Value]:
+        for key in given:
+            try:
+                _pattern(key)
+            except re.error as error:
+                raise ValueError(f"{key!r} is not a regular expression: {error.msg}") from error
+        return given
+
     @property
     def largest_rank(self) -> int:
         return max([self.r, *self.rank_pattern.values()])
@@ -74,4 +84,8 @@ def read_peft_config(folder: Path) -> PeftConfig:
 
 def _by_pattern(values: dict[str, Value], module: str, default: Value) -> Value:
     """The first pattern that matches the end of the module's name counts."""
-    return next((value for key, value in values.items() if re.fullmatch(rf"(.*\.)?({key})", module)), default)
+    return next((value for key, value in values.items() if _pattern(key).fullmatch(module)), default)
+
+
+def _pattern(key: str) -> re.Pattern[str]:
+    return re.compile(rf"(.*\.)?({key})")

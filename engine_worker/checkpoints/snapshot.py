@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 from uuid import uuid4
@@ -17,6 +17,12 @@ class Snapshot(ABC):
     version: str | None
     folder: Path  # has the files that have been fetched, each of them whole
     names: Collection[str]  # of its files, fetched or not
+    outage: FixableError | None = field(default=None, kw_only=True)  # if it is only the version that was seen last
+
+    def check_current(self) -> None:
+        """An earlier download will do for starting up, but not for someone who asks for new files."""
+        if self.outage:
+            raise self.outage
 
     def fetch(self, names: Iterable[str]) -> None:
         """Makes no request for a file that is in the folder already."""

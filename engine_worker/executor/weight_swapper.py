@@ -6,12 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from engine_worker.checkpoints.merged_checkpoint import MergedCheckpoint
 from engine_worker.checkpoints.weight_version import FiniteReader, WeightVersion, find_weights, fitted, weights_digest
 from engine_worker.compiler.cache import CacheEntry, CacheKey, cached_file
 from engine_worker.compiler.weights import split_parameters, write_weights
 from engine_worker.config import EngineConfig
 from engine_worker.errors import loading
 from engine_worker.executor.model_runner import ModelRunner
+from engine_worker.quantization.formats import STORED
 from engine_worker.runtime import copy_into
 
 SPARE_VERSIONS = 2  # on disk beside the loaded one: the next, and the one before for its last requests
@@ -51,6 +53,13 @@ class WeightSwapper:
                 runner.device.wait()
                 self._held = entry.checksum
 
+    @property
+    def _keeps_few_bits(self) -> bool:
+        """Whether the model runs in a quantized checkpoint's own types, and some have fewer than eight bits."""
+        runner = self._runner
+        kinds = [kind for _, kind in runner.checkpoint.model.stored_types if kind]
+        return runner.quantization == STORED and any(kind.bits < 8 for kind in kinds)
+
     def _keep(self, digest: str, entry: CacheEntry) -> CacheEntry:
         """A training run makes thousands of versions, so their files cannot wait for the cache to evict them."""
         with self._lock:
@@ -63,6 +72,11 @@ class WeightSwapper:
     def _convert(self, version: WeightVersion, path: Path) -> None:
         runner, parameters = self._runner, self._runner.model.parameters
         found = find_weights(self._config, version.address, version.revision)
+        if isinstance(found, MergedCheckpoint) and self._keeps_few_bits:
+            raise ValueError(
+                "it is an adapter, and merging it would round the checkpoint's few bits a second time; "
+                "load it with load_lora_adapter, or run the model in the quantization q8"
+            )
         checkpoint = fitted(found, runner.checkpoint.model, self._config.cache_root)
         reader = checkpoint.reader({each.name for parameter in parameters for each in parameter.slices})
         if runner.coord.rank == 0:

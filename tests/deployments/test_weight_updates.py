@@ -28,9 +28,20 @@ from engine_worker.checkpoints.weight_version import find_weights, fitted
 from engine_worker.compiler.library import Libraries
 from engine_worker.config import EngineConfig
 from engine_worker.errors import RequestError
-from tests.support import image_files, local_api, served_adapters, servers, tiny, tiny_pooling, tiny_vision, victims
+from tests.support import (
+    image_files,
+    local_api,
+    quantized,
+    served_adapters,
+    servers,
+    tiny,
+    tiny_pooling,
+    tiny_vision,
+    victims,
+)
+from tests.support.adapters import write_adapter
 from tests.support.buckets import S3, serving_store
-from tests.support.hub import serving_hub
+from tests.support.hub import COMMIT, serving_hub
 from tests.support.updates import BODY, answer, trained
 
 
@@ -248,6 +259,37 @@ def test_a_name_on_the_hub_follows_its_commit(engine, folders, calm, tmp_path, m
         hub.folder, hub.commit = folders["b"], "d" * 40
         second = engine.update_weights("owner/tiny")
         assert ask(engine) == (second, calm["b"]) and second != first
+        hub.outage = lambda request: (401, {}, b"")
+        with pytest.raises(RequestError, match=r"present ones stay.*answered 401"):
+            engine.update_weights("owner/tiny")
+        assert engine.update_weights("owner/tiny", revision=COMMIT) == first
+
+
+def test_a_store_that_refuses_does_not_pass_an_earlier_download_off_as_new(engine, folders, tmp_path, monkeypatch):
+    with serving_store(S3, tmp_path, monkeypatch) as store:
+        store.upload(folders["a"])
+        engine.update_weights(store.address, weight_version="a")
+        store.upload(folders["b"])
+        store.outage = lambda request, reply: (403, {}, b"")
+        with pytest.raises(RequestError, match=r"present ones stay.*could not be read"):
+            engine.update_weights(store.address, weight_version="b")
+        assert ask(engine)[0] == "a"
+
+
+def test_a_file_of_another_name_does_not_stand_for_its_folder(engine, folders, calm, tmp_path):
+    other = shutil.copy(folders["b"] / "model.safetensors", tmp_path / "ema.safetensors")
+    tiny.write_checkpoint(tmp_path, trained(ord("a")))
+    with pytest.raises(RequestError, match=r"ema\.safetensors would not be read"):
+        engine.update_weights(other)
+    engine.update_weights(tmp_path / "model.safetensors", weight_version="a")
+    assert ask(engine) == ("a", calm["a"])
+
+
+def test_an_adapter_is_not_rounded_into_a_four_bit_checkpoint(tmp_path):
+    base = quantized.write_checkpoint(tmp_path / "base", "awq", quantized.cases()["awq"]["quantization_config"])
+    floats = tiny.write_checkpoint(tmp_path / "floats", **quantized.CONFIG)
+    with start(base) as engine, pytest.raises(RequestError, match="load it with load_lora_adapter"):
+        engine.update_weights(write_adapter(tmp_path / "lora", floats, base_model_name_or_path=str(base)))
 
 
 def test_a_served_adapter_goes_on_applying(folders, tmp_path):

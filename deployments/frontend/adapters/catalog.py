@@ -60,6 +60,7 @@ class AdapterCatalog:
         self._check_may_change(name)
         with refusing(name, "lora_path"):
             snapshot = await asyncio.to_thread(open_adapter, location, self.config)
+            snapshot.check_current()
             adapter = await asyncio.to_thread(pin_adapter, name, snapshot, self.config, self.model)
         if not await self.loaded.put(adapter, may_replace):
             raise RequestError(f"The adapter {name!r} is loaded already. Set load_inplace to replace it.", "lora_name")

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import os
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
@@ -76,7 +77,8 @@ def _subfolders(address: str) -> set[str]:
     if is_bucket(address):
         names = subfolders_with(address, ADAPTER_CONFIG)
     else:
-        names = [path.name for path in Path(address).iterdir() if (path / ADAPTER_CONFIG).exists()]
+        # Unlike `Path.exists`, this passes over a subfolder that cannot be read, such as a volume's lost+found.
+        names = [path.name for path in Path(address).iterdir() if os.access(path / ADAPTER_CONFIG, os.F_OK)]
     return {name for name in names if name.isprintable() and not name.startswith(".")}
 
 

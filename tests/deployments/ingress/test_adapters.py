@@ -36,6 +36,7 @@ def root(tiny_model, tmp_path_factory):
     for seed, name in enumerate(["fixed", "other", "offered/first", "offered/café au lait"]):
         write_adapter(root / name, tiny_model, seed)
     (root / "offered" / "logs").mkdir()
+    (root / "offered" / "unreadable").symlink_to("x" * 300)  # permissions would not stop root
     (root / "keys.toml").write_text('[acme]\nkey = "tenant-key"')
     return root
 
@@ -131,6 +132,16 @@ def test_the_routes_are_off_by_default(tiny_model, root):
     with serving(tiny_model) as api:
         for refusal in (load(api, "new", root / "other"), unload(api, "new")):
             assert refusal.status_code == 403 and "allow_runtime_lora_updating" in refusal.text
+            assert "VLLM_ALLOW_RUNTIME_LORA_UPDATING" in refusal.text
+
+
+def test_a_store_that_refuses_does_not_pass_an_earlier_download_off_as_new(api, root, tmp_path, monkeypatch):
+    with buckets.serving_store(buckets.S3, tmp_path, monkeypatch) as store:
+        store.upload(root / "fixed")
+        assert load(api, "nightly", store.address).ok
+        store.outage = lambda request, reply: (403, {}, b"")
+        assert "could not be read" in load(api, "nightly", store.address, load_inplace=True).json()["error"]["message"]
+    assert unload(api, "nightly").ok
 
 
 def poison(weights):
@@ -139,6 +150,10 @@ def poison(weights):
 
 def for_a_wider_base(weights):
     weights.update({name: np.hstack([each, each]) for name, each in weights.items() if "lora_A" in name})
+
+
+def in_eight_bits(weights):
+    weights.update({name: each.astype("float8_e4m3fn") for name, each in weights.items()})
 
 
 def on_an_expert(weights):
@@ -154,6 +169,8 @@ def on_an_expert(weights):
         ({"edit_weights": on_an_expert}, "it adapts model.layers.0.mlp.experts.0.down_proj.weight"),
         ({"edit_weights": for_a_wider_base}, r"of the shape \[192, 192\], and this model's is \[192, 96\]"),
         ({"edit_weights": poison}, "not finite"),
+        ({"edit_weights": in_eight_bits}, "has the type F8_E4M3"),
+        ({"alpha_pattern": {"*.q_proj": 4}}, "alpha_pattern: .* is not a regular expression"),
     ],
 )
 def test_what_cannot_be_applied_is_refused_by_name(api, tiny_model, root, options, cause):

@@ -14,7 +14,7 @@ from engine_worker.compiler.weights import converted_weights
 from engine_worker.config import EngineConfig
 from engine_worker.devices.cpu import CpuDevice
 from engine_worker.errors import FixableError, LoadError
-from tests.support import engines, tiny
+from tests.support import engines, tiny, tiny_pooling
 from tests.support.buckets import S3, SECRET, Gcs, serving_store
 
 WEIGHTS = "model.safetensors"
@@ -207,3 +207,11 @@ def test_a_compiled_folder_gives_its_weights_but_never_its_native_code(store, ti
     store.upload(tmp_path / "compiled", "compiled")
     assert answer(f"{store.scheme}://{store.bucket}/compiled") == answer(tiny_model)
     assert not any(".so" in request.path for request in store.requests)
+
+
+def test_an_embedding_model_has_its_subfolders(store, find, tmp_path):
+    folder = tiny_pooling.every_mode(tmp_path / "embedder")
+    store.upload(folder, "embedder")
+    checkpoint = find(model=f"{store.scheme}://{store.bucket}/embedder")
+    assert checkpoint.model == find(model=str(folder)).model and checkpoint.model.pooling.dense
+    assert len(checkpoint.reader().files) == 1 + len(checkpoint.model.pooling.dense)
