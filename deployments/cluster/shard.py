@@ -6,10 +6,12 @@ processes that only start shards should not spend seconds loading TVM.
 
 import asyncio
 import os
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -25,6 +27,7 @@ from engine_worker.config import EngineConfig
 from engine_worker.coord import ShardCoord
 from engine_worker.data import Request
 from engine_worker.data.output import RequestOutput
+from engine_worker.devices import numa
 from engine_worker.distributed.sockets import Address, Host
 from engine_worker.executor.restart import Restart
 from engine_worker.executor.watchdog import HeartbeatSender, LoopProgress, StepProgress
@@ -68,6 +71,8 @@ class Shard:
         from engine_worker.executor.model_runner import ModelRunner, sampling_digest
 
         config = self._settings.engine_config()
+        if self._device == "cpu":
+            self._settle()
         # Ray shows an actor only its own GPU, so that is always the first.
         device = open_device(self._device, config, self._threads, self._settings.most_groups)
         arguments = config, self._coord, device, self._recorder, hosts, is_replacement
@@ -192,6 +197,15 @@ class Shard:
 
     async def clock(self) -> int:
         return time.monotonic_ns()
+
+    def _settle(self) -> None:
+        """On a NUMA node. A Ray node that has only a share of its host cannot see what else runs there, so it stays."""
+        if len(nodes := numa.usable_nodes()) < 2:
+            return
+        cpus = next(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["NodeID"] == self._node_id)
+        if cpus >= sum(map(len, nodes.values())):
+            self._claims = Path(tempfile.gettempdir(), f"shardserve-numa-{os.getuid()}").open("ab")  # noqa: SIM115
+            numa.settle(nodes, self._threads, self._claims)
 
     def _deliver(self, outputs: list[RequestOutput]) -> None:
         self._steps.peers.check()  # a step whose collective was aborted has sampled from garbage
