@@ -11,7 +11,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-from deployments.cli.bench import WORKLOADS
+from deployments.cli.bench import ALL_WORKLOADS
 
 
 def main(*paths: str) -> None:
@@ -20,10 +20,10 @@ def main(*paths: str) -> None:
     figure = plt.figure(figsize=(9, 1.4 * len(files) + 0.3), layout="constrained")
     figure.supxlabel("Output tokens a second", fontsize=9)
     for panels, file in zip(
-        figure.subplots(len(files), len(WORKLOADS), sharey=True, squeeze=False), files, strict=True
+        figure.subplots(len(files), len(ALL_WORKLOADS), sharey=True, squeeze=False), files, strict=True
     ):
         results = [json.loads(line) for line in file.read_text().splitlines()]
-        for panel, workload in zip(panels, WORKLOADS, strict=True):
+        for panel, workload in zip(panels, ALL_WORKLOADS, strict=True):
             speeds = {result["name"]: result["tokens_per_s"] for result in results if result["workload"] == workload}
             colours = ["#1f6feb"] + ["#9aa4af"] * (len(speeds) - 1)
             panel.bar_label(panel.barh(list(speeds), list(speeds.values()), color=colours), fmt="%.3g", padding=2)

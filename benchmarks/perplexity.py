@@ -1,16 +1,17 @@
 """Perplexity of each quantization on a text file, and its ratio to that of the first.
 
-python benchmarks/perplexity.py HuggingFaceTB/SmolLM2-360M-Instruct TEXT_FILE [QUANTIZATION...]
+python benchmarks/perplexity.py HuggingFaceTB/SmolLM2-360M-Instruct TEXT_FILE [QUANTIZATION...] [--window 4096]
 
-It scores the second half of each of the first eight windows of 512 tokens, as llama.cpp does.
+It scores the second half of each window in the first 4,096 tokens, as llama.cpp does.
 """
 
 import math
 import statistics
-import sys
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
+import typer
 
 from engine_worker.config import EngineConfig
 from engine_worker.coord import ShardCoord
@@ -22,29 +23,36 @@ from engine_worker.sampling.sampler import scored
 from engine_worker.scheduling.step import Chunk, Step, pages_for
 from engine_worker.text.tokenizer import Tokenizer
 
-WINDOW, WINDOWS = 512, 8
+TOKENS, CHUNK = 4096, 256
 
 
-def perplexity(model: str, quantization: str, text: str) -> float:
+def perplexity(model: str, quantization: str, text: str, window: int) -> float:
     runner = ModelRunner(EngineConfig(model=model, quantization=quantization), ShardCoord(), CpuDevice(usable_cores()))
     runner.load()
-    runner.allocate_cache(pages_for(WINDOW), WINDOW)
-    tokens = Tokenizer(runner.checkpoint.folder).encode(text, add_special_tokens=True)
-    pages, half, scores = list(range(pages_for(WINDOW))), WINDOW // 2, []
-    for start in range(0, min(len(tokens) // WINDOW, WINDOWS) * WINDOW, WINDOW):
-        window = tokens[start : start + WINDOW]
-        (logits,) = runner.forward(Step([Chunk("", 0, window[:-1], pages, half - 1, is_decode=False)]))
-        rows = zip(np.from_dlpack(logits), window[half + 1 :], strict=True)
-        scores += [scored(row[: runner.checkpoint.model.vocab_size], token, 0).logprob for row, token in rows]
+    runner.allocate_cache(pages_for(window), window)
+    tokens = Tokenizer(runner.checkpoint.folder).encode(text, add_special_tokens=True)[:TOKENS]
+    pages, scores = list(range(pages_for(window))), []
+    for first in range(0, len(tokens) - window + 1, window):
+        own = tokens[first : first + window]
+        for start in range(0, window, CHUNK):
+            targets = own[start + 1 : start + CHUNK + 1]
+            logit_rows = len(targets) if start >= window // 2 else 0
+            chunk = Chunk("", start, own[start : start + len(targets)], pages, logit_rows, is_decode=False)
+            rows = np.from_dlpack(runner.forward(Step([chunk]))[0])[:logit_rows, : runner.checkpoint.model.vocab_size]
+            scores += [scored(row, token, 0).logprob for row, token in zip(rows, targets[:logit_rows], strict=True)]
     return math.exp(-statistics.mean(scores))
 
 
-def main(model: str, text_file: str, *quantizations: str) -> None:
-    results = {name: perplexity(model, name, Path(text_file).read_text()) for name in quantizations or WEIGHT_TYPES}
+def main(
+    model: str, text_file: Path, quantizations: Annotated[list[str] | None, typer.Argument()] = None, window: int = 512
+) -> None:
+    if window % (2 * CHUNK):
+        raise typer.BadParameter(f"the window must be a multiple of {2 * CHUNK}")
+    results = {name: perplexity(model, name, text_file.read_text(), window) for name in quantizations or WEIGHT_TYPES}
     first = next(iter(results))
     for name, value in results.items():
         print(f"{name}: {value:.3f}, {value / results[first]:.4f} of {first}")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    typer.run(main)

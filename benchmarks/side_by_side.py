@@ -23,7 +23,7 @@ from typing import Annotated
 import psutil
 import typer
 
-from deployments.cli.bench import WORKLOADS, BenchError, measure
+from deployments.cli.bench import ALL_WORKLOADS, BenchError, measure
 from deployments.launch.private_ray import free_port
 
 START_TIMEOUT_S = 600
@@ -96,7 +96,7 @@ def summary(runs: list[dict[str, float]], baseline: list[dict[str, float]]) -> d
 
 def main(
     contenders: Annotated[list[str], typer.Argument(metavar="NAME=COMMAND...")],
-    workload: list[str] = [*WORKLOADS],  # noqa: B006  (Typer copies it)
+    workload: list[str] = [*ALL_WORKLOADS],  # noqa: B006  (Typer copies it)
     rounds: int = 5,
 ) -> None:
     with ExitStack() as stack:

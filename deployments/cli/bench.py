@@ -1,4 +1,4 @@
-"""Measures any OpenAI-compatible server on four fixed workloads."""
+"""Measures any OpenAI-compatible server on fixed workloads."""
 
 import asyncio
 import random
@@ -25,8 +25,10 @@ WORKLOADS = {
     "crowd": Workload(16, 0, 128, 64),
     "agents": Workload(16, 1024, 32, 32),
 }
+# "document" runs only when it is named, since it needs a context that not every server has.
+ALL_WORKLOADS = WORKLOADS | {"document": Workload(1, 0, 7500, 64)}
 # The scripts in benchmarks/ also run "blip", whose time to first token is nearly all overhead.
-WORKLOADS_BY_NAME = WORKLOADS | {"blip": Workload(1, 0, 1, 1)}
+WORKLOADS_BY_NAME = ALL_WORKLOADS | {"blip": Workload(1, 0, 1, 1)}
 WARM_UP = Workload(2, 0, 32, 8)
 
 

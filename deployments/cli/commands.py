@@ -14,7 +14,7 @@ import rich
 import typer
 from rich.table import Column, Table
 
-from deployments.cli.bench import WORKLOADS, BenchError, measure
+from deployments.cli.bench import ALL_WORKLOADS, WORKLOADS, BenchError, measure
 from deployments.cli.errors import fail, plain_errors
 from deployments.cli.flags import takes_settings
 from deployments.cli.serve_command import ServeCommand
@@ -28,7 +28,7 @@ from engine_worker.config import EngineConfig
 # No rich markup, because its boxed help truncates long flags.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-WorkloadName = StrEnum("WorkloadName", list(WORKLOADS))  # type: ignore[misc]
+WorkloadName = StrEnum("WorkloadName", list(ALL_WORKLOADS))  # type: ignore[misc]
 _SHARD_COUNTS = ("tensor_parallel_shards", "pipeline_parallel_stages")
 _CACHE_SETTINGS = ("max_single_sequence_length", "max_num_sequence", "gpu_memory_utilization")
 _SLOT_SETTINGS = ("enable_lora", "max_loras", "max_lora_rank")
@@ -127,7 +127,9 @@ def plan(
 @app.command()
 def bench(
     url: Annotated[str, typer.Argument(help="An OpenAI-compatible server, such as http://127.0.0.1:8000.")],
-    workload: Annotated[list[WorkloadName] | None, typer.Option(help="Run only these. May be repeated.")] = None,
+    workload: Annotated[
+        list[WorkloadName] | None, typer.Option(help="May be repeated. Unset, all but document run.")
+    ] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Runs of each workload; the median one is shown.")] = 3,
     model: Annotated[str | None, typer.Option(help="Unset, it is the first that the server lists.")] = None,
     vocab_size: Annotated[int, typer.Option(min=40, help="Prompts are random token ids below this.")] = 32000,
