@@ -85,6 +85,9 @@ class EngineConfig(MlcSettings):
     )
     tensor_cores: bool = Field(default=True, description="Use a GPU's tensor cores.")
     cuda_graphs: bool = Field(default=True, description="Replay decode steps as CUDA graphs.")
+    cpu_kind: str | None = Field(
+        default=None, description="Instructions for CPU kernels, such as avx2. Unset, it is each node's fastest."
+    )
     cache_dir: Path | None = Field(default=None, description="Where compiled libraries and quantized weights are kept.")
     verbose: bool = True  # whether `MLCEngine` shows the log
 

@@ -18,6 +18,7 @@ add_library(shardserve_native SHARED collectives.cc sampler.cc thread_pool.cc)
 file(SHA256 "${CMAKE_CURRENT_SOURCE_DIR}/sampler.cc" sampler_digest)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS sampler.cc)
 target_compile_definitions(shardserve_native PRIVATE SAMPLER_DIGEST="${sampler_digest}")
-target_compile_options(shardserve_native PRIVATE -Wall)
+# GCC would otherwise fuse multiplications and additions on Arm, and not on x86.
+target_compile_options(shardserve_native PRIVATE -Wall -ffp-contract=off)
 target_link_libraries(shardserve_native PRIVATE tvm_ffi::header tvm_ffi::shared Threads::Threads ${CMAKE_DL_LIBS})
 install(TARGETS shardserve_native DESTINATION engine_worker)

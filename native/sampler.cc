@@ -145,7 +145,7 @@ int64_t DrawToken(ffi::TensorView row, float peak, float temperature, int64_t to
 // log(sum(exp(logit - peak))), so that a logprob is logit - peak - LogTotal.
 double LogTotal(ffi::TensorView row, float peak) {
   Weigh(Items<float>(row), peak, 1, INFINITY);
-  return std::log(TotalWeight());
+  return float(std::log(TotalWeight()));  // a double's last bit depends on the host's libm
 }
 
 // On a tie, the lower id comes first.

@@ -16,7 +16,7 @@ GROUPS = {
     ),
     "Hardware": (
         "device tensor_parallel_shards pipeline_parallel_stages replicas",
-        """accelerator_type cpus_per_shard tensor_cores cuda_graphs target_ongoing_requests autoscaling_config
+        """accelerator_type cpus_per_shard cpu_kind tensor_cores cuda_graphs target_ongoing_requests autoscaling_config
         ingress_replicas""",
     ),
     "Memory and speed": (

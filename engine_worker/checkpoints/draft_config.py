@@ -22,7 +22,7 @@ def pinned_drafts(config: EngineConfig, target: Checkpoint) -> tuple[str, ...]:
 
 def draft_config(config: EngineConfig, target: Checkpoint) -> EngineConfig:
     model, _, model_lib = config.additional_models[0].partition(",")
-    shared = config.model_dump(include={"quantization", "cache_dir", "tensor_cores", "cuda_graphs"})
+    shared = config.model_dump(include={"quantization", "cache_dir", "cpu_kind", "tensor_cores", "cuda_graphs"})
     model, revision = _VERSIONED.findall(model)[0]
     own = EngineConfig(model=model, revision=revision or None, model_lib=model_lib or None, **shared)
     draft = find_checkpoint(own)

@@ -63,7 +63,15 @@ class LibrarySpec:
 
     @cached_property
     def key(self) -> CacheKey:
-        inputs = self.purpose, self.name, self.inputs, TVM_VERSION, self.target.machine
+        return self._key_on(self.target.name, self.target.machine)
+
+    @property
+    def results_key(self) -> CacheKey:
+        """The same for libraries that give the same bits."""
+        return self._key_on(self.target.arithmetic)
+
+    def _key_on(self, *hardware: str) -> CacheKey:
+        inputs = self.purpose, self.model.formats.quantization, self.inputs, TVM_VERSION, hardware
         return CacheKey(inputs, (*COMPILER_MODULES, self.target.ops_module, self.module))
 
     @property

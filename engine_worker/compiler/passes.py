@@ -7,6 +7,7 @@ from tvm import relax
 from tvm.relax import transform
 
 from engine_worker.compiler.cubins import cuda_as_cubins, nvrtc_version
+from engine_worker.compiler.rounding import fix_rounding
 from engine_worker.kernels.target import CompileTarget
 
 
@@ -52,6 +53,8 @@ def compile_module(module: tvm.IRModule, target: CompileTarget) -> tvm.runtime.E
         transform.VMShapeLower(),
         transform.AttachGlobalSymbol(),
     ]
+    if target.options["kind"] == "llvm":
+        passes.insert(0, fix_rounding)
     # Kernels are lowered as written. The default would move their local buffers to the heap, and add barriers.
     pipeline = tvm.transform.Sequential(passes)
     return tvm.compile(module, target=tvm.target.Target(target.options), relax_pipeline=pipeline, tir_pipeline="tirx")

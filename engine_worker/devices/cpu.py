@@ -60,10 +60,10 @@ class CpuDevice(Device):
     prefill_beside_decoding = 64
     patience = 10
 
-    def __init__(self, threads: int, groups: int = 1) -> None:
+    def __init__(self, threads: int, groups: int = 1, kind: str | None = None) -> None:
         """`groups` is how many engine groups may share this host's memory."""
         self._cache_share = SHARE_OF_FREE_MEMORY / groups
-        self.targets = usable_processors()
+        self.targets = usable_processors(kind)
         self.threads = threads
 
     def check_weights_fit(self, own_bytes: int, host_bytes: int) -> None:

@@ -22,7 +22,8 @@ def open_device(device: str | tvm_ffi.Device, config: EngineConfig, threads: int
     """Never falls back to the CPU: `auto` means CUDA wherever an NVIDIA GPU is present."""
     name = device_name(device)
     if name == "cpu" or (name == "auto" and not any(Path("/dev").glob("nvidia[0-9]*"))):
-        return CpuDevice(threads, groups)
+        with loading("library"):
+            return CpuDevice(threads, groups, config.cpu_kind)
     with loading("library"):
         try:
             from engine_worker.devices.cuda import CudaDevice

@@ -142,7 +142,7 @@ class ModelRunner:
 
         # Groups whose shards have the same fingerprints give the same answers.
         toolchain = self._vm["toolchain"]()
-        self.fingerprint = f"{self.library.key.digest} {toolchain} {checksum} {sampling_digest()}"
+        self.fingerprint = f"{self.library.results_key.digest} {toolchain} {checksum} {sampling_digest()}"
         holding = f"layers {model.layers[0]}-{model.layers[-1]}, {model.weight_bytes / 1e6:.0f} MB"
         logger.info("Loaded %s: %s in %s", self.coord, holding, self.library.name)
 

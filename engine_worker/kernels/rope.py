@@ -25,8 +25,18 @@ def fill_pair(rope: Rope, frequencies: Buffer, table: Buffer, row: Expr, positio
     store(table, [row, pairs + pair], T.Cast("float32", sine * T.float64(rope.amplitude)))
     if scaling := rope.query_scaling:
         with when(pair == 0):
-            growth = T.log(T.Cast("float32", 1 + position // scaling.period))
+            growth = _logarithm(let(T.Cast("float32", 1 + position // scaling.period)))
             store(table, [row, 2 * pairs], T.float32(1) + T.float32(scaling.beta) * growth)
+
+
+def _logarithm(x: Expr) -> Expr:
+    """Of 1 or more. It is a series, since libm's varies by host."""
+    bits = let(T.reinterpret("int32", x))
+    mantissa = let(T.reinterpret("float32", bits & 0x7FFFFF | 0x3F800000))
+    ratio = let((mantissa - T.float32(1)) / (mantissa + T.float32(1)))  # log(m) is 2 atanh of this
+    square = let(ratio * ratio)
+    series = reduce(lambda later, power: square * later + T.float32(2 / power), range(13, 0, -2), T.float32(2 / 15))
+    return T.Cast("float32", (bits >> 23) - 127) * T.float32(math.log(2)) + series * ratio
 
 
 def _cosine_and_sine(angle: Expr) -> tuple[Expr, Expr]:

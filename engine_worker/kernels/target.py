@@ -8,7 +8,7 @@ from engine_worker.quantization.formats import Formats, WeightFormat
 
 
 class CompileTarget(ABC):
-    name: str  # differs between any two kinds of hardware whose code or results differ
+    name: str  # differs between any two kinds of hardware whose code differs
     ops_module: ClassVar[str]  # has its kernels as `OPS`. It is named rather than imported, since it imports TVM.
     layout: ClassVar[type[WeightFormat]]
 
@@ -21,6 +21,11 @@ class CompileTarget(ABC):
     def machine(self) -> str:
         """The CPU architecture, such as x86_64. A GPU's host is assumed to be like this machine."""
         return self.options.get("mtriple", platform.machine()).partition("-")[0]
+
+    @property
+    def arithmetic(self) -> str:
+        """The same for kinds of hardware that give the same bits."""
+        return self.name
 
     def formats(self, quantization: str) -> Formats:
         return Formats(quantization, self.layout)

@@ -125,7 +125,12 @@ class Formats:
         return self.layout is CpuWeightFormat and self.quantization in ("q8", "q4")
 
     @property
+    def attends_in_integers(self) -> bool:
+        return self.layout is CpuWeightFormat and self.quantization in ("q8", "q4", STORED)
+
+    @property
     def cache_dtype(self) -> str:
+        """Of keys and values that are kept as floats."""
         return "float32" if self.quantization == "q0f32" else "float16"
 
 

@@ -8,14 +8,13 @@ from abc import ABC, abstractmethod
 
 from tvm.tirx.script import builder as T
 
-from engine_worker.kernels.cpu.vectors import ROUNDER, fma, splat, view, width
+from engine_worker.kernels.cpu.processors import Processor
+from engine_worker.kernels.cpu.vectors import ROUNDER, ROUNDER_BITS, convert, fma, splat, view, width
 from engine_worker.kernels.ir import Expr, let
 
 
 class Dot(ABC):
-    """Sums one group on top of an offset, which holds ROUNDER_BITS and cancels any zero point that is left in."""
-
-    leaves_zero_point = True
+    """Sums one group on top of an offset, which holds ROUNDER_BITS and cancels the codes' zero point."""
 
     def start(self, offset: Expr) -> Expr:
         return offset
@@ -39,35 +38,24 @@ class Vnni(Dot):
         return T.call_llvm_pure_intrin(str(total.ty.dtype), name, total, _bytes(codes), _bytes(quad))
 
 
-class Avx2Bytes(Dot):
-    leaves_zero_point = False
+class X86Bytes(Dot):
+    """Two products are summed in 16 bits. `Codes.store_input` keeps that from saturating."""
 
     def add(self, total: Expr, codes: Expr, quad: Expr) -> Expr:
-        # Moving each weight's sign to its activation keeps the pairs from saturating.
-        levels = _levels(codes)
-        sizes = T.call_llvm_pure_intrin("int8x32", "llvm.abs", levels, T.bool(False))
-        flipped = T.call_llvm_pure_intrin("int8x32", "llvm.x86.avx2.psign.b", _bytes(quad), levels)
-        return total + _avx2_widen(_avx2_pairs(sizes, flipped))
+        return total + _x86_widen(_x86_byte_pairs(codes, quad))
 
 
-class Avx2Pairs(Dot):
-    """For codes that are small enough not to saturate a pair."""
-
-    def add(self, total: Expr, codes: Expr, quad: Expr) -> Expr:
-        return total + _avx2_widen(_avx2_pairs(_bytes(codes), _bytes(quad)))
-
-
-class Avx2Nibbles(Dot):
+class X86Nibbles(Dot):
     """Four-bit codes are small enough for a whole group to be summed in 16-bit lanes."""
 
     def start(self, offset: Expr) -> Expr:
-        return splat(T.int16(0), 16)
+        return splat(T.int16(0), 2 * width(offset))
 
     def add(self, total: Expr, codes: Expr, quad: Expr) -> Expr:
-        return total + _avx2_pairs(_bytes(codes), _bytes(quad))
+        return total + _x86_byte_pairs(codes, quad)
 
     def finish(self, total: Expr, offset: Expr) -> Expr:
-        return _avx2_widen(total) + offset
+        return _x86_widen(total) + offset
 
 
 class ArmNibbles(Dot):
@@ -76,7 +64,8 @@ class ArmNibbles(Dot):
 
 
 class ArmBytes(ArmNibbles):
-    leaves_zero_point = False
+    def start(self, offset: Expr) -> Expr:
+        return splat(ROUNDER_BITS, width(offset))  # `add` takes the zero point out itself
 
     def add(self, total: Expr, codes: Expr, quad: Expr) -> Expr:
         return super().add(total, _levels(codes), quad)
@@ -96,10 +85,29 @@ class PortableNibbles(Dot):
 
 
 class PortableBytes(PortableNibbles):
-    leaves_zero_point = False
+    def start(self, offset: Expr) -> Expr:
+        return splat(ROUNDER_BITS, width(offset))  # `add` takes the zero point out itself
 
     def add(self, total: Expr, codes: Expr, quad: Expr) -> Expr:
         return super().add(total, _levels(codes), quad)
+
+
+def add_pairs(processor: Processor, total: Expr, a: Expr, b: Expr) -> Expr:
+    """Each lane of `a` and of `b` holds two 16-bit integers. Their two products are added to the total's lane."""
+    count = width(total)
+    if processor.dots not in ("vnni", "x86"):
+        for half in (list(range(start, 2 * count, 2)) for start in range(2)):
+            x, y = (convert(T.Shuffle([view(each, "int16", 2 * count)], half), "int32") for each in (a, b))
+            total = total + x * y
+        return total
+    if count > processor.lanes:
+        halves = (list(range(start, start + count // 2)) for start in (0, count // 2))
+        sums = [add_pairs(processor, *(T.Shuffle([each], half) for each in (total, a, b))) for half in halves]
+        return T.Shuffle(sums, list(range(count)))
+    a, b = view(a, "int16", 2 * count), view(b, "int16", 2 * count)
+    if processor.dots == "x86":
+        return total + _x86_word_pairs(a, b)
+    return T.call_llvm_pure_intrin(f"int32x{count}", f"llvm.x86.avx512.vpdpwssd.{32 * count}", total, a, b)
 
 
 def _bytes(vector: Expr) -> Expr:
@@ -111,12 +119,18 @@ def _levels(codes: Expr) -> Expr:
     return _bytes(codes) ^ splat(T.int8(-128), 4 * width(codes))
 
 
-def _avx2_pairs(unsigned: Expr, signed: Expr) -> Expr:
-    return T.call_llvm_pure_intrin("int16x16", "llvm.x86.avx2.pmadd.ub.sw", unsigned, signed)
+def _x86_byte_pairs(unsigned: Expr, signed: Expr) -> Expr:
+    name = {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.w.512"}[width(signed)]
+    return T.call_llvm_pure_intrin(f"int16x{2 * width(signed)}", name, _bytes(unsigned), _bytes(signed))
 
 
-def _avx2_widen(pairs: Expr) -> Expr:
-    return T.call_llvm_pure_intrin("int32x8", "llvm.x86.avx2.pmadd.wd", pairs, splat(T.int16(1), 16))
+def _x86_word_pairs(a: Expr, b: Expr) -> Expr:
+    name = {16: "llvm.x86.avx2.pmadd.wd", 32: "llvm.x86.avx512.pmaddw.d.512"}[width(a)]
+    return T.call_llvm_pure_intrin(f"int32x{width(a) // 2}", name, a, b)
+
+
+def _x86_widen(pairs: Expr) -> Expr:
+    return _x86_word_pairs(pairs, splat(T.int16(1), width(pairs)))
 
 
 def _halves(vector: Expr, bits: int, count: int) -> tuple[Expr, Expr]:
@@ -128,7 +142,7 @@ def _halves(vector: Expr, bits: int, count: int) -> tuple[Expr, Expr]:
 
 BY_BITS: dict[str, dict[int, Dot]] = {
     "vnni": {8: Vnni(), 5: Vnni(), 4: Vnni()},
-    "avx2": {8: Avx2Bytes(), 5: Avx2Pairs(), 4: Avx2Nibbles()},
+    "x86": {8: X86Bytes(), 5: X86Bytes(), 4: X86Nibbles()},
     "arm": {8: ArmBytes(), 5: ArmNibbles(), 4: ArmNibbles()},
     "portable": {8: PortableBytes(), 5: PortableNibbles(), 4: PortableNibbles()},
 }

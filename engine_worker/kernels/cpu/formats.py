@@ -14,6 +14,7 @@ from engine_worker.kernels.cpu.vectors import (
     Sums,
     convert,
     fma,
+    held,
     lanes,
     nearest_int,
     reduce,
@@ -106,14 +107,18 @@ class Codes:
         return steps * self._scales(block, output, 1)
 
     def store_input(self, values: Expr, inputs: Buffer, row: Expr, group: Expr) -> None:
-        values = let(values)
-        # As integers, NaNs are the largest magnitudes, so they reach the scale instead of vanishing.
-        peak = let(T.reinterpret("float32", reduce("smax", view(T.abs(values), "int32"))))
-        levels = let(nearest_int(values * splat(T.float32(127) / T.max(peak, T.float32(1e-30)), GROUP)))
+        values = held(values)
+        sizes = view(T.abs(values), "int32")  # as integers, NaNs are the largest, so they reach the scale
+        if self._kind.bits == 8:
+            # x86 without VNNI sums two neighbours' products in 16 bits, which holds codes of 255 times levels that
+            # add up to 128. Every processor keeps to that, so that all give the same bits.
+            neighbours = T.Shuffle([values], [lane ^ 1 for lane in range(GROUP)])
+            sizes = T.max(sizes, view(T.abs(values + neighbours), "int32"))
+        peak = let(T.reinterpret("float32", reduce("smax", sizes)))
+        levels = let(nearest_int(values, splat(T.float32(127) / T.max(peak, T.float32(1e-30)), GROUP)))
         store(inputs, [row, group, lanes(0, QUADS)], view(convert(levels, "int8"), "int32", QUADS))
         store(inputs, [row, group, INPUT_SCALE], T.reinterpret("int32", peak * T.float32(1 / 127)))
-        offset = reduce("add", levels) * -self._kind.zero_point if self._dot.leaves_zero_point else T.int32(0)
-        store(inputs, [row, group, INPUT_OFFSET], offset + ROUNDER_BITS)
+        store(inputs, [row, group, INPUT_OFFSET], reduce("add", levels) * -self._kind.zero_point + ROUNDER_BITS)
 
     def accumulate(self, sums: Sums, inputs: Buffer, rows: list[Expr], block: WeightBlock, outputs: list[Expr]) -> None:
         def broadcast(row: Expr, at: Expr) -> Expr:
@@ -168,14 +173,12 @@ class RotatedCodes(Codes):
     """For weights that `rotation.rotated` has turned."""
 
     def store_input(self, values: Expr, inputs: Buffer, row: Expr, group: Expr) -> None:
-        # Each stage goes through a buffer. With bound values, an encoder takes many times as long to compile.
-        turned = Sums([[values * splat(rotation.SCALE, GROUP)]])
+        values = values * splat(rotation.SCALE, GROUP)
         for stride in rotation.STRIDES:
-            own = turned[0, 0]
+            own = held(values)
             partners = T.Shuffle([own], [lane ^ stride for lane in range(GROUP)])
-            signed = T.Shuffle([own, -own], [lane + GROUP * bool(lane & stride) for lane in range(GROUP)])
-            turned[0, 0] = partners + signed
-        super().store_input(turned[0, 0], inputs, row, group)
+            values = partners + T.Shuffle([own, -own], [lane + GROUP * bool(lane & stride) for lane in range(GROUP)])
+        super().store_input(values, inputs, row, group)
 
 
 def _e2m1_as_five_bits(codes: Expr) -> Expr:

@@ -7,7 +7,9 @@ from tvm.relax.frontend import nn
 from engine_worker.constants import GROUP, TILE
 from engine_worker.coord import ShardCoord
 from engine_worker.kernels import ir
-from engine_worker.kernels.cpu import attention, full_attention, lanes, lora, packed_attention, rows
+from engine_worker.kernels.cpu import full_attention, lanes, lora, packed_attention, rows
+from engine_worker.kernels.cpu.attention.attend import paged_attention, store_kv
+from engine_worker.kernels.cpu.attention.rotation import fill_rope_table
 from engine_worker.kernels.cpu.experts.ops import CpuExpertOps
 from engine_worker.kernels.cpu.formats import Format, format_for
 from engine_worker.kernels.cpu.latent.ops import CpuLatentOps
@@ -72,12 +74,11 @@ class CpuOps(Ops):
             projected = ir.call(rows.normalize, options, self.tensors(projected, head_norm.weight), projected.shape)
         tables = self.tensors(self.rope_table(x, heads.rope, paging), paging.runs, paging.page_table)
         if heads.stores_kv:
-            cache = ir.update(attention.store_kv, (heads,), [projected, *tables, cache])
-        inputs = self.tensors(projected, sinks, *tables, cache)
-        return ir.call(attention.attend, (self.target, heads), inputs, (x.shape[0], heads.queries * heads.size))
+            cache = ir.update(store_kv, (heads,), [projected, *tables, cache])
+        return paged_attention(self.target, heads, self.tensors(projected, sinks, *tables, cache))
 
     def _rope_kernel(self, x: nn.Tensor, paging: Paging) -> tuple[ir.Kernel, nn.Tensor]:
-        return attention.fill_rope_table, paging.runs
+        return fill_rope_table, paging.runs
 
     def attend_to_all(self, qkv: nn.Tensor, head_size: int) -> nn.Tensor:
         return full_attention.attend_to_all(self.target, qkv, head_size)

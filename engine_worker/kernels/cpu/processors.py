@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from engine_worker.errors import FixableError
 from engine_worker.kernels.target import CompileTarget
 from engine_worker.quantization.formats import CpuWeightFormat
 
@@ -30,6 +31,11 @@ class Processor(CompileTarget):
     def options(self) -> dict[str, Any]:
         return {"kind": "llvm", **self.llvm_options}
 
+    @property
+    def arithmetic(self) -> str:
+        is_fused = "fma" in self.flags or self.machine == "aarch64"
+        return "fused multiply-add" if is_fused else self.name
+
 
 _X86_64 = "x86_64-linux-gnu"
 _X86_64_V3 = frozenset({"avx2", "fma", "f16c", "bmi1", "bmi2", "movbe"})
@@ -50,6 +56,17 @@ PROCESSORS = (
         float_heights=(12,),
     ),
     Processor(
+        name="avx512",
+        flags=_X86_64_V4,
+        llvm_options={"mtriple": _X86_64, "mcpu": "x86-64-v4"},
+        dots="x86",
+        lanes=16,
+        matmul_heights=(8, 4, 2, 1),
+        matmul_accumulators=16,
+        attention_accumulators=24,
+        attention_height=12,
+    ),
+    Processor(
         name="avx-vnni",
         flags=_X86_64_V3 | {"avx_vnni"},
         llvm_options={"mtriple": _X86_64, "mcpu": "x86-64-v3", "mattr": ["+avxvnni"]},
@@ -62,10 +79,10 @@ PROCESSORS = (
         name="avx2",
         flags=_X86_64_V3,
         llvm_options={"mtriple": _X86_64, "mcpu": "x86-64-v3"},
-        dots="avx2",
+        dots="x86",
         lanes=8,
-        matmul_heights=(8, 4, 1),
-        matmul_accumulators=8,
+        matmul_heights=(6, 4, 2, 1),
+        matmul_accumulators=12,
     ),
     Processor(
         name="arm-dotprod",
@@ -88,7 +105,11 @@ PROCESSORS = (
 )
 
 
-def usable_processors() -> list[Processor]:
-    """The kinds whose code this machine can run, fastest first."""
+def usable_processors(kind: str | None = None) -> list[Processor]:
+    """The kinds whose code this machine can run, fastest first, or only the one that is named."""
     flags = set(Path("/proc/cpuinfo").read_text().split())
-    return [processor for processor in PROCESSORS if processor.flags <= flags]
+    usable = [processor for processor in PROCESSORS if processor.flags <= flags]
+    if chosen := [processor for processor in usable if kind in (None, processor.name)]:
+        return chosen
+    remedy = f"leave cpu_kind out, or use {', '.join(processor.name for processor in usable)}"
+    raise FixableError(f"this machine's processor cannot run the kind {kind!r}", remedy)

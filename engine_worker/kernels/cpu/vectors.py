@@ -1,6 +1,6 @@
 """Vector arithmetic that LLVM maps onto whatever registers the processor has."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tvm.tirx.script import builder as T
 
@@ -50,11 +50,19 @@ def reduce(operation: str, vector: Expr) -> Expr:
     return T.call_llvm_pure_intrin(_scalar_type(vector), f"llvm.vector.reduce.{operation}", *start, vector)
 
 
-def largest(vector: Expr) -> Expr:
-    """The largest lane, by halving. LLVM's own reduction goes lane by lane, to look for NaNs."""
+def held(value: Expr) -> Expr:
+    """Like `let`, through a buffer. TVM substitutes bound values into each other, which a long chain makes explode."""
+    count = width(value)
+    buffer, at = local(count, dtype=_scalar_type(value)), lanes(0, count) if count > 1 else index(0)
+    store(buffer, [at], value)
+    return let(buffer[at])
+
+
+def fold(operation: Callable[[Expr, Expr], Expr], vector: Expr) -> Expr:
+    """Combines the lanes by halving. For floats, LLVM's own reductions go lane by lane."""
     while (half := width(vector) // 2) >= 1:
-        vector = let(vector)
-        vector = T.max(*(T.Shuffle([vector], list(range(start, start + half))) for start in (0, half)))
+        vector = held(vector)
+        vector = operation(*(T.Shuffle([vector], list(range(start, start + half))) for start in (0, half)))
     return vector
 
 
@@ -67,22 +75,23 @@ def transposed(vectors: list[Expr]) -> list[Expr]:
     return vectors
 
 
-def nearest_int(x: Expr) -> Expr:
-    count = width(x)
-    return view(x + splat(ROUNDER, count), "int32") - splat(ROUNDER_BITS, count)
+def nearest_int(x: Expr, unit: Expr | None = None) -> Expr:
+    """To `x`, or to `x * unit`."""
+    rounder = splat(ROUNDER, width(x))
+    return view(x + rounder if unit is None else fma(x, unit, rounder), "int32") - splat(ROUNDER_BITS, width(x))
 
 
-def exp2(x: Expr) -> Expr:
+def exp2(x: Expr, coefficients: Sequence[float] = EXP2_SERIES) -> Expr:
     """2^x for x <= 0, and exactly 0 far below. TVM's own makes a libm call for each lane."""
-    x = let(x)
+    x = held(x)
     count = width(x)
-    whole = let(nearest_int(x))
-    part = let(x - convert(whole, "float32"))
-    series = splat(EXP2_SERIES[0], count)
-    for coefficient in EXP2_SERIES[1:]:
+    # The sum's low bits are the nearest integer with a float's bias, so a shift makes them its power of two.
+    biased = let(view(x + splat(ROUNDER + 127, count), "int32"))
+    part = let(x - (view(biased, "float32") - splat(ROUNDER + 127, count)))
+    series = splat(coefficients[0], count)
+    for coefficient in coefficients[1:]:
         series = fma(series, part, splat(coefficient, count))
-    power = view((whole + splat(127, count)) << splat(23, count), "float32")
-    return T.Select(x < splat(-100.0, count), splat(0.0, count), series * power)
+    return T.Select(x < splat(-100.0, count), splat(0.0, count), series * view(biased << splat(23, count), "float32"))
 
 
 def times_sigmoid(x: Expr, argument: Expr) -> Expr:

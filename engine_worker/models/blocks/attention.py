@@ -71,7 +71,7 @@ class Attention(Branch):
         self.max_ranks = shape.queries
         self.cost = ((2 + heads.is_gated) * q.outputs + 2 * heads.stores_kv * k.outputs) * hidden
         if heads.stores_kv:
-            self.cache = KvPages(heads.page_shape, at.formats.cache_dtype)
+            self.cache = KvPages.of(heads, at.formats)
 
     def adapted(self, heads: Heads) -> Heads:
         """A subclass says here how its heads differ."""

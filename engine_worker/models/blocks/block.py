@@ -55,6 +55,13 @@ class KvPages:
     page_shape: tuple[int, ...]
     dtype: str
 
+    @classmethod
+    def of(cls, heads: Heads, formats: Formats) -> Self:
+        if formats.attends_in_integers and not heads.latent:
+            # A word holds two 16-bit levels, and one more word each token's scale.
+            return cls((heads.kv, 2, PAGE * (heads.size // 2 + 1)), "int32")
+        return cls(heads.page_shape, formats.cache_dtype)
+
     @property
     def bytes_per_token(self) -> int:
         return math.prod(self.page_shape) * np.dtype(self.dtype).itemsize // PAGE

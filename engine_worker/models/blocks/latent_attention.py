@@ -56,7 +56,7 @@ class LatentAttention(Branch):
         self.heads = Heads(
             key_size, (len(own),), rope.for_heads(shape.rotated), score_scale, None, latent=shape.kv_rank
         )
-        self.cache = KvPages(self.heads.page_shape, at.formats.cache_dtype)
+        self.cache = KvPages.of(self.heads, at.formats)
         self.max_ranks = shape.heads
         per_head = query_size * (rank or hidden) + (shape.plain + shape.value) * shape.kv_rank + shape.value * hidden
         self.cost = ((rank or 0) + key_size) * hidden + shape.heads * per_head

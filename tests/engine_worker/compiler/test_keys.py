@@ -77,7 +77,7 @@ def test_an_edit_changes_the_keys_that_depend_on_it(source, keys, file, old, new
 def test_code_that_moves_to_a_new_folder_is_still_covered(source, keys):
     (source / "elsewhere").mkdir()
     moved = (source / "kernels/cpu/vectors.py").rename(source / "elsewhere/vectors.py")
-    for path in source.glob("kernels/cpu/*.py"):
+    for path in source.glob("kernels/cpu/**/*.py"):
         path.write_text(path.read_text().replace("kernels.cpu.vectors", "elsewhere.vectors"))
     before = keys()["cpu"]
     edit(moved, "def fma(", "def fused(")

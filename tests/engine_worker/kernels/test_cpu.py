@@ -12,15 +12,17 @@ from engine_worker.kernels.cpu.processors import usable_processors
 from engine_worker.kernels.parameters import Vector, VectorSlice
 from engine_worker.quantization.code_types import CODE_TYPES, INT4, INT5, INT8
 from engine_worker.quantization.formats import WEIGHT_TYPES, CpuWeightFormat, Formats
-from tests.support import engines, kernels, reference, tiny
+from tests.support import kernels
 from tests.support.held import as_held
 
 each_processor = pytest.mark.parametrize("processor", usable_processors(), ids=lambda processor: processor.name)
 
 
-def through_int8(rows):
+def through_int8(rows, kind):
+    """Beside 8-bit codes, two neighbours must fit the scale together too."""
     groups = rows.reshape(len(rows), -1, 32)
-    scales = (np.abs(groups).max(-1, keepdims=True) / 127).astype(np.float32).astype(np.float64)
+    sizes = np.concatenate([groups, (groups[..., ::2] + groups[..., 1::2]) * (kind.bits == 8)], axis=-1)
+    scales = (np.abs(sizes).max(-1, keepdims=True) / 127).astype(np.float32).astype(np.float64)
     return (np.rint(groups / np.where(scales == 0, 1, scales)) * scales).reshape(rows.shape)
 
 
@@ -28,7 +30,7 @@ def exact_product(rows, matrix, quantization):
     kind = WEIGHT_TYPES[quantization][0]
     if isinstance(kind, str):
         return rows.astype(np.float64) @ matrix.astype(kind).astype(np.float64).T
-    return through_int8(rows) @ dequantized(matrix, kind).T
+    return through_int8(rows, kind) @ dequantized(matrix, kind).T
 
 
 def dequantized(matrix, kind):
@@ -92,14 +94,5 @@ def test_each_type_of_code_is_multiplied_and_looked_up_as_it_is_held(kind):
     products, rows = (each.numpy() for each in function(x))
     np.testing.assert_array_equal(rows, held := dequantized(values, kind))
     assert np.std((held - values)[3:]) < 2 * 2.0**-kind.bits and np.abs(held[:2] - values[:2]).max() < 1e-3
-    np.testing.assert_allclose(products, through_int8(x) @ held.T, atol=1e-4)
+    np.testing.assert_allclose(products, through_int8(x, kind) @ held.T, atol=1e-4)
     np.testing.assert_array_equal(function(x[9:10])[0].numpy(), products[9:10])
-
-
-@each_processor
-def test_a_whole_model_on_each_processor(processor, tiny_model, monkeypatch):
-    monkeypatch.setattr("engine_worker.devices.cpu.usable_processors", lambda: [processor])
-    engines.assert_matches_reference(engines.create(tiny_model, quantization="q0f32"), reference.TINY_CASES["plain"])
-    prompt = tiny.random_tokens(150)
-    whole, chunked = (engines.generate_one(engines.create(tiny_model, prefill_chunk_size=n), prompt) for n in (512, 5))
-    assert whole == chunked

@@ -1,15 +1,11 @@
 """Each instruction set's dot product against the portable one, whether or not this machine has it."""
 
-import shutil
-import subprocess
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pytest
 import tvm
-import tvm_ffi.libinfo
 
 from engine_worker.kernels import ir
 from engine_worker.kernels.cpu.formats import Codes
@@ -18,9 +14,11 @@ from engine_worker.kernels.cpu.processors import PROCESSORS, usable_processors
 from engine_worker.kernels.cpu.rows import prepare
 from engine_worker.quantization.code_types import E2M1, INT4, INT5_OFFSET, INT8
 from engine_worker.quantization.formats import CpuWeightFormat
+from tests.support import arm
 
 BY_NAME, PORTABLE = {processor.name: processor for processor in PROCESSORS}, PROCESSORS[-1]
-INSTRUCTIONS = {"avx512-vnni": "vpdpbusd", "avx-vnni": "{vex}\tvpdpbusd", "avx2": "vpmaddubsw", "arm-dotprod": "sdot"}
+INSTRUCTIONS = {"avx512-vnni": "vpdpbusd", "avx-vnni": "{vex}\tvpdpbusd", "arm-dotprod": "sdot"}
+INSTRUCTIONS |= dict.fromkeys(["avx512", "avx2"], "vpmaddubsw")
 ROWS = 23  # takes a pass of every height
 each_type = pytest.mark.parametrize("kind", [INT8, INT4, INT5_OFFSET, E2M1], ids=str)
 
@@ -59,7 +57,7 @@ def assert_equals_portable(result, kind):
 def test_it_compiles_to_its_instruction(name, kind):
     assembly = build(BY_NAME[name], kind).inspect_source("asm")
     assert INSTRUCTIONS[name] in assembly
-    assert ("zmm" in assembly) == (name == "avx512-vnni")
+    assert ("zmm" in assembly) == name.startswith("avx512")
 
 
 @each_type
@@ -77,19 +75,10 @@ def test_avx_vnni_in_the_encoding_of_avx512(kind):
 
 
 @each_type
-@pytest.mark.skipif(not all(map(shutil.which, ["qemu-aarch64", "aarch64-linux-gnu-gcc"])), reason="needs QEMU and GCC")
+@arm.needs_qemu
 def test_arm_under_qemu(kind, tmp_path):
-    processor, driver = BY_NAME["arm-dotprod"], Path(__file__).parents[2] / "support" / "run_kernel.c"
-    build(processor, kind).write_to_file(str(tmp_path / "kernel.o"))
-    includes = [f"-I{path}" for path in tvm_ffi.libinfo.include_paths()]
-    without_runtime = ["-static", "-Wl,--unresolved-symbols=ignore-all"]  # only failed checks call into it
-    link = ["aarch64-linux-gnu-gcc", *includes, *without_runtime, driver, "kernel.o", "-o", "program"]
-    subprocess.run(link, cwd=tmp_path, check=True)
-
-    codes = {"i": 0, "u": 1, "f": 2}  # DLPack's
-    tensors = b"".join(
-        np.array([codes[a.dtype.kind], 8 * a.itemsize, a.ndim, *a.shape], np.int64).tobytes() + a.tobytes()
-        for a in operands(processor, kind)
-    )
-    output = subprocess.check_output(["qemu-aarch64", "-cpu", "neoverse-n1", tmp_path / "program"], input=tensors)
-    assert_equals_portable(np.frombuffer(output, np.float32).reshape(ROWS, -1), kind)
+    processor = BY_NAME["arm-dotprod"]
+    build(processor, kind).export_library(str(tmp_path / "library.so"), cc=arm.LINKER)
+    arrays = operands(processor, kind)
+    output = arm.run(tmp_path / "library.so", [arm.call("kernel", arrays)])
+    assert_equals_portable(np.frombuffer(output[-arrays[-1].nbytes :], np.float32).reshape(ROWS, -1), kind)

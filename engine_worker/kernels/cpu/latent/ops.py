@@ -7,7 +7,7 @@ from tvm.relax.frontend import nn
 
 from engine_worker.constants import GROUP, TILE
 from engine_worker.kernels import ir
-from engine_worker.kernels.cpu import attention
+from engine_worker.kernels.cpu.attention.attend import paged_attention
 from engine_worker.kernels.cpu.latent.kernels import matmul_by_head, store_latent
 from engine_worker.kernels.heads import Heads
 from engine_worker.kernels.latent import LatentOps, Rotation
@@ -52,7 +52,6 @@ class CpuLatentOps(LatentOps):
 
         shares = tuple(min(HEADS_PER_TASK, count - first) for first in range(0, count, HEADS_PER_TASK))
         in_tasks = replace(heads, rope=None, queries_per_kv=shares)
-        shape = rows, count * heads.value_size
-        latents = ir.call(attention.attend, (ops.target, in_tasks), [absorbed, *tables, cache], shape)
+        latents = paged_attention(ops.target, in_tasks, [absorbed, *tables, cache])
         shape = rows, value_up.shape[0] * TILE
         return ir.call(matmul_by_head, (*options, heads.value_size), ops.tensors(latents, value_up), shape)

@@ -1,0 +1,63 @@
+"""What attention asks of a type of KV cache: to hold keys and values, and to multiply by them."""
+
+from abc import ABC, abstractmethod
+
+from tvm.tirx.script import builder as T
+
+from engine_worker.constants import BLOCK_PAGES, PAGE
+from engine_worker.kernels.cpu.processors import Processor
+from engine_worker.kernels.cpu.vectors import held
+from engine_worker.kernels.heads import Heads
+from engine_worker.kernels.ir import Buffer, Expr, index
+from engine_worker.kernels.layouts import Run
+
+BLOCK_KEYS = BLOCK_PAGES * PAGE
+
+
+class KeyBlock:
+    """The keys at BLOCK_KEYS fixed positions of a run's sequence, as far as it has got."""
+
+    def __init__(self, run: Run, number: Expr) -> None:
+        self.run = run
+        self.first_page = held(number * BLOCK_PAGES)
+        self.pages = held(T.min(run.last_page + 1 - self.first_page, index(BLOCK_PAGES)))
+
+    def page(self, number: Expr) -> Expr:
+        """Where its nth page is in the cache. Past the end, that is the last page again."""
+        return self.run.page(T.min(self.first_page + number, self.run.last_page))
+
+
+class Products(ABC):
+    """One task's queries, and their two products with a key block. A tile is a few queries that go together."""
+
+    weight_bits = 0  # weights and their totals are 2 to this power too large
+
+    def __init__(self, processor: Processor, heads: Heads, cache: Buffer) -> None:
+        self.processor = processor
+        self.heads = heads
+        self.cache = cache
+        self.most_queries = PAGE * max(heads.queries_per_kv)
+
+    @staticmethod
+    @abstractmethod
+    def store_token(cache: Buffer, page: Expr, head: Expr, token: Expr, key: list[Expr], value: list[Expr]) -> None:
+        """The key and the value come as vectors of PAGE dimensions."""
+
+    @abstractmethod
+    def set_query(self, query: Expr, vectors: list[Expr]) -> None: ...
+
+    @abstractmethod
+    def read_block(self, block: KeyBlock) -> None:
+        """Comes before any tile goes through the block."""
+
+    @abstractmethod
+    def score(self, block: KeyBlock, first: Expr, count: int, scores: Buffer) -> None:
+        """Fills `scores[q, key]` for a tile, in powers of two."""
+
+    @abstractmethod
+    def weigh(self, q: Expr, page: Expr, scores: Expr) -> tuple[Expr, Expr]:
+        """Keeps the weights for a page's scores, which are at most 0. Returns them, and what each counts for."""
+
+    @abstractmethod
+    def sum_values(self, block: KeyBlock, count: int, sums: Buffer) -> None:
+        """Fills `sums[q, dimension]` with the weighted values."""
