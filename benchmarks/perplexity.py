@@ -46,8 +46,8 @@ def perplexity(model: str, quantization: str, text: str, window: int) -> float:
 def main(
     model: str, text_file: Path, quantizations: Annotated[list[str] | None, typer.Argument()] = None, window: int = 512
 ) -> None:
-    if window % (2 * CHUNK):
-        raise typer.BadParameter(f"the window must be a multiple of {2 * CHUNK}")
+    if window % (2 * CHUNK) or not 0 < window <= TOKENS:
+        raise typer.BadParameter(f"the window must be a multiple of {2 * CHUNK}, up to {TOKENS}")
     results = {name: perplexity(model, name, text_file.read_text(), window) for name in quantizations or WEIGHT_TYPES}
     first = next(iter(results))
     for name, value in results.items():

@@ -71,8 +71,6 @@ class Shard:
         from engine_worker.executor.model_runner import ModelRunner, sampling_digest
 
         config = self._settings.engine_config()
-        if self._device == "cpu":
-            self._settle()
         # Ray shows an actor only its own GPU, so that is always the first.
         device = open_device(self._device, config, self._threads, self._settings.most_groups)
         arguments = config, self._coord, device, self._recorder, hosts, is_replacement
@@ -90,6 +88,8 @@ class Shard:
         """Returns the shard's fingerprint."""
         from engine_worker.executor.weight_swapper import WeightSwapper
 
+        if self._device == "cpu":
+            await asyncio.to_thread(self._settle)  # only now, so that a spare claims nothing
         await asyncio.to_thread(self._runner.load)
         self._swapper = WeightSwapper(self._settings.engine_config(), self._runner)
         layers = self._runner.model.layers
@@ -204,8 +204,9 @@ class Shard:
             return
         cpus = next(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["NodeID"] == self._node_id)
         if cpus >= sum(map(len, nodes.values())):
-            self._claims = Path(tempfile.gettempdir(), f"shardserve-numa-{os.getuid()}").open("ab")  # noqa: SIM115
-            numa.settle(nodes, self._threads, self._claims)
+            self._claim = numa.settle(
+                nodes, self._threads, Path(tempfile.gettempdir(), f"shardserve-numa-{os.getuid()}")
+            )
 
     def _deliver(self, outputs: list[RequestOutput]) -> None:
         self._steps.peers.check()  # a step whose collective was aborted has sampled from garbage

@@ -3,6 +3,7 @@
 import fcntl
 import logging
 import os
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ logger = logging.getLogger(__name__)
 
 NODES = Path("/sys/devices/system/node")
 CLAIMS_PER_NODE = 2**16  # bytes of the claims file
+TRIES, PAUSE_S = 10, 0.1  # a shard that is being replaced may still be dying
 
 
 def usable_nodes(folder: Path = NODES) -> dict[int, set[int]]:
@@ -40,13 +42,25 @@ def claim_node(nodes: Mapping[int, set[int]], threads: int, claims: IO[bytes]) -
     return None
 
 
-def settle(nodes: Mapping[int, set[int]], threads: int, claims: IO[bytes]) -> None:
-    """Moves this process to one of several nodes, if one has room. Call it before the weights are loaded."""
-    if (number := claim_node(nodes, threads, claims)) is None:
-        advice = f"use a multiple of {len(nodes)} shards or replicas on this host, which is faster"
-        logger.warning("No NUMA node has room for %d threads, so they span all %d; %s", threads, len(nodes), advice)
-        return
+def settle(nodes: Mapping[int, set[int]], threads: int, claims_file: Path) -> IO[bytes] | None:
+    """Moves this process to one of several nodes, if one has room. The claim lasts while the result is kept."""
+    try:
+        claims = claims_file.open("ab")
+        for _ in range(TRIES):
+            if (number := claim_node(nodes, threads, claims)) is not None:
+                _move_to(nodes[number])
+                logger.info("Running %d threads on NUMA node %d", threads, number)
+                return claims
+            time.sleep(PAUSE_S)
+        claims.close()
+        reason = f"none has room for them; a multiple of {len(nodes)} shards or replicas on this host would be faster"
+    except OSError as error:
+        reason = str(error)
+    logger.warning("This shard's %d threads span %d NUMA nodes: %s", threads, len(nodes), reason)
+    return None
+
+
+def _move_to(cores: set[int]) -> None:
     for thread in psutil.Process().threads():
         with suppress(ProcessLookupError):
-            os.sched_setaffinity(thread.id, nodes[number])
-    logger.info("Running %d threads on NUMA node %d", threads, number)
+            os.sched_setaffinity(thread.id, cores)

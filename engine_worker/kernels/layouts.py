@@ -2,6 +2,7 @@
 
 A cache is [page, KV head, keys or values, PAGE * head size]. Keys lie as [dimension, token], so a score is summed
 within one lane; values lie as [token, dimension]. A cache of latents has only keys.
+`cpu/attention/integers.py` describes a cache of integers.
 `quantization/formats.py` has the layout of weights.
 """
 

@@ -80,7 +80,14 @@ def _few_bits(groups: np.ndarray, kind: CodeType) -> tuple[np.ndarray, np.ndarra
     low, high, half = groups.min(axis=-1), groups.max(axis=-1), kind.zero_point
     levels = _nearest_levels(groups, np.where(-low > high, low, high) / -half).clip(-half, half - 1)
     # Given those levels, the scale with the least squared error.
-    return levels, np.vecdot(groups, levels) / np.maximum(np.vecdot(levels, levels), 1)
+    return levels, _sums(groups * levels) / np.maximum(np.vecdot(levels, levels), 1)
+
+
+def _sums(groups: np.ndarray) -> np.ndarray:
+    """By halving. BLAS has another order on each kind of processor, which shows unless the terms are whole."""
+    while (half := groups.shape[-1] // 2) >= 1:
+        groups = groups[..., :half] + groups[..., half:]
+    return groups[..., 0]
 
 
 def _e2m1(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

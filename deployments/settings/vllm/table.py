@@ -150,7 +150,7 @@ NOT_NEEDED = {
 
 # Each key says what to use instead.
 REFUSED = {
-    "the KV cache is not quantized; leave it out, and lower --max-model-len if memory is short": """
+    "the KV cache has 16 bits or more; leave it out, and lower --max-model-len if memory is short": """
         kv_cache_dtype=auto|float16|bfloat16""",
     "use --max-total-sequence-length, the tokens that the KV cache holds": """
         kv_cache_memory_bytes= num_gpu_blocks_override=""",

@@ -12,7 +12,7 @@ from engine_worker.devices import numa
 
 CORES = sorted(os.sched_getaffinity(0))
 SHARD = """
-import json, os, sys, threading
+import json, os, pathlib, sys, threading
 from engine_worker.devices import numa
 nodes, threads = {int(n): set(cores) for n, cores in json.loads(sys.argv[1]).items()}, int(sys.argv[2])
 earlier = threading.Thread(target=sys.stdin.read)
@@ -55,6 +55,12 @@ def test_shards_spread_over_the_nodes_and_a_replacement_takes_the_room_of_a_lost
 
 @pytest.mark.skipif(len(CORES) < 2, reason="needs two cores")
 def test_every_thread_moves_unless_no_node_has_room(start):
-    settled = "numa.settle(nodes, threads, claims) or [sorted(os.sched_getaffinity(t)) for t in (0, earlier.native_id)]"
-    cores = [start(settled, {0: CORES[:1], 1: CORES[1:2]}, 1)[1] for _ in range(3)]
+    settled = "bool(kept := numa.settle(nodes, threads, pathlib.Path(sys.argv[3])))"
+    affinities = f"[{settled}, *(sorted(os.sched_getaffinity(thread)) for thread in (0, earlier.native_id))][1:]"
+    cores = [start(affinities, {0: CORES[:1], 1: CORES[1:2]}, 1)[1] for _ in range(3)]
     assert cores == [[CORES[:1]] * 2, [CORES[1:2]] * 2, [CORES] * 2]
+
+
+def test_without_a_claims_file_it_stays_where_it_is(tmp_path, caplog):
+    assert numa.settle({0: {CORES[0]}, 1: {9000}}, 1, tmp_path / "absent" / "claims") is None
+    assert sorted(os.sched_getaffinity(0)) == CORES and "span 2 NUMA nodes: [Errno 2]" in caplog.text

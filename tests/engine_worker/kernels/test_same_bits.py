@@ -1,5 +1,9 @@
 """Every kind of processor that has a fused multiply-add gives the same bits, and so has the same fingerprint."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -100,3 +104,16 @@ def test_a_kind_that_cannot_fuse_is_as_exact_and_has_its_own_fingerprint(tiny_mo
 def test_a_kind_that_this_machine_cannot_run_is_refused(tiny_model):
     with pytest.raises(LoadError, match=f"cannot run the kind 'avx-9000'.* use {FUSING[0]}, "):
         engines.create(tiny_model, cpu_kind="avx-9000")
+
+
+@pytest.mark.skipif("avx2" not in FUSING, reason="needs two of OpenBLAS's kernels")
+def test_weights_are_quantized_alike_whichever_kernels_numpy_has():
+    script = """
+import hashlib, numpy
+from engine_worker.quantization.code_types import INT4
+from engine_worker.quantization.quantize import quantize
+weights = numpy.random.default_rng(0).standard_normal((2048, 2048), "float32")
+print(hashlib.sha256(quantize(weights, INT4).scales).hexdigest())
+"""
+    environments = (os.environ | extra for extra in ({}, {"OPENBLAS_CORETYPE": "Nehalem"}))
+    assert len({subprocess.check_output([sys.executable, "-c", script], env=each) for each in environments}) == 1
