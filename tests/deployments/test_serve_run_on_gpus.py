@@ -7,7 +7,7 @@ from tests import cudasim
 from tests.support.servers import START_TIMEOUT_S, events, metric, serve_run, wait_until
 from tests.support.traces import Trace
 
-pytestmark = [pytest.mark.ray, pytest.mark.cudasim]
+pytestmark = [pytest.mark.ray, pytest.mark.cudasim, pytest.mark.large]
 
 BODY = {"prompt": [1, 2, 3], "max_tokens": 200, "temperature": 1, "seed": 3, "ignore_eos": True}
 BODY |= {"stream": True, "logprobs": 0}

@@ -306,6 +306,7 @@ def test_a_served_adapter_goes_on_applying(folders, tmp_path):
 
 
 @pytest.mark.cudasim
+@pytest.mark.large
 def test_a_gpu_replays_its_graphs_with_the_new_weights(tmp_path):
     def briefly(engine):
         return ask(engine, max_tokens=5)

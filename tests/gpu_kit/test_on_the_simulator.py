@@ -55,6 +55,7 @@ def unpacked_kit(folder, plan):
     return folder / NAME
 
 
+@pytest.mark.large
 def test_one_command_checks_and_measures_the_gpu(tmp_path):
     kit = unpacked_kit(tmp_path, SMALL_PLAN)
     venv.create(tmp_path / "python", symlinks=True)

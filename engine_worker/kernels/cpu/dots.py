@@ -46,7 +46,7 @@ class X86Bytes(Dot):
 
 
 class X86Nibbles(Dot):
-    """Four-bit codes are small enough for a whole group to be summed in 16-bit lanes."""
+    """Codes of up to five bits are small enough for a whole group to be summed in 16-bit lanes."""
 
     def start(self, offset: Expr) -> Expr:
         return splat(T.int16(0), 2 * width(offset))
@@ -142,7 +142,7 @@ def _halves(vector: Expr, bits: int, count: int) -> tuple[Expr, Expr]:
 
 BY_BITS: dict[str, dict[int, Dot]] = {
     "vnni": {8: Vnni(), 5: Vnni(), 4: Vnni()},
-    "x86": {8: X86Bytes(), 5: X86Bytes(), 4: X86Nibbles()},
+    "x86": {8: X86Bytes(), 5: X86Nibbles(), 4: X86Nibbles()},
     "arm": {8: ArmBytes(), 5: ArmNibbles(), 4: ArmNibbles()},
     "portable": {8: PortableBytes(), 5: PortableNibbles(), 4: PortableNibbles()},
 }

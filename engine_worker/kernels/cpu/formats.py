@@ -108,12 +108,11 @@ class Codes:
 
     def store_input(self, values: Expr, inputs: Buffer, row: Expr, group: Expr) -> None:
         values = held(values)
-        sizes = view(T.abs(values), "int32")  # as integers, NaNs are the largest, so they reach the scale
-        if self._kind.bits == 8:
-            # x86 without VNNI sums two neighbours' products in 16 bits, which holds codes of 255 times levels that
-            # add up to 128. Every processor keeps to that, so that all give the same bits.
-            neighbours = T.Shuffle([values], [lane ^ 1 for lane in range(GROUP)])
-            sizes = T.max(sizes, view(T.abs(values + neighbours), "int32"))
+        # x86 without VNNI sums two neighbours' products in 16 bits, which holds codes of 255 times levels that add up
+        # to 128. Every processor and type of code keeps to that, so that all give the same bits.
+        pairs = values + T.Shuffle([values], [lane ^ 1 for lane in range(GROUP)])
+        # As integers, NaNs are the largest magnitudes, so they reach the scale instead of vanishing.
+        sizes = T.max(view(T.abs(values), "int32"), view(T.abs(pairs), "int32"))
         peak = let(T.reinterpret("float32", reduce("smax", sizes)))
         levels = let(nearest_int(values, splat(T.float32(127) / T.max(peak, T.float32(1e-30)), GROUP)))
         store(inputs, [row, group, lanes(0, QUADS)], view(convert(levels, "int8"), "int32", QUADS))

@@ -11,6 +11,7 @@ import pytest
 from deployments.batch.replica import Replica
 from deployments.settings.serve import ServeSettings
 from engine_worker.devices.cpu import CpuDevice
+from engine_worker.errors import LoadError
 from tests.support.batches import request, results, run, started, texts, wait_for_lines, write
 from tests.support.clusters import several_nodes
 from tests.support.local_api import HI
@@ -36,7 +37,7 @@ def test_a_replica_keeps_to_its_cpus(cpus, allowed, threads, tiny_model):
     with (
         patch.object(os, "sched_getaffinity", lambda _: set(range(allowed))),
         patch.object(CpuDevice, "__init__", side_effect=InterruptedError) as opened,
-        pytest.raises(InterruptedError),
+        pytest.raises(LoadError, match="InterruptedError"),
     ):
         Replica(settings)
     assert opened.call_args.args[0] == threads

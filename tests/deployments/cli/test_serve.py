@@ -10,6 +10,7 @@ from tests.support.servers import BIN, shardserve_serve
 pytestmark = pytest.mark.ray
 
 
+@pytest.mark.large
 def test_a_shard_that_cannot_load_ends_the_command_with_the_cause(tmp_path):
     folder = tiny.write_checkpoint(tmp_path, lambda weights: weights.pop("model.norm.weight"))
     with shardserve_serve(folder) as server:

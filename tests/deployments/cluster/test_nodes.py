@@ -64,6 +64,7 @@ def shards(server):
     return [psutil.Process(worker["pid"]) for worker in server.get("/debug/workers").json()]
 
 
+@pytest.mark.large
 def test_ranks_on_two_nodes_give_one_hosts_bits_and_their_streams_outlive_a_hang_and_a_node(nodes, tiny_model):
     expected = on_one_host(tiny_model, 1, 2)
     with nodes.serve(tiny_model, "--tensor-parallel-shards", 2, "--engine-wait-s", START_TIMEOUT_S) as server:
@@ -147,6 +148,7 @@ except RuntimeError as error:
     assert f"on node 127.0.0.1 ({lacking[:8]}): '~/tiny' is neither a folder" in nodes.run(PRELUDE + code)
 
 
+@pytest.mark.large
 def test_four_shards_on_two_cpus_fail_and_leave_nothing(nodes, tiny_model):
     with nodes.serve(tiny_model, "--tensor-parallel-shards", 4, "--cpus-per-shard", 1) as server:
         assert server.process.wait(120) == 1

@@ -28,6 +28,7 @@ from engine_worker.images.decoding import EncodedImage
 from tests.support import faults, local_api, tiny_vision
 from tests.support.file_server import file_server
 from tests.support.image_files import data_url, noise, part, saved, says
+from tests.support.servers import wait_until
 
 SETTINGS = ApiSettings(allowed_image_networks=["127.0.0.1"], max_image_bytes=6 * 2**20)
 FILE = saved(noise())
@@ -106,7 +107,7 @@ def test_a_refused_image_is_freed_without_the_collector():
     gc.disable()
     try:
         asyncio.run(refuse())
-        assert opened[0]() is None
+        wait_until(lambda: opened[0]() is None, 5)  # the worker's thread may still be returning
     finally:
         gc.enable()
 

@@ -39,6 +39,7 @@ def test_logprobs_are_those_of_transformers_and_peft(tmp_path, caplog, name):
 
 
 @pytest.mark.parametrize("name", ["trained head", "adapted embeddings"])
+@pytest.mark.large
 def test_on_two_by_two_shards(tmp_path, name):
     with engines.group(FINE_TUNES[name](tmp_path), stages=2, ranks=2, **EXACT) as make_engine:
         assert_answers_as(name, make_engine())

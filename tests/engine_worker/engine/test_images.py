@@ -25,7 +25,9 @@ def talker(length=5):
     return engines.request(tiny.random_tokens(length, seed=1), max_tokens=60)
 
 
-@pytest.fixture(scope="module", params=[(1, "q8"), (2, "q0f32")], ids=["1x1", "2x2"])
+@pytest.fixture(
+    scope="module", params=[(1, "q8"), pytest.param((2, "q0f32"), marks=pytest.mark.large)], ids=["1x1", "2x2"]
+)
 def make_engine(request, tmp_path_factory):
     folder = tiny_vision.write_checkpoint(tmp_path_factory.mktemp("idefics3"), "idefics3")
     shards, quantization = request.param  # as in other tests, whose libraries these share

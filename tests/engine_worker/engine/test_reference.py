@@ -53,7 +53,7 @@ def test_q8_is_close_to_the_reference(one_shard_q8_error):
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize("quantization", cases(["q0f16", "q0bf16"], "q0bf16"))
+@pytest.mark.parametrize("quantization", cases(["q0f16", "q0bf16"]))
 def test_sixteen_bits_are_close_to_the_reference(quantization):
     # The checkpoint is in bfloat16, so the error is that of the float16 KV cache.
     assert logprob_error("one-shard", quantization) < 0.01
@@ -79,6 +79,7 @@ def test_other_shapes_and_rope_kinds(variant, tmp_path):
     engines.assert_matches_reference(engines.create(folder, quantization="q0f32"), reference.TINY_CASES[variant])
 
 
+@pytest.mark.large
 def test_more_ranks_than_kv_heads(tiny_model):
     with engines.group(tiny_model, stages=1, ranks=4, quantization="q0f32") as make_engine:
         engines.assert_matches_reference(make_engine(), reference.TINY_CASES["plain"])

@@ -45,7 +45,7 @@ def create(model, recorder=None):
     return engines.create(model, recorder, "cuda", **SETTINGS)
 
 
-@pytest.mark.parametrize(("stages", "ranks"), cases([(1, 1), (1, 2), (2, 2), (3, 1)], (1, 1), (2, 2)))
+@pytest.mark.parametrize(("stages", "ranks"), cases([(1, 1), (1, 2), (2, 2), (3, 1)], (1, 1), (1, 2)))
 def test_answers_are_those_of_an_engine_that_waits(poisoned_model, stages, ranks):
     with engines.group(poisoned_model, stages, ranks, cudasim.open_device, **SETTINGS) as make_engine:
         with patch("engine_worker.devices.gpu.GpuDevice.is_asynchronous", False):

@@ -17,7 +17,7 @@ SETUPS = {
 
 
 def probe():
-    return engines.request(PROMPT, temperature=1.0, top_p=0.95, seed=7, max_tokens=40, top_logprobs=3)
+    return engines.request(PROMPT, temperature=1.0, top_p=0.95, seed=8, max_tokens=40, top_logprobs=3)
 
 
 def others(count, length):

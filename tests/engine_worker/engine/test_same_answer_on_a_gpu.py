@@ -13,7 +13,7 @@ pytestmark = pytest.mark.cudasim
 
 # The answer crosses the edge of the second segment of keys. With few tokens to choose from, some drafts are accepted.
 PROMPT = tiny.random_tokens(476) + list(b"abbaab" * 4)
-SETUPS = cases([*((quantization, 1) for quantization in WEIGHT_TYPES), ("q0bf16", 3)], ("q4", 1), ("q0bf16", 3))
+SETUPS = cases([*((quantization, 1) for quantization in WEIGHT_TYPES), ("q0bf16", 3)], ("q4", 1))
 
 
 def small_gpu(config):

@@ -32,7 +32,7 @@ def test_decode_steps_of_every_size_are_replayed_from_the_start(tiny_model):
     assert answers == engines.generate(create(tiny_model, max_num_sequence=17, cuda_graphs=False), *requests)
 
 
-@pytest.mark.parametrize("mode", ["ngram", "small_draft"])
+@pytest.mark.parametrize("mode", ["ngram", pytest.param("small_draft", marks=pytest.mark.large)])
 def test_speculative_steps_are_replayed(tiny_model, mode):
     drafts = [str(tiny_model)] if mode == "small_draft" else []
     engine = create(tiny_model, speculative_mode=mode, additional_models=drafts, spec_draft_length=3)

@@ -1,6 +1,7 @@
 """Each kind of processor that this machine can run."""
 
 from functools import partial
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,14 +15,17 @@ from engine_worker.quantization.code_types import CODE_TYPES, INT4, INT5, INT8
 from engine_worker.quantization.formats import WEIGHT_TYPES, CpuWeightFormat, Formats
 from tests.support import kernels
 from tests.support.held import as_held
+from tests.support.sizes import cases
 
-each_processor = pytest.mark.parametrize("processor", usable_processors(), ids=lambda processor: processor.name)
+EVERY = [*product(usable_processors(), WEIGHT_TYPES)]
+# test_dots.py has every kind's integer products.
+LINEAR_CASES = cases(EVERY, *EVERY[: len(WEIGHT_TYPES)], *(each for each in EVERY if each[1] == "q0bf16"))
 
 
-def through_int8(rows, kind):
-    """Beside 8-bit codes, two neighbours must fit the scale together too."""
+def through_int8(rows):
+    """Two neighbours must fit the scale together too."""
     groups = rows.reshape(len(rows), -1, 32)
-    sizes = np.concatenate([groups, (groups[..., ::2] + groups[..., 1::2]) * (kind.bits == 8)], axis=-1)
+    sizes = np.concatenate([groups, groups[..., ::2] + groups[..., 1::2]], axis=-1)
     scales = (np.abs(sizes).max(-1, keepdims=True) / 127).astype(np.float32).astype(np.float64)
     return (np.rint(groups / np.where(scales == 0, 1, scales)) * scales).reshape(rows.shape)
 
@@ -30,7 +34,7 @@ def exact_product(rows, matrix, quantization):
     kind = WEIGHT_TYPES[quantization][0]
     if isinstance(kind, str):
         return rows.astype(np.float64) @ matrix.astype(kind).astype(np.float64).T
-    return through_int8(rows, kind) @ dequantized(matrix, kind).T
+    return through_int8(rows) @ dequantized(matrix, kind).T
 
 
 def dequantized(matrix, kind):
@@ -44,8 +48,7 @@ def test_quantizing_loses_no_more_than_rounding_to_symmetric_levels(kind, levels
     assert np.std(dequantized(groups, kind) - groups) < 1.01 * np.std(np.rint(groups / step) * step - groups)
 
 
-@each_processor
-@pytest.mark.parametrize("quantization", WEIGHT_TYPES)
+@pytest.mark.parametrize(("processor", "quantization"), LINEAR_CASES, ids=lambda value: getattr(value, "name", value))
 def test_linear_agrees_with_numpy_and_with_itself_at_any_row_count(processor, quantization):
     format, random = Formats(quantization, CpuWeightFormat).weights(), np.random.default_rng(0)
     x, norm, matrix, residual = (random.standard_normal(s, np.float32) for s in [(205, 96), 96, (128, 96), (205, 128)])
@@ -67,10 +70,10 @@ def test_linear_agrees_with_numpy_and_with_itself_at_any_row_count(processor, qu
     def run(rows):
         return [out.numpy() for out in function(x[rows], residual[rows])]
 
-    product = partial(exact_product, matrix=matrix, quantization=quantization)
+    multiplied = partial(exact_product, matrix=matrix, quantization=quantization)
     plain, gated = run(slice(None))
-    np.testing.assert_allclose(plain, residual + product(x), atol=1e-4)
-    pairs = product(x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-5) * norm).reshape(205, 2, 2, 32)
+    np.testing.assert_allclose(plain, residual + multiplied(x), atol=1e-4)
+    pairs = multiplied(x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-5) * norm).reshape(205, 2, 2, 32)
     gate, up = pairs[:, :, 0], pairs[:, :, 1]
     expected = exact_product((gate / (1 + np.exp(-gate)) * up).reshape(205, 64), np.eye(64), quantization)
     np.testing.assert_allclose(gated, expected, rtol=1e-4, atol=1e-3)
@@ -94,5 +97,5 @@ def test_each_type_of_code_is_multiplied_and_looked_up_as_it_is_held(kind):
     products, rows = (each.numpy() for each in function(x))
     np.testing.assert_array_equal(rows, held := dequantized(values, kind))
     assert np.std((held - values)[3:]) < 2 * 2.0**-kind.bits and np.abs(held[:2] - values[:2]).max() < 1e-3
-    np.testing.assert_allclose(products, through_int8(x, kind) @ held.T, atol=1e-4)
+    np.testing.assert_allclose(products, through_int8(x) @ held.T, atol=1e-4)
     np.testing.assert_array_equal(function(x[9:10])[0].numpy(), products[9:10])

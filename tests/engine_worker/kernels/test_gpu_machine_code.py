@@ -72,12 +72,13 @@ MODELS = {
     ),
     "mxfp4": GptOss(**real_shapes.GPT_OSS_120B | {"num_hidden_layers": 2, "stored_types": ((".*experts", E2M1),)}),
 }
-IN_CI = [(80, "q4", "llama"), (90, "q0bf16", "llama"), (100, "q0f16", "llava")]
+IN_CI = [(80, "q4", "llama"), (90, "q0bf16", "llama")]
 EVERY = dict.fromkeys(
     [
         *IN_CI,
         (75, "q4", "llama"),
         (89, "q8", "gemma3"),
+        (100, "q0f16", "llava"),
         *product([90], ["q0bf16", "q4"], ["deepseek", "gpt-oss"]),
         *product([80, 90], ["stored"], ["gguf", "mxfp4"]),
         *product([80, 89, 90, 100, 120], WEIGHT_TYPES, ["llama"]),

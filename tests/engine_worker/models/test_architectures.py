@@ -24,7 +24,7 @@ def test_on_one_shard_however_it_is_scheduled(name, tmp_path):
         assert engines.generate(make_engine(), *relatives)[-1] == [alone]
 
 
-@pytest.mark.parametrize("name", cases(tiny.ARCHITECTURES, "phi3"))
+@pytest.mark.parametrize("name", cases(tiny.ARCHITECTURES, "gemma3"))
 def test_on_two_stages_of_two_ranks(name, tmp_path):
     with engines.group(write(tmp_path, name), stages=2, ranks=2, quantization="q0f32") as make_engine:
         engines.assert_matches_reference(make_engine(), reference.TINY_CASES[name])

@@ -22,7 +22,7 @@ from tests.support.families.experts import EXPERTS, HIDDEN, WIDTH
 PROMPT = tiny.random_tokens(300) + list(b"abbaab" * 4)  # an expert gets more rows than a band or a tile has
 DEVICES = [
     pytest.param(engines.cpu, "q4", id="cpu"),
-    pytest.param(cudasim.open_device, "q4", id="gpu", marks=pytest.mark.cudasim),
+    pytest.param(cudasim.open_device, "q4", id="gpu", marks=[pytest.mark.cudasim, pytest.mark.large]),
     pytest.param(engines.cpu, "q8", id="cpu-q8", marks=pytest.mark.large),
     pytest.param(cudasim.open_device, "q0f16", id="gpu-q0f16", marks=[pytest.mark.cudasim, pytest.mark.large]),
 ]

@@ -76,7 +76,8 @@ def test_stages_are_balanced_by_what_their_blocks_cost():
 
 def test_the_cache_is_the_sum_of_what_the_blocks_keep():
     keys_and_values = 30 * 3 * 64 * 2
-    assert engines.shards(SMOLLM2)[0].cache_bytes_per_token == 2 * keys_and_values
+    assert engines.shards(SMOLLM2)[0].cache_bytes_per_token == 2 * keys_and_values + 4 * keys_and_values // 64  # scales
+    assert engines.shards(SMOLLM2, quantization="q0f16")[0].cache_bytes_per_token == 2 * keys_and_values
     assert engines.shards(SMOLLM2, quantization="q0f32")[0].cache_bytes_per_token == 4 * keys_and_values
 
 

@@ -95,13 +95,16 @@ def test_the_trace_shows_drafting_and_verifying(tiny_model):
     assert (spans["proposal decode"], spans["verify"], spans["decode"]) == (6, 2, 0)
 
 
-def test_a_wrong_draft_token_that_gives_nans_fails_nothing(tiny_model, poisoned_model):
-    tempted = {"logit_bias": {tiny.POISON_TOKEN: 2.5}, "max_tokens": 100}
-    healthy = {"speculative_mode": "small_draft", "additional_models": [str(tiny_model)], "spec_draft_length": 3}
+def test_a_wrong_draft_token_that_gives_nans_fails_nothing(poisoned_model, tmp_path):
+    def tempt(weights):
+        weights["lm_head.weight"][tiny.POISON_TOKEN] *= 10
+
+    draft = tiny.write_checkpoint(tmp_path, tempt)
+    healthy = {"speculative_mode": "small_draft", "additional_models": [str(draft)], "spec_draft_length": 3}
     plain, speculating = (engines.create(poisoned_model, quantization="q8", **each) for each in ({}, healthy))
-    expected = engines.generate_one(plain, PROMPT, **tempted)
+    expected = engines.generate_one(plain, PROMPT, max_tokens=100)
     assert expected.finish_reason == "length"
-    assert engines.generate_one(speculating, PROMPT, **tempted) == expected
+    assert engines.generate_one(speculating, PROMPT, max_tokens=100) == expected
     assert 0 < engines.metrics(speculating)["draft_tokens_sum"] < 60  # it has stopped drafting
 
 

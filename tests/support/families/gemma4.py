@@ -89,5 +89,5 @@ SMALL_SHAPES = decoder_shapes(SMALL, small_shapes, BODY) | {
 WHOLE = {"model_type": "gemma4", "text_config": SMALL, "vision_config": None, "audio_config": None}
 FAMILIES = {
     "gemma4": Family(WHOLE, SMALL_SHAPES, edit_weights=temper),
-    "gemma4_text": Family(LARGE, decoder_shapes(LARGE, large_shapes), edit_weights=temper),
+    "gemma4_text": Family(LARGE, decoder_shapes(LARGE, large_shapes), (), temper),
 }

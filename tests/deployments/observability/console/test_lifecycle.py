@@ -15,7 +15,7 @@ from tests.support.monitoring import scrape
 from tests.support.servers import START_TIMEOUT_S, shardserve_serve, wait_until
 from tests.support.traces import Trace
 
-pytestmark = [pytest.mark.ray, needs_chromium]
+pytestmark = [pytest.mark.ray, needs_chromium, pytest.mark.large]
 
 KEY = "sesame"
 CONTEXT = 2**18  # to fill it takes many minutes, so a request is still running whenever the page is looked at

@@ -157,6 +157,7 @@ def test_the_command_says_what_is_wrong_and_writes_nothing(server, tmp_path):
 
 
 @needs_chromium
+@pytest.mark.large
 def test_the_console_names_a_slowed_shard_draws_a_request_and_saves_traces(server):
     def saved_by(button):
         with page.expect_download() as download:
