@@ -95,17 +95,21 @@ def test_the_trace_shows_drafting_and_verifying(tiny_model):
     assert (spans["proposal decode"], spans["verify"], spans["decode"]) == (6, 2, 0)
 
 
-def test_a_wrong_draft_token_that_gives_nans_fails_nothing(poisoned_model, tmp_path):
+@pytest.mark.parametrize("quantization", ["q0f32", "q8"])
+def test_a_wrong_draft_token_that_gives_nans_fails_nothing(poisoned_model, quantization, tmp_path):
+    """In a cache of floats, the NaNs reach the step's earlier rows too, and the request stops drafting."""
+
     def tempt(weights):
         weights["lm_head.weight"][tiny.POISON_TOKEN] *= 10
 
     draft = tiny.write_checkpoint(tmp_path, tempt)
     healthy = {"speculative_mode": "small_draft", "additional_models": [str(draft)], "spec_draft_length": 3}
-    plain, speculating = (engines.create(poisoned_model, quantization="q8", **each) for each in ({}, healthy))
+    plain, speculating = (engines.create(poisoned_model, quantization=quantization, **each) for each in ({}, healthy))
     expected = engines.generate_one(plain, PROMPT, max_tokens=100)
     assert expected.finish_reason == "length"
     assert engines.generate_one(speculating, PROMPT, max_tokens=100) == expected
-    assert 0 < engines.metrics(speculating)["draft_tokens_sum"] < 60  # it has stopped drafting
+    drafted = engines.metrics(speculating)["draft_tokens_sum"]
+    assert drafted > 0 and (drafted < 60) == (quantization == "q0f32")
 
 
 def test_a_draft_with_another_vocabulary_is_refused(tiny_model, tmp_path):
