@@ -62,6 +62,7 @@ def replicas_of(process):
 
 
 @pytest.mark.ray
+@pytest.mark.large
 def test_two_replicas_go_on_from_one_and_answer_the_same(tiny_model, tmp_path):
     lines = [request(number) for number in range(600)]
     source, target = write(tmp_path / "in", [*lines, request(600, temperature=-1)]), tmp_path / "out"

@@ -164,6 +164,7 @@ print({group["state"] for group in ray.util.placement_group_table().values()} - 
     assert nodes.run(code) == "set()\n"
 
 
+@pytest.mark.large
 def test_an_autoscaling_cluster_is_asked_for_nodes_and_waited_for(nodes):
     labelled = nodes.add(num_cpus=0, labels={"ray.io/node-group": "workers"})
     code = """

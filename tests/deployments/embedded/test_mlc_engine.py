@@ -123,6 +123,7 @@ def test_bad_arguments(tiny_model):
 
 
 @pytest.mark.ray
+@pytest.mark.large
 def test_several_shards_run_on_ray_until_one_is_lost(tiny_model, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "local")
     case = reference.TINY_CASES["plain"]

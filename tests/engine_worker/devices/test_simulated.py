@@ -26,7 +26,7 @@ ARCHITECTURE_FOR = {
 
 
 # engine/test_same_answer_on_a_gpu.py compares formats with the CPU too.
-@pytest.mark.parametrize(("quantization", "ranks"), cases([*product(WEIGHT_TYPES, [1, 2])], ("q0f32", 2), ("q8", 1)))
+@pytest.mark.parametrize(("quantization", "ranks"), cases([*product(WEIGHT_TYPES, [1, 2])], ("q8", 1)))
 def test_agrees_with_the_cpu_and_with_itself(quantization, ranks, tmp_path):
     fields = tiny.ARCHITECTURES.get(ARCHITECTURE_FOR.get((quantization, ranks)), {}) | {"tie_word_embeddings": False}
     if fields.get("model_type") == "gemma3_text":

@@ -72,7 +72,7 @@ MODELS = {
     ),
     "mxfp4": GptOss(**real_shapes.GPT_OSS_120B | {"num_hidden_layers": 2, "stored_types": ((".*experts", E2M1),)}),
 }
-IN_CI = [(80, "q4", "llama"), (90, "q0bf16", "llama")]
+IN_CI = [(90, "q0bf16", "llama")]
 EVERY = dict.fromkeys(
     [
         *IN_CI,

@@ -25,7 +25,7 @@ def edit_json(path, edit):
 
 # Two ranks split the first one's heads. Those of the last cannot be split between groups, so each rank has them all.
 @pytest.mark.parametrize(
-    ("name", "stages", "ranks"), [("idefics3", 2, 2), ("llava", 1, 1), *cases([("llava-siglip", 1, 2)])]
+    ("name", "stages", "ranks"), cases([("idefics3", 2, 2), ("llava", 1, 1), ("llava-siglip", 1, 2)], ("llava", 1, 1))
 )
 def test_agrees_with_transformers(name, stages, ranks, tmp_path):
     with engines.group(

@@ -83,7 +83,7 @@ def glm_shapes(layer):
 
 
 FAMILIES = {
-    "glm4_moe": family(GLM, glm_shapes, layouts=("cudasim",)),
+    "glm4_moe": family(GLM, glm_shapes),
     "granitemoe": family(GRANITE, lambda n: GRANITE_SHAPES),
     "mixtral": family(MIXTRAL, lambda n: expert_shapes("block_sparse_moe", parts=("w1", "w3", "w2"))),
     "qwen3_moe": family(QWEN3, qwen3_shapes),
