@@ -13,9 +13,8 @@ PARAM = "truncate_prompt_tokens"
 @dataclass(frozen=True)
 class Truncation:
     tokens: int | None  # None leaves as many as fit beside the answer
-    side: Literal["left", "right"] | None = (
-        "left"  # the end that is cut off; None leaves it to a pooling model's folder
-    )
+    # The end that is cut off. None leaves it to a pooling model's folder.
+    side: Literal["left", "right"] | None = "left"
 
     def apply(self, prompt: list[int], room: int, added: Sequence[int] = ()) -> list[int]:
         """`added` are the tokens that the tokenizer has put around the text, such as BOS. They are kept."""

@@ -4,11 +4,10 @@ from tvm.tirx.script import builder as T
 
 from engine_worker.constants import BLOCK_PAGES, PAGE
 from engine_worker.kernels.cpu.attention.products import BLOCK_KEYS, KeyBlock, Products
-from engine_worker.kernels.cpu.loops import vectors_per_pass
 from engine_worker.kernels.cpu.processors import Processor
 from engine_worker.kernels.cpu.vectors import Sums, convert, exp2, lanes, splat, transposed
 from engine_worker.kernels.heads import Heads
-from engine_worker.kernels.ir import LOG2_E, Buffer, Expr, ceil_div, index, let, local, loop, store
+from engine_worker.kernels.ir import LOG2_E, Buffer, Expr, index, let, local, loop, store
 from engine_worker.kernels.layouts import KEYS, VALUES
 
 
@@ -35,11 +34,8 @@ class FloatProducts(Products):
         """Keys and values are read where they lie."""
 
     def score(self, block: KeyBlock, first: Expr, count: int, scores: Buffer) -> None:
-        together = vectors_per_pass(self.processor.attention_accumulators, count, BLOCK_PAGES)
-        with loop(ceil_div(block.pages, together)) as turn:
-            numbers = [turn * together + n for n in range(together)]
-            cache_pages = [block.page(number) for number in numbers]
-            sums = Sums([[splat(0.0, PAGE)] * together] * count)
+        with self._page_passes(block, count) as (numbers, cache_pages):
+            sums = Sums([[splat(0.0, PAGE)] * len(numbers)] * count)
             with loop(self.heads.size) as dimension:
                 keys = [self._keys(block, page, dimension) for page in cache_pages]
                 sums.add_products([self._queries[first + q, dimension] for q in range(count)], keys)
@@ -53,11 +49,9 @@ class FloatProducts(Products):
         return weights, splat(1.0, PAGE)
 
     def sum_values(self, block: KeyBlock, count: int, sums: Buffer) -> None:
-        vectors, run = self.heads.value_size // PAGE, block.run
-        together = vectors_per_pass(self.processor.attention_accumulators, count, vectors)
-        with loop(vectors // together) as turn:
-            starts = [(turn * together + n) * PAGE for n in range(together)]
-            tile = Sums([[splat(0.0, PAGE)] * together] * count)
+        run = block.run
+        with self._value_passes(count) as starts:
+            tile = Sums([[splat(0.0, PAGE)] * len(starts)] * count)
             with loop(block.pages) as page:
                 cache_page = block.page(page)
                 # Slots past the run hold another request's leftovers, and even a weight of 0 would let a NaN in.

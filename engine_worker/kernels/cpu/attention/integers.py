@@ -12,7 +12,6 @@ from tvm.tirx.script import builder as T
 from engine_worker.constants import BLOCK_PAGES, PAGE
 from engine_worker.kernels.cpu.attention.products import BLOCK_KEYS, KeyBlock, Products
 from engine_worker.kernels.cpu.dots import add_pairs
-from engine_worker.kernels.cpu.loops import vectors_per_pass
 from engine_worker.kernels.cpu.processors import Processor
 from engine_worker.kernels.cpu.vectors import (
     ROUNDER,
@@ -30,7 +29,7 @@ from engine_worker.kernels.cpu.vectors import (
     view,
 )
 from engine_worker.kernels.heads import Heads
-from engine_worker.kernels.ir import LOG2_E, Buffer, Expr, ceil_div, index, let, local, loop, store
+from engine_worker.kernels.ir import LOG2_E, Buffer, Expr, index, let, local, loop, store
 from engine_worker.kernels.layouts import KEYS, VALUES
 
 PAIRS = PAGE // 2
@@ -88,11 +87,8 @@ class IntegerProducts(Products):
             store(self._units, [page, lanes(0, PAGE)], view(splat(127 + BITS, PAGE) - exponents << 23, "float32"))
 
     def score(self, block: KeyBlock, first: Expr, count: int, scores: Buffer) -> None:
-        together = vectors_per_pass(self.processor.attention_accumulators, count, BLOCK_PAGES)
-        with loop(ceil_div(block.pages, together)) as turn:
-            numbers = [turn * together + n for n in range(together)]
-            cache_pages = [block.page(number) for number in numbers]
-            sums = Sums([[splat(0, PAGE)] * together] * count)
+        with self._page_passes(block, count) as (numbers, cache_pages):
+            sums = Sums([[splat(0, PAGE)] * len(numbers)] * count)
             with loop(self.heads.size // 2) as pair:
                 keys = [self.cache[page, block.run.head, KEYS, lanes(pair * PAGE, PAGE)] for page in cache_pages]
                 for page in cache_pages:  # pages are too short for the hardware to fetch ahead
@@ -113,10 +109,8 @@ class IntegerProducts(Products):
 
     def sum_values(self, block: KeyBlock, count: int, sums: Buffer) -> None:
         size = self.heads.size
-        together = vectors_per_pass(self.processor.attention_accumulators, count, size // PAGE)
-        with loop(size // PAGE // together) as turn:
-            starts = [(turn * together + n) * PAGE for n in range(together)]
-            tile = Sums([[splat(0, PAGE)] * together] * count)
+        with self._value_passes(count) as starts:
+            tile = Sums([[splat(0, PAGE)] * len(starts)] * count)
             with loop(block.pages) as page:
                 at = block.page(page), block.run.head, VALUES
                 next_keys = block.page(page + BLOCK_PAGES), block.run.head, KEYS

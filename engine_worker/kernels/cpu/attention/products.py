@@ -1,14 +1,17 @@
 """What attention asks of a type of KV cache: to hold keys and values, and to multiply by them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tvm.tirx.script import builder as T
 
 from engine_worker.constants import BLOCK_PAGES, PAGE
+from engine_worker.kernels.cpu.loops import vectors_per_pass
 from engine_worker.kernels.cpu.processors import Processor
 from engine_worker.kernels.cpu.vectors import held
 from engine_worker.kernels.heads import Heads
-from engine_worker.kernels.ir import Buffer, Expr, index
+from engine_worker.kernels.ir import Buffer, Expr, ceil_div, index, loop
 from engine_worker.kernels.layouts import Run
 
 BLOCK_KEYS = BLOCK_PAGES * PAGE
@@ -61,3 +64,19 @@ class Products(ABC):
     @abstractmethod
     def sum_values(self, block: KeyBlock, count: int, sums: Buffer) -> None:
         """Fills `sums[q, dimension]` with the weighted values."""
+
+    @contextmanager
+    def _page_passes(self, block: KeyBlock, count: int) -> Iterator[tuple[list[Expr], list[Expr]]]:
+        """Loops over as many pages at a time as a tile can score. Yields their numbers in the block and the cache."""
+        together = vectors_per_pass(self.processor.attention_accumulators, count, BLOCK_PAGES)
+        with loop(ceil_div(block.pages, together)) as turn:
+            numbers = [turn * together + n for n in range(together)]
+            yield numbers, [block.page(number) for number in numbers]
+
+    @contextmanager
+    def _value_passes(self, count: int) -> Iterator[list[Expr]]:
+        """Loops over as many vectors of dimensions at a time as a tile can sum. Yields where each begins."""
+        vectors = self.heads.value_size // PAGE
+        together = vectors_per_pass(self.processor.attention_accumulators, count, vectors)
+        with loop(vectors // together) as turn:
+            yield [(turn * together + n) * PAGE for n in range(together)]
