@@ -69,7 +69,7 @@ def write_compiled_folder(config: EngineConfig, targets: Sequence[CompileTarget]
         for name in settings:
             _write(folder / name, (checkpoint.folder / name).read_bytes())
         manifest = Manifest(
-            format=FORMAT if quantization == STORED else 1,  # the earliest that can hold it
+            format=FORMAT if quantization in ("q4", STORED) else 1,  # the earliest that can hold it
             release=version("shardserve"),
             build=build_digest(),
             quantization=quantization,

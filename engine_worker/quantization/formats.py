@@ -6,26 +6,36 @@ A matrix is [tile of 32 outputs, group of 32 inputs, weight block], and each kin
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import ClassVar
 
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 
 from engine_worker.constants import GROUP, STRIP, TILE
-from engine_worker.quantization.code_types import INT4, INT8, CodeType, common_type
+from engine_worker.quantization.code_types import INT4, INT5, INT8, CodeType, common_type
 from engine_worker.quantization.planes import Planes
 from engine_worker.quantization.quantize import Weights, as_floats, quantize
 from engine_worker.quantization.stored_types import StoredTypes, stored_type
 
 WeightType = str | CodeType  # a float type, or a type of code
 
-# For each quantization, the type of most weights and that of the sensitive ones.
-WEIGHT_TYPES: dict[str, tuple[WeightType, WeightType]] = {
-    "q0f32": ("float32", "float32"),
-    "q0f16": ("float16", "float16"),
-    "q0bf16": ("bfloat16", "bfloat16"),
-    "q8": (INT8, INT8),
-    "q4": (INT4, INT8),
+
+class Sensitivity(IntEnum):
+    """How much rounding a matrix costs the model, for each of its weights."""
+
+    LOW = 0
+    MEDIUM = 1
+    HIGH = 2
+
+
+# For each quantization, the type of a matrix by its sensitivity.
+WEIGHT_TYPES: dict[str, tuple[WeightType, ...]] = {
+    "q0f32": ("float32",) * 3,
+    "q0f16": ("float16",) * 3,
+    "q0bf16": ("bfloat16",) * 3,
+    "q8": (INT8,) * 3,
+    "q4": (INT4, INT5, INT8),
 }
 STORED = "stored"  # the quantization that keeps the types of a quantized checkpoint
 
@@ -111,10 +121,10 @@ class Formats:
     layout: type[WeightFormat] = GpuWeightFormat
     stored: StoredTypes = ()
 
-    def weights(self, is_sensitive: bool = False, tensors: Iterable[str] = ()) -> WeightFormat:
+    def weights(self, sensitivity: Sensitivity = Sensitivity.LOW, tensors: Iterable[str] = ()) -> WeightFormat:
         """Of a matrix that is made of these tensors of the checkpoint."""
         if self.quantization != STORED:
-            return self.layout(WEIGHT_TYPES[self.quantization][is_sensitive])
+            return self.layout(WEIGHT_TYPES[self.quantization][sensitivity])
         kinds = {stored_type(self.stored, name) for name in tensors}
         codes = set(filter(None, kinds))
         return self.layout(common_type(codes) if codes and None not in kinds else self.layout.beside_codes)

@@ -11,6 +11,7 @@ from engine_worker.models.blocks.block import ForwardContext, KvPages, Rows, Sco
 from engine_worker.models.blocks.norm import RmsNorm
 from engine_worker.models.blocks.residual import Branch
 from engine_worker.models.blocks.rope import RopeConfig
+from engine_worker.quantization.formats import Sensitivity
 
 
 class HeadShape(NamedTuple):
@@ -60,7 +61,8 @@ class Attention(Branch):
         slices = [WeightSlice.of_rows((at / name).weight, (outputs, hidden), own) for name, outputs, own in parts]
         if fused_as:
             slices = self.stacked({name: (outputs, own) for name, outputs, own in parts}, fused_as)
-        self.qkv = at.matrix(*slices)
+        # In four bits, it would cause over two fifths of the whole model's error, mostly through the values.
+        self.qkv = at.matrix(*slices, sensitivity=Sensitivity.MEDIUM)
         biases = tuple(VectorSlice((at / name).bias, outputs, own) for name, outputs, own in parts)
         self.qkv_bias = Vector(biases) if qkv_bias else None
         normed = [at / "q_norm"] * heads.queries + [at / "k_norm"] * heads.stored_kv

@@ -12,7 +12,7 @@ from engine_worker.constants import PAGE
 from engine_worker.coord import ShardCoord
 from engine_worker.kernels.heads import Heads
 from engine_worker.kernels.parameters import Matrix, Parameter, WeightSlice
-from engine_worker.quantization.formats import Formats
+from engine_worker.quantization.formats import Formats, Sensitivity
 
 if TYPE_CHECKING:
     from engine_worker.kernels.operations import Ops
@@ -44,8 +44,10 @@ class Scope:
     def bias(self) -> str:
         return f"{self.name}.bias"
 
-    def matrix(self, *slices: WeightSlice, is_sensitive: bool = False, is_interleaved: bool = False) -> Matrix:
-        return Matrix(slices, self.formats.weights(is_sensitive, (each.name for each in slices)), is_interleaved)
+    def matrix(
+        self, *slices: WeightSlice, sensitivity: Sensitivity = Sensitivity.LOW, is_interleaved: bool = False
+    ) -> Matrix:
+        return Matrix(slices, self.formats.weights(sensitivity, (each.name for each in slices)), is_interleaved)
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@ from engine_worker.constants import GROUP
 from engine_worker.kernels.parameters import Activation, Vector, VectorSlice, WeightSlice
 from engine_worker.models.blocks.attention import first_rank_bias
 from engine_worker.models.blocks.block import DecoderBlock, ForwardContext, Rows, Scope
-from engine_worker.models.blocks.mlp import has_sensitive_down
+from engine_worker.models.blocks.mlp import down_sensitivity
 from engine_worker.models.blocks.norm import LayerNorm
 from engine_worker.models.blocks.vocabulary import Embedding
+from engine_worker.quantization.formats import Sensitivity
 
 
 class PlacedEmbedding(Embedding):
@@ -38,13 +39,15 @@ class PlacedEmbedding(Embedding):
 class _PostNormed(DecoderBlock):
     """`norm(x + branch(x))`. The branch projects up to this rank's share of `width`, and back down."""
 
-    def __init__(self, ins: list[Scope], out: Scope, width: int, unit: int, epsilon: float, is_sensitive: bool) -> None:
+    def __init__(
+        self, ins: list[Scope], out: Scope, width: int, unit: int, epsilon: float, sensitivity: Sensitivity
+    ) -> None:
         hidden, own = out.hidden_size, out.coord.share(width, unit)
         self.coord = out.coord
         self.up = out.matrix(*(WeightSlice.of_rows(at.weight, (width, hidden), own) for at in ins))
         self.up_bias = Vector(tuple(VectorSlice(at.bias, width, own) for at in ins))
         down = WeightSlice.of_columns((out / "dense").weight, (hidden, width), own)
-        self.down = out.matrix(down, is_sensitive=is_sensitive)
+        self.down = out.matrix(down, sensitivity=sensitivity)
         if out.formats.rounds_activations:
             self.up, self.down = (replace(each, is_rotated=True) for each in (self.up, self.down))
         self.bias = first_rank_bias(out / "dense")
@@ -58,7 +61,7 @@ class EncoderAttention(_PostNormed):
 
     def __init__(self, at: Scope, head_size: int, epsilon: float, keeps_first: bool) -> None:
         qkv = [at / f"self.{name}" for name in ("query", "key", "value")]
-        super().__init__(qkv, at / "output", at.hidden_size, head_size, epsilon, is_sensitive=False)
+        super().__init__(qkv, at / "output", at.hidden_size, head_size, epsilon, Sensitivity.LOW)
         self.head_size = head_size
         self.keeps_first = keeps_first
 
@@ -72,7 +75,7 @@ class EncoderAttention(_PostNormed):
 
 class EncoderMlp(_PostNormed):
     def __init__(self, at: Scope, width: int, activation: Activation, epsilon: float) -> None:
-        super().__init__([at / "intermediate.dense"], at / "output", width, GROUP, epsilon, has_sensitive_down(at))
+        super().__init__([at / "intermediate.dense"], at / "output", width, GROUP, epsilon, down_sensitivity(at))
         self.activation = activation
 
     def forward(self, context: ForwardContext, x: Rows) -> Rows:

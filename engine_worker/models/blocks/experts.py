@@ -6,7 +6,7 @@ from engine_worker.constants import TILE
 from engine_worker.kernels.mixture import Mixture, Routing
 from engine_worker.kernels.parameters import Activation, Matrix, Vector, VectorSlice, WeightSlice
 from engine_worker.models.blocks.block import ForwardContext, Rows, Scope
-from engine_worker.models.blocks.mlp import GatedMlp, has_sensitive_down
+from engine_worker.models.blocks.mlp import GatedMlp, down_sensitivity, up_sensitivity
 from engine_worker.models.blocks.norm import RmsNorm
 from engine_worker.models.blocks.residual import Branch
 
@@ -46,8 +46,8 @@ class Experts(Branch):
 
         ups = [at / f"experts.{n}.{half}_proj" for n in own for half in ("gate", "up")]
         downs = [at / f"experts.{n}.down_proj" for n in own]
-        self.gate_up = at.matrix(*_whole(ups, width, hidden), is_interleaved=True)
-        self.down = at.matrix(*_whole(downs, hidden, width), is_sensitive=has_sensitive_down(at))
+        self.gate_up = at.matrix(*_whole(ups, width, hidden), sensitivity=up_sensitivity(at), is_interleaved=True)
+        self.down = at.matrix(*_whole(downs, hidden, width), sensitivity=down_sensitivity(at))
         self.up_bias = _biases(ups, width, is_interleaved=True) if has_biases else None
         self.down_bias = _biases(downs, hidden) if has_biases else None
         biases = self.up_bias, self.down_bias, self.selection_bias

@@ -5,6 +5,7 @@ from engine_worker.kernels.parameters import Activation, Matrix, WeightSlice
 from engine_worker.models.blocks.block import ForwardContext, Rows, Scope
 from engine_worker.models.blocks.norm import RmsNorm
 from engine_worker.models.blocks.residual import Branch
+from engine_worker.quantization.formats import Sensitivity
 
 
 class GatedMlp(Branch):
@@ -14,9 +15,9 @@ class GatedMlp(Branch):
         super().__init__(at)
         own = at.coord.share(width, GROUP)
         halves = self.stacked({"gate_proj": (width, own), "up_proj": (width, own)}, fused_as)
-        self.gate_up = at.matrix(*halves, is_interleaved=True)
+        self.gate_up = at.matrix(*halves, sensitivity=up_sensitivity(at), is_interleaved=True)
         down = WeightSlice.of_columns((at / "down_proj").weight, (at.hidden_size, width), own)
-        self.down = at.matrix(down, is_sensitive=has_sensitive_down(at))
+        self.down = at.matrix(down, sensitivity=down_sensitivity(at))
         self.activation = activation
         self.max_ranks = width // GROUP
         self.cost = 3 * width * at.hidden_size
@@ -31,6 +32,14 @@ class GatedMlp(Branch):
         )
 
 
-def has_sensitive_down(at: Scope) -> bool:
-    """In four bits, these layers' down projections would cause a sixth of the whole model's error."""
+def up_sensitivity(at: Scope) -> Sensitivity:
+    return Sensitivity.MEDIUM if _is_near_an_end(at) else Sensitivity.LOW
+
+
+def down_sensitivity(at: Scope) -> Sensitivity:
+    return Sensitivity.HIGH if _is_near_an_end(at) else Sensitivity.LOW
+
+
+def _is_near_an_end(at: Scope) -> bool:
+    """In four bits, these layers' MLPs would cause a quarter of the whole model's error."""
     return at.layer < at.layers // 8 or at.layer == at.layers - 1

@@ -11,6 +11,7 @@ from engine_worker.models.blocks.block import DecoderBlock, ForwardContext, Rows
 from engine_worker.models.blocks.boundary import Boundary
 from engine_worker.models.blocks.norm import RmsNorm
 from engine_worker.models.blocks.vocabulary import Embedding
+from engine_worker.quantization.formats import Sensitivity
 
 TOKENS, EMBEDDINGS = "tokens", "embeddings"  # in `ForwardContext.saved`
 
@@ -47,7 +48,7 @@ class PerLayerInput(DecoderBlock):
         self.coord = at.coord
         self.tokens = at.coord.share(vocab_size, GROUP)
         table = WeightSlice((body / "embed_tokens_per_layer").weight, (vocab_size, at.layers * width), self.tokens, own)
-        self.table = at.matrix(table, is_sensitive=True)
+        self.table = at.matrix(table, sensitivity=Sensitivity.HIGH)
         projection = (body / "per_layer_model_projection").weight
         self.projection = at.matrix(WeightSlice.of_rows(projection, (at.layers * width, hidden), own))
         self.input_norm = RmsNorm(body / "per_layer_projection_norm", epsilon=epsilon, width=width)

@@ -8,6 +8,7 @@ from engine_worker.constants import whole_groups
 from engine_worker.kernels.parameters import PoolingMode, Vector, VectorSlice, WeightSlice
 from engine_worker.models.blocks.block import Block, DecoderBlock, ForwardContext, Rows, Scope
 from engine_worker.models.blocks.norm import RmsNorm
+from engine_worker.quantization.formats import Sensitivity
 
 
 class DenseConfig(BaseModel):
@@ -46,7 +47,7 @@ class Dense(Block):
         at = root / config.name
         rows, columns = range(whole_groups(config.outputs)), range(whole_groups(config.inputs))
         self.matrix = at.matrix(
-            WeightSlice(at.weight, (config.outputs, config.inputs), rows, columns), is_sensitive=True
+            WeightSlice(at.weight, (config.outputs, config.inputs), rows, columns), sensitivity=Sensitivity.HIGH
         )
         self.bias = Vector((VectorSlice(at.bias, config.outputs, rows),)) if config.has_bias else None
         self.has_tanh = config.has_tanh

@@ -4,6 +4,7 @@ from engine_worker.constants import GROUP
 from engine_worker.kernels.parameters import WeightSlice
 from engine_worker.models.blocks.block import DecoderBlock, ForwardContext, Rows, Scope
 from engine_worker.models.blocks.norm import RmsNorm
+from engine_worker.quantization.formats import Sensitivity
 
 
 class _Vocabulary(DecoderBlock):
@@ -12,7 +13,7 @@ class _Vocabulary(DecoderBlock):
         self.scale = scale
         self.tokens = at.coord.share(vocab_size, GROUP)
         own = WeightSlice.of_rows(at.weight, (vocab_size, at.hidden_size), self.tokens)
-        self.matrix = at.matrix(own, is_sensitive=True)  # its errors go straight into the logits
+        self.matrix = at.matrix(own, sensitivity=Sensitivity.HIGH)  # its errors go straight into the logits
         self.max_ranks = -(-vocab_size // GROUP)
 
 

@@ -16,6 +16,7 @@ from engine_worker.kernels.parameters import Matrix, Vector, VectorSlice, Weight
 from engine_worker.models.blocks.block import Block, Rows, Scope
 from engine_worker.models.blocks.norm import LayerNorm
 from engine_worker.models.vision.config import CHANNELS, VisionConfig
+from engine_worker.quantization.formats import Sensitivity
 
 if TYPE_CHECKING:
     from engine_worker.kernels.operations import Ops
@@ -48,7 +49,7 @@ def encoder_blocks(vision: VisionConfig, root: Scope) -> list[EncoderBlock]:
 
 def _matrix(at: Scope, *slices: WeightSlice) -> Matrix:
     # Four bits would save little beside the decoder, and no time: a crop has too many rows to wait for memory.
-    return at.matrix(*slices, is_sensitive=True)
+    return at.matrix(*slices, sensitivity=Sensitivity.HIGH)
 
 
 def _whole_matrix(at: Scope, outputs: int, inputs: int) -> Matrix:
