@@ -19,6 +19,7 @@ class Planes:
     slices: int
     slice_size: int
     tail_size: int = 0
+    most: int = MOST_PLANES
 
     @property
     def block_size(self) -> int:
@@ -26,7 +27,7 @@ class Planes:
 
     @property
     def count(self) -> int:
-        return min(self.slices, MOST_PLANES)
+        return min(self.slices, self.most)
 
     def arrange(self, blocks: np.ndarray) -> np.ndarray:
         tiles, groups, _ = blocks.shape

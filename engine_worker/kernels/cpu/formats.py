@@ -1,5 +1,6 @@
 """How the products of each weight format are summed. Every output has its own lane, so no sum crosses lanes."""
 
+from dataclasses import replace
 from functools import cache
 from typing import Protocol
 
@@ -18,10 +19,11 @@ from engine_worker.kernels.cpu.vectors import (
     lanes,
     nearest_int,
     reduce,
+    scratch,
     splat,
     view,
 )
-from engine_worker.kernels.ir import Buffer, Expr, let, loop, store
+from engine_worker.kernels.ir import Buffer, Expr, index, let, loop, store
 from engine_worker.kernels.layouts import INPUT_OFFSET, INPUT_SCALE, QUADS, QUANTIZED_INPUT, WeightBlock
 from engine_worker.quantization import rotation
 from engine_worker.quantization.code_types import CodeType
@@ -90,6 +92,7 @@ class Codes:
     input_block = QUANTIZED_INPUT
 
     def __init__(self, processor: Processor, kind: CodeType) -> None:
+        self._processor = processor
         self._lanes = processor.lanes
         self._kind = kind
         self._dot = BY_BITS[processor.dots][kind.level_bits]
@@ -97,6 +100,7 @@ class Codes:
         self.accumulators = processor.matmul_accumulators
         self._quads_per_word = 1 if kind.bits == 8 else 2
         self.planes = CpuWeightFormat(kind).planes
+        self.is_slow_to_unpack = kind.level_bits == 5  # plain nibbles cost next to nothing
 
     def unpack(self, block: WeightBlock, output: Expr, position: Expr) -> Expr:
         quad = position // 4
@@ -147,13 +151,28 @@ class Codes:
                     total = fma(shifts[v], summed, total)
                 sums[r, v] = fma(total, input_scale, sums[r, v])
 
+    def unpacked(self, matrix: Buffer, tile: Expr) -> tuple[Format, Buffer]:
+        """A matrix of this one tile of narrow codes with a byte for each, and the format that reads it."""
+        wide, count = _ByteCodes(self._processor, self._kind), self._lanes
+        copy = scratch(1, int(matrix.shape[1]), wide.planes.block_size, dtype="uint8")
+        with loop(matrix.shape[1]) as group:
+            source, target = WeightBlock(matrix, tile, group), WeightBlock(copy, index(0), group)
+            with loop(TILE // count) as vector:
+                for quad in range(QUADS):
+                    codes = self._codes(source, *divmod(quad, self._quads_per_word), vector * count, count)
+                    at = slice_start(wide.planes, target, quad) + 4 * vector * count
+                    store(copy, [0, 0, lanes(at, 4 * count)], view(codes, "uint8", 4 * count))
+            tail = read(source, tail_start(self.planes, source), self.planes.tail_size)
+            store(copy, [0, 0, lanes(tail_start(wide.planes, target), self.planes.tail_size)], tail)
+        return wide, copy
+
     def _codes(self, block: WeightBlock, word: Expr, part: Expr, output: Expr, count: int) -> Expr:
         """A quad of each of `count` outputs, as bytes that hold a level plus the zero point."""
 
         def words(number: Expr) -> Expr:
             return view(read(block, slice_start(self.planes, block, number) + 4 * output, 4 * count), "int32", count)
 
-        if self._kind.bits == 8:
+        if self._quads_per_word == 1:
             return let(words(word))
         nibbles = let((words(word) >> T.Cast("int32", 4 * part)) & 15 * EACH_BYTE)
         if self._kind.bits == 5:
@@ -166,6 +185,13 @@ class Codes:
     def _scales(self, block: WeightBlock, output: Expr, count: int) -> Expr:
         halves = read(block, tail_start(self.planes, block) + 2 * output, 2 * count)
         return let(convert(view(halves, "float16", count), "float32"))
+
+
+class _ByteCodes(Codes):
+    def __init__(self, processor: Processor, kind: CodeType) -> None:
+        super().__init__(processor, kind)
+        self._quads_per_word = 1
+        self.planes = replace(self.planes, slices=QUADS, most=1)  # it is read from the cache
 
 
 class RotatedCodes(Codes):

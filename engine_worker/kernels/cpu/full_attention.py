@@ -9,8 +9,8 @@ from tvm.tirx.script import builder as T
 
 from engine_worker.kernels.cpu.loops import in_pieces
 from engine_worker.kernels.cpu.processors import Processor
-from engine_worker.kernels.cpu.vectors import Sums, exp2, fma, lanes, parallel, splat
-from engine_worker.kernels.ir import LOG2_E, MASKED, Buffer, Expr, call, ceil_div, index, let, local, loop, store, when
+from engine_worker.kernels.cpu.vectors import Sums, exp2, fma, lanes, parallel, scratch, splat
+from engine_worker.kernels.ir import LOG2_E, MASKED, Buffer, Expr, call, ceil_div, index, let, loop, store, when
 
 LANES = 16
 HEIGHT = 6  # keys, or dimensions of the values, that are multiplied with a task's queries in one pass
@@ -37,7 +37,7 @@ def full_attention(processor: Processor, qkv: Buffer, kv: Buffer, out: Buffer) -
     bands = ceil_div(rows, queries)
     with parallel(heads * bands) as task:
         head, first = let(task // bands), let(task % bands * queries)
-        state = OnlineSoftmax(kv, head, vectors, local(size, queries), local(size, queries))
+        state = OnlineSoftmax(kv, head, vectors, scratch(size, queries), scratch(size, queries))
         with loop(queries) as query, loop(size) as dimension:
             # Past the end, the last row is computed again and the result ignored.
             value = qkv[T.min(first + query, index(rows - 1)), head * size + dimension]
@@ -59,8 +59,8 @@ class OnlineSoftmax:
         width = vectors * LANES
         self.queries = queries
         self.outputs = outputs
-        self.scores = local(KEY_BLOCK, width)
-        self.peaks, self.totals, self.decays = local(width), local(width), local(width)
+        self.scores = scratch(KEY_BLOCK, width)
+        self.peaks, self.totals, self.decays = scratch(width), scratch(width), scratch(width)
         for at in self.vectors:
             store(self.peaks, [at], splat(MASKED, LANES))
             store(self.totals, [at], splat(0.0, LANES))

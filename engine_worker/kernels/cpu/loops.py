@@ -19,9 +19,9 @@ def light_parallel(extent: Expr, rows: Expr, task: Callable[[Expr], None]) -> No
             task(number)
 
 
-def cover(count: Expr, sizes: Sequence[int], tile: Callable[[Expr, int], None]) -> None:
-    """Calls `tile(first, size)` over `count` items, with the largest sizes that fit. The last size must be 1."""
-    done = index(0)
+def cover(count: Expr, sizes: Sequence[int], tile: Callable[[Expr, int], None], start: Expr = 0) -> None:
+    """Calls `tile(first, size)` from `start` to `count`, with the largest sizes that fit. The last size must be 1."""
+    done = index(start)
     for size in sizes:
         tiles = let((count - done) // size)
         with loop(tiles) as number:

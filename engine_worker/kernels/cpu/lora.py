@@ -10,8 +10,19 @@ from tvm.tirx.script import builder as T
 from engine_worker.constants import GROUP, RANK_BLOCK, TILE
 from engine_worker.kernels import ir
 from engine_worker.kernels.cpu.loops import cover
-from engine_worker.kernels.cpu.vectors import CACHE_LINE, Sums, convert, fma, lanes, parallel, prefetch, splat, view
-from engine_worker.kernels.ir import Buffer, Expr, in_order, index, let, local, loop, store, when
+from engine_worker.kernels.cpu.vectors import (
+    CACHE_LINE,
+    Sums,
+    convert,
+    fma,
+    lanes,
+    parallel,
+    prefetch,
+    scratch,
+    splat,
+    view,
+)
+from engine_worker.kernels.ir import Buffer, Expr, in_order, index, let, loop, store, when
 from engine_worker.kernels.layouts import INPUT_SCALE, QUADS
 from engine_worker.kernels.lora import Band, TileParts
 from engine_worker.kernels.parameters import Matrix
@@ -40,7 +51,7 @@ def lora_shrink(inputs: Buffer, bands: Buffer, down: Buffer, scales: Buffer, out
         def one_pass(first: Expr, count: int) -> None:
             rows = [band.row(first + r) for r in range(count)]
             sums = Sums([[splat(0.0, RANK_BLOCK)] * CHAINS] * count)
-            values = local(count, GROUP)
+            values = scratch(count, GROUP)
             with loop(inputs.shape[1]) as group:
                 _fetch_ahead(down, [band.slot, block, part, group * GROUP], GROUP * RANK_BLOCK, cache_level=1)
                 for r, row in enumerate(rows):

@@ -2,24 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from tvm import DataType
 from tvm.tirx.script import builder as T
 
 from engine_worker.constants import TILE
 from engine_worker.kernels.activations import sigmoid_argument
-from engine_worker.kernels.cpu.formats import Format, slice_start, tail_start
+from engine_worker.kernels.cpu.formats import Codes, Format, slice_start, tail_start
 from engine_worker.kernels.cpu.loops import cover, vectors_per_pass
 from engine_worker.kernels.cpu.lora import Expansion
 from engine_worker.kernels.cpu.processors import Processor
-from engine_worker.kernels.cpu.vectors import CACHE_LINE, Sums, lanes, parallel, prefetch, splat, times_sigmoid
-from engine_worker.kernels.ir import Buffer, Expr, ceil_div, index, let, local, loop, store
+from engine_worker.kernels.cpu.vectors import CACHE_LINE, Sums, lanes, parallel, prefetch, scratch, splat, times_sigmoid
+from engine_worker.kernels.ir import Buffer, Expr, ceil_div, index, let, loop, store, when
 from engine_worker.kernels.layouts import WeightBlock
 from engine_worker.kernels.lora_slots import WINDOW
 from engine_worker.kernels.parameters import Activation
 from engine_worker.quantization.planes import MOST_PLANES
 
 BAND = 96  # rows that stay in the L2 cache while all the weights pass by
+MANY_ROWS = 16  # from here on, it pays to unpack a tile once for all its passes
 STREAMING_LEAD = 8  # weight blocks to prefetch ahead
 
 
@@ -50,7 +52,7 @@ def matmul(
         first_row, tile = let(task // tiles * BAND), let(task % tiles)
         height = let(T.min(rows - first_row, index(BAND)))
         band = Band(processor, format, inputs, matrix, lambda n: first_row + n, height)
-        products = local(parts, BAND, TILE)
+        products = scratch(parts, BAND, TILE)
         with loop(parts) as part:
             band.multiply(tile * parts + part, tile * parts + part + 1, products, part)
             if expansion:
@@ -93,7 +95,7 @@ class Band:
     def multiply(self, tile: Expr, next_tile: Expr, products: Buffer, part: Expr) -> None:
         width = self.processor.lanes
 
-        def one_pass(first: Expr, count: int) -> None:
+        def one_pass(format: Format, matrix: Buffer, number: Expr, first: Expr, count: int) -> None:
             vectors = vectors_per_pass(self.format.accumulators, count, TILE // width)
             rows = [self.input_row(first + r) for r in range(count)]
             turns = TILE // (vectors * width)
@@ -104,12 +106,19 @@ class Band:
                 fetch_ahead = self._prefetcher(tile, next_tile, done, done + count, self.height * turns)
                 with loop(self.matrix.shape[1]) as group:
                     fetch_ahead(group)
-                    self.format.accumulate(sums, self.inputs, rows, WeightBlock(self.matrix, tile, group), outputs)
+                    format.accumulate(sums, self.inputs, rows, WeightBlock(matrix, number, group), outputs)
                 for r in range(count):
                     for v, output in enumerate(outputs):
                         store(products, [part, first + r, lanes(output, width)], sums[r, v])
 
-        cover(self.height, self.format.heights, one_pass)
+        start, tallest = index(0), self.format.heights[0]
+        if isinstance(self.format, Codes) and self.format.is_slow_to_unpack:
+            start = let(T.Select(self.height < MANY_ROWS, start, self.height // tallest * tallest))
+            with when(start > 0):
+                format, copy = self.format.unpacked(self.matrix, tile)
+                with loop(start // tallest) as number:
+                    one_pass(format, copy, index(0), let(number * tallest), tallest)
+        cover(self.height, self.format.heights, partial(one_pass, self.format, self.matrix, tile), start)
 
     def _prefetcher(self, tile: Expr, next_tile: Expr, begin: Expr, end: Expr, whole: Expr) -> Callable[[Expr], None]:
         """Prefetches for the pass that does `begin` to `end` of the `whole` work on a tile.

@@ -9,8 +9,8 @@ from tvm.tirx.script import builder as T
 
 from engine_worker.kernels.cpu.full_attention import HEIGHT, KEY_BLOCK, LANES, OnlineSoftmax, keys_and_values_by_head
 from engine_worker.kernels.cpu.processors import Processor
-from engine_worker.kernels.cpu.vectors import lanes, parallel, splat, transposed
-from engine_worker.kernels.ir import LOG2_E, Buffer, call, ceil_div, index, let, local, loop, store, when
+from engine_worker.kernels.cpu.vectors import lanes, parallel, scratch, splat, transposed
+from engine_worker.kernels.ir import LOG2_E, Buffer, call, ceil_div, index, let, loop, store, when
 from engine_worker.kernels.packed import span_of
 
 
@@ -28,7 +28,7 @@ def packed_attention(processor: Processor, qkv: Buffer, kv: Buffer, ends: Buffer
         head = let(task // inputs)
         first, count = span_of(ends, let(task % inputs))
         last = let(first + count - 1)
-        queries, outputs = local(size, most * LANES), local(size, most * LANES)
+        queries, outputs = scratch(size, most * LANES), scratch(size, most * LANES)
 
         with loop(ceil_div(count, most * LANES)) as band:
             start = let(first + band * most * LANES)

@@ -40,13 +40,14 @@ class Processor(CompileTarget):
 _X86_64 = "x86_64-linux-gnu"
 _X86_64_V3 = frozenset({"avx2", "fma", "f16c", "bmi1", "bmi2", "movbe"})
 _X86_64_V4 = _X86_64_V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+_WHOLE_DOTS = "+fast-dpwssd"  # or LLVM splits a 16-bit dot product in two wherever it sees a chain of them
 
 # Fastest first.
 PROCESSORS = (
     Processor(
         name="avx512-vnni",
         flags=_X86_64_V4 | {"avx512_vnni"},
-        llvm_options={"mtriple": _X86_64, "mcpu": "x86-64-v4", "mattr": ["+avx512vnni"]},
+        llvm_options={"mtriple": _X86_64, "mcpu": "x86-64-v4", "mattr": ["+avx512vnni", _WHOLE_DOTS]},
         dots="vnni",
         lanes=16,
         matmul_heights=(6, 4, 2, 1),
@@ -69,7 +70,7 @@ PROCESSORS = (
     Processor(
         name="avx-vnni",
         flags=_X86_64_V3 | {"avx_vnni"},
-        llvm_options={"mtriple": _X86_64, "mcpu": "x86-64-v3", "mattr": ["+avxvnni"]},
+        llvm_options={"mtriple": _X86_64, "mcpu": "x86-64-v3", "mattr": ["+avxvnni", _WHOLE_DOTS]},
         dots="vnni",
         lanes=8,
         matmul_heights=(8, 4, 2, 1),

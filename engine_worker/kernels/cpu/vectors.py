@@ -1,10 +1,12 @@
 """Vector arithmetic that LLVM maps onto whatever registers the processor has."""
 
+import math
 from collections.abc import Callable, Sequence
 
+from tvm import DataType
 from tvm.tirx.script import builder as T
 
-from engine_worker.kernels.ir import LOG2_E, Buffer, Expr, index, let, local, store
+from engine_worker.kernels.ir import LOG2_E, Buffer, Expr, ceil_div, index, let, local, store
 
 CACHE_LINE = 64
 # Adding this to a small float leaves the nearest integer in the low bits of the sum.
@@ -15,6 +17,16 @@ EXP2_SERIES = (1.535336e-4, 1.339887e-3, 9.618437e-3, 5.550332e-2, 2.402265e-1, 
 
 def parallel(extent: Expr) -> Expr:
     return T.parallel(index(extent))
+
+
+def scratch(*shape: int, dtype: str = "float32") -> Buffer:
+    """A local buffer that stays in memory, and begins a cache line, so that no vector lies across two.
+
+    TVM aligns one to 16 bytes at most, but LLVM aligns an array of vectors to their size.
+    """
+    per_line = CACHE_LINE // DataType(dtype).itemsize
+    lines = local(ceil_div(math.prod(shape), per_line), dtype=_vector_type(dtype, per_line))
+    return T.decl_buffer([index(size) for size in shape], dtype, data=lines.data, scope="local")
 
 
 def lanes(start: Expr, count: int) -> Expr:

@@ -5,17 +5,17 @@ from tvm.tirx.script import builder as T
 from engine_worker.constants import BLOCK_PAGES, PAGE
 from engine_worker.kernels.cpu.attention.products import BLOCK_KEYS, KeyBlock, Products
 from engine_worker.kernels.cpu.processors import Processor
-from engine_worker.kernels.cpu.vectors import Sums, convert, exp2, lanes, splat, transposed
+from engine_worker.kernels.cpu.vectors import Sums, convert, exp2, lanes, scratch, splat, transposed
 from engine_worker.kernels.heads import Heads
-from engine_worker.kernels.ir import LOG2_E, Buffer, Expr, index, let, local, loop, store
+from engine_worker.kernels.ir import LOG2_E, Buffer, Expr, index, let, loop, store
 from engine_worker.kernels.layouts import KEYS, VALUES
 
 
 class FloatProducts(Products):
     def __init__(self, processor: Processor, heads: Heads, cache: Buffer) -> None:
         super().__init__(processor, heads, cache)
-        self._queries = local(self.most_queries, heads.size)
-        self._weights = local(processor.attention_height, BLOCK_KEYS)
+        self._queries = scratch(self.most_queries, heads.size)
+        self._weights = scratch(processor.attention_height, BLOCK_KEYS)
 
     @staticmethod
     def store_token(cache: Buffer, page: Expr, head: Expr, token: Expr, key: list[Expr], value: list[Expr]) -> None:
@@ -75,7 +75,7 @@ class LatentProducts(FloatProducts):
 
     def __init__(self, processor: Processor, heads: Heads, cache: Buffer) -> None:
         super().__init__(processor, heads, cache)
-        self._values = local(BLOCK_PAGES, PAGE, heads.value_size, dtype=str(cache.ty.dtype))
+        self._values = scratch(BLOCK_PAGES, PAGE, heads.value_size, dtype=str(cache.ty.dtype))
 
     def read_block(self, block: KeyBlock) -> None:
         with loop(block.pages) as page:

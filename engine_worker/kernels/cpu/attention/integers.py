@@ -25,11 +25,12 @@ from engine_worker.kernels.cpu.vectors import (
     nearest_int,
     prefetch,
     reduce,
+    scratch,
     splat,
     view,
 )
 from engine_worker.kernels.heads import Heads
-from engine_worker.kernels.ir import LOG2_E, Buffer, Expr, index, let, local, loop, store
+from engine_worker.kernels.ir import LOG2_E, Buffer, Expr, index, let, loop, store
 from engine_worker.kernels.layouts import KEYS, VALUES
 
 PAIRS = PAGE // 2
@@ -48,10 +49,10 @@ class IntegerProducts(Products):
 
     def __init__(self, processor: Processor, heads: Heads, cache: Buffer) -> None:
         super().__init__(processor, heads, cache)
-        self._queries = local(self.most_queries, heads.size // 2, dtype="int32")
-        self._query_scales = local(self.most_queries)
-        self._weights = local(processor.attention_height, BLOCK_KEYS // 2, dtype="int32")
-        self._units = local(BLOCK_PAGES, PAGE)  # what each key's weight counts for in a total
+        self._queries = scratch(self.most_queries, heads.size // 2, dtype="int32")
+        self._query_scales = scratch(self.most_queries)
+        self._weights = scratch(processor.attention_height, BLOCK_KEYS // 2, dtype="int32")
+        self._units = scratch(BLOCK_PAGES, PAGE)  # what each key's weight counts for in a total
 
     @staticmethod
     def store_token(cache: Buffer, page: Expr, head: Expr, token: Expr, key: list[Expr], value: list[Expr]) -> None:

@@ -10,9 +10,9 @@ from tvm.tirx.script import builder as T
 
 from engine_worker.constants import PAGE
 from engine_worker.kernels.cpu.attention.products import BLOCK_KEYS, KeyBlock, Products
-from engine_worker.kernels.cpu.vectors import Sums, exp2, fma, fold, lanes, splat
+from engine_worker.kernels.cpu.vectors import Sums, exp2, fma, fold, lanes, scratch, splat
 from engine_worker.kernels.heads import Heads
-from engine_worker.kernels.ir import LOG2_E, MASKED, Expr, let, local, loop, store, when
+from engine_worker.kernels.ir import LOG2_E, MASKED, Expr, let, loop, store, when
 
 WHOLE = lanes(0, PAGE)
 
@@ -27,9 +27,9 @@ class BlockSoftmax:
     def __init__(self, products: Products) -> None:
         self._products = products
         self._heads = products.heads
-        self._positions = local(products.most_queries, dtype="int32")
-        self._scores = local(products.processor.attention_height, BLOCK_KEYS)
-        self.partials = local(products.processor.attention_height, partial_size(self._heads))  # of the last tile
+        self._positions = scratch(products.most_queries, dtype="int32")
+        self._scores = scratch(products.processor.attention_height, BLOCK_KEYS)
+        self.partials = scratch(products.processor.attention_height, partial_size(self._heads))  # of the last tile
 
     def set_query(self, query: Expr, vectors: list[Expr], position: Expr) -> None:
         self._products.set_query(query, vectors)
@@ -82,9 +82,9 @@ class RunningSoftmax:
         self._width = width
         self._first_dimension = first_dimension
         self._value_size = heads.value_size
-        self._sums = local(queries, width)
-        self._totals = local(queries, PAGE)
-        self._peaks = local(queries, PAGE)
+        self._sums = scratch(queries, width)
+        self._totals = scratch(queries, PAGE)
+        self._peaks = scratch(queries, PAGE)
 
     def begin(self, query: Expr, sink: Expr | None) -> None:
         store(self._sums, [query, lanes(0, self._width)], splat(0.0, self._width))

@@ -10,9 +10,9 @@ from engine_worker.kernels.activations import clamped, sigmoid_argument
 from engine_worker.kernels.cpu.formats import Format
 from engine_worker.kernels.cpu.matmul import BAND, Band, Nonlinearity
 from engine_worker.kernels.cpu.processors import Processor
-from engine_worker.kernels.cpu.vectors import fma, lanes, parallel, splat, times_sigmoid
+from engine_worker.kernels.cpu.vectors import fma, lanes, parallel, scratch, splat, times_sigmoid
 from engine_worker.kernels.experts import Item, item_count
-from engine_worker.kernels.ir import Buffer, Expr, ceil_div, index, let, local, loop, store
+from engine_worker.kernels.ir import Buffer, Expr, ceil_div, index, let, loop, store
 
 WHOLE = lanes(0, TILE)
 
@@ -35,7 +35,7 @@ def experts_up(
     with parallel(item_count(work) * groups) as task:
         item, group = Item.at(work, task // groups), let(task % groups)
         tile = let(2 * (item.expert * groups + group))
-        products = local(2, BAND, TILE)
+        products = scratch(2, BAND, TILE)
         with _bands(item, members) as (choice, height):
             band = Band(processor, format, inputs, matrix, lambda n: let(choice(n) // top_k), height)
             with loop(2) as part:
@@ -68,7 +68,7 @@ def experts_down(
     rows, tiles, top_k = out.shape[0], int(out.shape[1]) // TILE, int(weights.shape[1]) - 1
     with parallel(tiles) as tile:
         columns = lanes(tile * TILE, TILE)
-        totals, products = local(MAX_STEP_TOKENS, TILE), local(1, BAND, TILE)
+        totals, products = scratch(MAX_STEP_TOKENS, TILE), scratch(1, BAND, TILE)
         with loop(rows) as row:
             start = shared[0][row, columns] * splat(weights[row, top_k], TILE) if shared else splat(0.0, TILE)
             store(totals, [row, WHOLE], start)

@@ -9,9 +9,9 @@ from engine_worker.kernels.cpu.formats import Format
 from engine_worker.kernels.cpu.matmul import BAND, Band
 from engine_worker.kernels.cpu.processors import Processor
 from engine_worker.kernels.cpu.rows import inverse_rms
-from engine_worker.kernels.cpu.vectors import lanes, parallel
+from engine_worker.kernels.cpu.vectors import lanes, parallel, scratch
 from engine_worker.kernels.heads import Heads
-from engine_worker.kernels.ir import Buffer, Expr, ceil_div, index, let, local, loop, store
+from engine_worker.kernels.ir import Buffer, Expr, ceil_div, index, let, loop, store
 from engine_worker.kernels.latent import Rotation
 from engine_worker.kernels.layouts import KEYS, Run
 
@@ -49,7 +49,7 @@ def matmul_by_head(
     with parallel(ceil_div(rows, BAND) * tiles) as task:
         first_row, tile = let(task // tiles * BAND), let(task % tiles)
         head, height = let(tile // (tiles // heads)), let(T.min(rows - first_row, index(BAND)))
-        products = local(1, BAND, TILE)
+        products = scratch(1, BAND, TILE)
         band = Band(processor, format, _Groups(x, head * stride), matrix, lambda n: first_row + n, height)
         band.multiply(tile, tile + 1, products, 0)
         column = let(head * (out.shape[1] // heads) + tile % (tiles // heads) * TILE)

@@ -8,9 +8,9 @@ from tvm.tirx.script import builder as T
 
 from engine_worker.constants import GROUP, NO_STATE
 from engine_worker.kernels.cpu.loops import light_parallel
-from engine_worker.kernels.cpu.vectors import Sums, exp2, fma, lanes, parallel, reduce, splat, times_sigmoid
+from engine_worker.kernels.cpu.vectors import Sums, exp2, fma, lanes, parallel, reduce, scratch, splat, times_sigmoid
 from engine_worker.kernels.delta_heads import DeltaHeads
-from engine_worker.kernels.ir import Buffer, Expr, in_order, index, let, local, loop, store, when
+from engine_worker.kernels.ir import Buffer, Expr, in_order, index, let, loop, store, when
 from engine_worker.kernels.recurrent import UNIT_EPSILON, Channels, Scan, decay
 
 CHAINS = 2  # sums that take turns at the key dimensions, so that one need not wait for the last multiply-add
@@ -72,7 +72,7 @@ def delta_rule(heads: DeltaHeads, mixed: Buffer, scans: Buffer, segments: Buffer
         scan, strip = Scan(scans, let(task // strips)), let(task % strips)
         head = let(strip * GROUP // heads.value_size)
         query = let((head + heads.skipped) // heads.group * size)
-        matrix = local(size, GROUP)
+        matrix = scratch(size, GROUP)
 
         def stored(dimension: Expr) -> Expr:
             return lanes((strip * size + dimension) * GROUP, GROUP)
