@@ -1,9 +1,11 @@
 """Decides which node each shard of a group goes on, and with how many CPUs. Pure arithmetic, with no Ray."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 Resources = Mapping[str, float]
+
+MANY_THREADS = 7
 
 
 def bundles_that_fit(bundle: Resources, resources: Resources) -> int:
@@ -41,6 +43,15 @@ def cpus_to_compute(nodes: Iterable[Resources], stages: int, ranks: int, spared:
     together = rounded_cpus(_largest_share(cpus, stages) / ranks)
     apart = _largest_share(cpus, stages * ranks)
     return rounded_cpus(apart) if together < 1 <= apart else together
+
+
+def cpus_to_serve(nodes: Sequence[Resources], stages: int, ranks: int, spared: float = 0) -> float:
+    """`cpus_to_compute`, but shards with many threads leave a CPU on each node to Ray and the ingress.
+
+    Those are busy a third of the time, and whenever they interrupt one of a shard's threads, all the others wait.
+    """
+    fewer = cpus_to_compute([{"CPU": max(0, node.get("CPU", 0) - 1)} for node in nodes], stages, ranks, spared)
+    return fewer if fewer >= MANY_THREADS else cpus_to_compute(nodes, stages, ranks, spared)
 
 
 def cpus_to_drive_a_gpu(nodes: Iterable[Resources]) -> float:

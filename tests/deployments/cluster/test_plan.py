@@ -5,7 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deployments.cluster.neighbours import Neighbours
-from deployments.cluster.plan import assign_nodes, bundles_that_fit, cpus_to_compute, cpus_to_drive_a_gpu, rounded_cpus
+from deployments.cluster.plan import (
+    assign_nodes,
+    bundles_that_fit,
+    cpus_to_compute,
+    cpus_to_drive_a_gpu,
+    cpus_to_serve,
+    rounded_cpus,
+)
 
 
 @pytest.mark.parametrize(
@@ -26,6 +33,14 @@ from deployments.cluster.plan import assign_nodes, bundles_that_fit, cpus_to_com
 )
 def test_shards_get_the_largest_equal_share(nodes, stages, ranks, expected):
     assert cpus_to_compute([{"CPU": cpus} for cpus in nodes], stages, ranks) == expected
+
+
+@pytest.mark.parametrize(
+    ("nodes", "stages", "ranks", "expected"),
+    [([2], 1, 1, 2), ([7], 1, 1, 7), ([8], 1, 1, 7), ([8], 4, 1, 2), ([0, 96, 96], 2, 2, 47), ([17], 1, 2, 8)],
+)
+def test_shards_with_many_threads_leave_a_cpu_on_each_node(nodes, stages, ranks, expected):
+    assert cpus_to_serve([{"CPU": cpus} for cpus in nodes], stages, ranks) == expected
 
 
 @pytest.mark.parametrize(("wanted", "expected"), [(0.29, 0.29), (2.5, 2), (0.001, 0.01)])
