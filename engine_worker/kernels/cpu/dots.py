@@ -63,14 +63,6 @@ class ArmNibbles(Dot):
         return T.call_llvm_pure_intrin("int32x4", "llvm.aarch64.neon.sdot", total, _bytes(codes), _bytes(quad))
 
 
-class ArmBytes(ArmNibbles):
-    def start(self, offset: Expr) -> Expr:
-        return splat(ROUNDER_BITS, width(offset))  # `add` takes the zero point out itself
-
-    def add(self, total: Expr, codes: Expr, quad: Expr) -> Expr:
-        return super().add(total, _levels(codes), quad)
-
-
 class PortableNibbles(Dot):
     def add(self, total: Expr, codes: Expr, quad: Expr) -> Expr:
         count = width(total)
@@ -84,15 +76,23 @@ class PortableNibbles(Dot):
         return (view(total, "float32") - splat(ROUNDER, width(total))) * scales
 
 
-class PortableBytes(PortableNibbles):
+class SignedBytes(Dot):
+    """For an instruction set whose bytes are both signed, which eight-bit codes are only without their zero point."""
+
+    def __init__(self, nibbles: Dot) -> None:
+        self._nibbles = nibbles
+
     def start(self, offset: Expr) -> Expr:
-        return splat(ROUNDER_BITS, width(offset))  # `add` takes the zero point out itself
+        return splat(ROUNDER_BITS, width(offset))
 
     def add(self, total: Expr, codes: Expr, quad: Expr) -> Expr:
-        return super().add(total, _levels(codes), quad)
+        return self._nibbles.add(total, _levels(codes), quad)
+
+    def scaled(self, total: Expr, scales: Expr) -> Expr:
+        return self._nibbles.scaled(total, scales)
 
 
-def add_pairs(processor: Processor, total: Expr, a: Expr, b: Expr) -> Expr:
+def add_pairs(processor: Processor, a: Expr, b: Expr, total: Expr) -> Expr:
     """Each lane of `a` and of `b` holds two 16-bit integers. Their two products are added to the total's lane."""
     count = width(total)
     if processor.dots not in ("vnni", "x86"):
@@ -102,7 +102,7 @@ def add_pairs(processor: Processor, total: Expr, a: Expr, b: Expr) -> Expr:
         return total
     if count > processor.lanes:
         halves = (list(range(start, start + count // 2)) for start in (0, count // 2))
-        sums = [add_pairs(processor, *(T.Shuffle([each], half) for each in (total, a, b))) for half in halves]
+        sums = [add_pairs(processor, *(T.Shuffle([each], half) for each in (a, b, total))) for half in halves]
         return T.Shuffle(sums, list(range(count)))
     a, b = view(a, "int16", 2 * count), view(b, "int16", 2 * count)
     if processor.dots == "x86":
@@ -143,6 +143,6 @@ def _halves(vector: Expr, bits: int, count: int) -> tuple[Expr, Expr]:
 BY_BITS: dict[str, dict[int, Dot]] = {
     "vnni": {8: Vnni(), 5: Vnni(), 4: Vnni()},
     "x86": {8: X86Bytes(), 5: X86Nibbles(), 4: X86Nibbles()},
-    "arm": {8: ArmBytes(), 5: ArmNibbles(), 4: ArmNibbles()},
-    "portable": {8: PortableBytes(), 5: PortableNibbles(), 4: PortableNibbles()},
+    "arm": {8: SignedBytes(ArmNibbles()), 5: ArmNibbles(), 4: ArmNibbles()},
+    "portable": {8: SignedBytes(PortableNibbles()), 5: PortableNibbles(), 4: PortableNibbles()},
 }

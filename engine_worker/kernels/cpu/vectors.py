@@ -123,8 +123,8 @@ class Sums:
     """A grid of vector sums, small enough to stay in registers."""
 
     def __init__(self, initial: list[list[Expr]]) -> None:
-        self._width = width(initial[0][0])
-        self._grid = local(len(initial), len(initial[0]), self._width, dtype=_scalar_type(initial[0][0]))
+        self._width, self._dtype = width(initial[0][0]), _scalar_type(initial[0][0])
+        self._grid = local(len(initial), len(initial[0]), self._width, dtype=self._dtype)
         for row, values in enumerate(initial):
             for column, value in enumerate(values):
                 self[row, column] = value
@@ -135,13 +135,15 @@ class Sums:
     def __setitem__(self, at: tuple[int, int], value: Expr) -> None:
         store(self._grid, [*at, lanes(0, self._width)], value)
 
-    def add_products(self, scalars: list[Expr], vectors: list[Expr]) -> None:
+    def add_products(
+        self, scalars: list[Expr], vectors: list[Expr], multiply_add: Callable[[Expr, Expr, Expr], Expr] = fma
+    ) -> None:
         """Adds each row's scalar times each column's vector."""
-        vectors = [let(convert(vector, "float32")) for vector in vectors]
+        vectors = [let(convert(vector, self._dtype)) for vector in vectors]
         for row, scalar in enumerate(scalars):
             spread = let(splat(scalar, self._width))
             for column, vector in enumerate(vectors):
-                self[row, column] = fma(spread, vector, self[row, column])
+                self[row, column] = multiply_add(spread, vector, self[row, column])
 
 
 def _scalar_type(vector: Expr) -> str:

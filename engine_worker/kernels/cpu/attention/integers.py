@@ -5,6 +5,7 @@ A page's keys are words of [pair of dimensions, token], and then each token's sc
 is added to the token's score, so the weights carry it, and a key block's values are summed as plain integers.
 """
 
+from functools import partial
 from functools import reduce as fold_left
 
 from tvm.tirx.script import builder as T
@@ -49,6 +50,7 @@ class IntegerProducts(Products):
 
     def __init__(self, processor: Processor, heads: Heads, cache: Buffer) -> None:
         super().__init__(processor, heads, cache)
+        self._add_pairs = partial(add_pairs, processor)
         self._queries = scratch(self.most_queries, heads.size // 2, dtype="int32")
         self._query_scales = scratch(self.most_queries)
         self._weights = scratch(processor.attention_height, BLOCK_KEYS // 2, dtype="int32")
@@ -94,7 +96,7 @@ class IntegerProducts(Products):
                 keys = [self.cache[page, block.run.head, KEYS, lanes(pair * PAGE, PAGE)] for page in cache_pages]
                 for page in cache_pages:  # pages are too short for the hardware to fetch ahead
                     prefetch(self.cache, [page, block.run.head, VALUES, pair * PAGE], cache_level=2)
-                self._add_products(sums, [self._queries[first + q, pair] for q in range(count)], keys)
+                sums.add_products([self._queries[first + q, pair] for q in range(count)], keys, self._add_pairs)
             for n, (number, page) in enumerate(zip(numbers, cache_pages, strict=True)):
                 scales, exponents = (let(self._tail(block, page, kind)) for kind in (KEYS, VALUES))
                 for q in range(count):
@@ -119,17 +121,11 @@ class IntegerProducts(Products):
                     for start in starts:
                         prefetch(self.cache, [*next_keys, pair * size + start], cache_level=2)
                     values = [self.cache[*at, lanes(pair * size + start, PAGE)] for start in starts]
-                    self._add_products(tile, [self._weights[q, page * PAIRS + pair] for q in range(count)], values)
+                    weights = [self._weights[q, page * PAIRS + pair] for q in range(count)]
+                    tile.add_products(weights, values, self._add_pairs)
             for q in range(count):
                 for n, start in enumerate(starts):
                     store(sums, [q, lanes(start, PAGE)], convert(tile[q, n], "float32"))
-
-    def _add_products(self, sums: Sums, words: list[Expr], vectors: list[Expr]) -> None:
-        vectors = [let(vector) for vector in vectors]
-        for row, word in enumerate(words):
-            spread = let(splat(word, PAGE))
-            for column, vector in enumerate(vectors):
-                sums[row, column] = add_pairs(self.processor, sums[row, column], vector, spread)
 
     def _tail(self, block: KeyBlock, cache_page: Expr, kind: int) -> Expr:
         return view(self.cache[cache_page, block.run.head, kind, lanes(self.cache.shape[3] - PAGE, PAGE)], "float32")
