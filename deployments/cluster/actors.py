@@ -13,6 +13,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from deployments.cluster.directory import shard_name
 from deployments.cluster.placement import Placement
+from deployments.cluster.plan import default_threads
 from deployments.cluster.shard import Shard
 from deployments.settings.serve import ServeSettings
 from engine_worker.coord import ShardCoord
@@ -57,7 +58,8 @@ class ShardActors:
             max_concurrency=10_000,
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, self._placement.bundles[coord.index]),
         )
-        return actor.remote(settings, self._replica, coord, self._device, max(1, int(bundle["CPU"])))
+        threads = max(1, int(bundle["CPU"])) if settings.cpus_per_shard else default_threads(bundle["CPU"])
+        return actor.remote(settings, self._replica, coord, self._device, threads)
 
     async def start_spares(self, coords: Iterable[ShardCoord]) -> None:
         """Starts those that are missing, one at a time, since they take CPU from running requests."""

@@ -12,7 +12,7 @@ from typing import Any, Literal, NoReturn
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 
-from deployments.cluster.plan import assign_nodes, bundles_that_fit, cpus_to_drive_a_gpu, cpus_to_serve, rounded_cpus
+from deployments.cluster.plan import assign_nodes, bundles_that_fit, cpus_to_compute, cpus_to_drive_a_gpu, rounded_cpus
 from deployments.cluster.ray_compat import free_resources_by_node
 from deployments.settings.serve import ServeSettings
 from engine_worker.distributed.sockets import Host
@@ -119,7 +119,7 @@ def _bundle(settings: ServeSettings, device: str, nodes: dict[str, Node], spared
     totals = [node["Resources"] for node in nodes.values()]
     if device == "cpu":
         stages, ranks = settings.most_groups * settings.pipeline_parallel_stages, settings.tensor_parallel_shards
-        return {"CPU": rounded_cpus(settings.cpus_per_shard or cpus_to_serve(totals, stages, ranks, spared_cpus))}
+        return {"CPU": rounded_cpus(settings.cpus_per_shard or cpus_to_compute(totals, stages, ranks, spared_cpus))}
     # Ray selects a GPU type by a request for a tiny amount of this resource.
     kind = {f"accelerator_type:{settings.accelerator_type}": 0.001} if settings.accelerator_type else {}
     return {"CPU": rounded_cpus(settings.cpus_per_shard or cpus_to_drive_a_gpu(totals)), "GPU": 1, **kind}

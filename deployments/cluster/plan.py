@@ -1,11 +1,11 @@
 """Decides which node each shard of a group goes on, and with how many CPUs. Pure arithmetic, with no Ray."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 Resources = Mapping[str, float]
 
-MANY_THREADS = 7
+MANY_CPUS = 8  # one of these is less to lose than the time that Ray and the ingress would take
 
 
 def bundles_that_fit(bundle: Resources, resources: Resources) -> int:
@@ -45,13 +45,9 @@ def cpus_to_compute(nodes: Iterable[Resources], stages: int, ranks: int, spared:
     return rounded_cpus(apart) if together < 1 <= apart else together
 
 
-def cpus_to_serve(nodes: Sequence[Resources], stages: int, ranks: int, spared: float = 0) -> float:
-    """`cpus_to_compute`, but shards with many threads leave a CPU on each node to Ray and the ingress.
-
-    Those are busy a third of the time, and whenever they interrupt one of a shard's threads, all the others wait.
-    """
-    fewer = cpus_to_compute([{"CPU": max(0, node.get("CPU", 0) - 1)} for node in nodes], stages, ranks, spared)
-    return fewer if fewer >= MANY_THREADS else cpus_to_compute(nodes, stages, ranks, spared)
+def default_threads(cpus: float) -> int:
+    """A shard with many CPUs leaves one free, since all its threads wait whenever one of them is interrupted."""
+    return max(1, int(cpus) - (cpus >= MANY_CPUS))
 
 
 def cpus_to_drive_a_gpu(nodes: Iterable[Resources]) -> float:

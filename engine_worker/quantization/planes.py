@@ -19,7 +19,7 @@ class Planes:
     slices: int
     slice_size: int
     tail_size: int = 0
-    most: int = MOST_PLANES
+    most_planes: int = MOST_PLANES
 
     @property
     def block_size(self) -> int:
@@ -27,7 +27,7 @@ class Planes:
 
     @property
     def count(self) -> int:
-        return min(self.slices, self.most)
+        return min(self.slices, self.most_planes)
 
     def arrange(self, blocks: np.ndarray) -> np.ndarray:
         tiles, groups, _ = blocks.shape

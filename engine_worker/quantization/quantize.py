@@ -13,7 +13,7 @@ from engine_worker.constants import GROUP
 from engine_worker.quantization.code_types import E2M1_LEVELS, CodeType
 
 LARGEST_OFFSET = 2**15  # within float16's range
-# How far above the lowest level a group's largest weight is put. Thirty more would lower the error by 2%.
+# Tries for how far above the lowest level a group's largest weight is put. More tries gain under 2% in squared error.
 PEAK_SHIFTS = (0, -0.5, 0.75)
 
 

@@ -151,7 +151,7 @@ class Codes:
                     total = fma(shifts[v], summed, total)
                 sums[r, v] = fma(total, input_scale, sums[r, v])
 
-    def unpacked(self, matrix: Buffer, tile: Expr) -> tuple[Format, Buffer]:
+    def as_bytes(self, matrix: Buffer, tile: Expr) -> tuple[Format, Buffer]:
         """A matrix of this one tile of narrow codes with a byte for each, and the format that reads it."""
         wide, count = _ByteCodes(self._processor, self._kind), self._lanes
         copy = scratch(1, int(matrix.shape[1]), wide.planes.block_size, dtype="uint8")
@@ -191,7 +191,7 @@ class _ByteCodes(Codes):
     def __init__(self, processor: Processor, kind: CodeType) -> None:
         super().__init__(processor, kind)
         self._quads_per_word = 1
-        self.planes = replace(self.planes, slices=QUADS, most=1)  # it is read from the cache
+        self.planes = replace(self.planes, slices=QUADS, most_planes=1)  # it is read from the cache
 
 
 class RotatedCodes(Codes):

@@ -22,6 +22,7 @@ from engine_worker.quantization.planes import MOST_PLANES
 
 BAND = 96  # rows that stay in the L2 cache while all the weights pass by
 MANY_ROWS = 16  # from here on, it pays to unpack a tile once for all its passes
+MOST_UNPACKED_GROUPS = 256  # such a tile takes 272 KiB of the stack and of the L2 cache
 STREAMING_LEAD = 8  # weight blocks to prefetch ahead
 
 
@@ -112,10 +113,11 @@ class Band:
                         store(products, [part, first + r, lanes(output, width)], sums[r, v])
 
         start, tallest = index(0), self.format.heights[0]
-        if isinstance(self.format, Codes) and self.format.is_slow_to_unpack:
+        is_short = int(self.matrix.shape[1]) <= MOST_UNPACKED_GROUPS
+        if isinstance(self.format, Codes) and self.format.is_slow_to_unpack and is_short:
             start = let(T.Select(self.height < MANY_ROWS, start, self.height // tallest * tallest))
             with when(start > 0):
-                format, copy = self.format.unpacked(self.matrix, tile)
+                format, copy = self.format.as_bytes(self.matrix, tile)
                 with loop(start // tallest) as number:
                     one_pass(format, copy, index(0), let(number * tallest), tallest)
         cover(self.height, self.format.heights, partial(one_pass, self.format, self.matrix, tile), start)

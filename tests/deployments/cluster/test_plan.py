@@ -10,7 +10,7 @@ from deployments.cluster.plan import (
     bundles_that_fit,
     cpus_to_compute,
     cpus_to_drive_a_gpu,
-    cpus_to_serve,
+    default_threads,
     rounded_cpus,
 )
 
@@ -35,12 +35,8 @@ def test_shards_get_the_largest_equal_share(nodes, stages, ranks, expected):
     assert cpus_to_compute([{"CPU": cpus} for cpus in nodes], stages, ranks) == expected
 
 
-@pytest.mark.parametrize(
-    ("nodes", "stages", "ranks", "expected"),
-    [([2], 1, 1, 2), ([7], 1, 1, 7), ([8], 1, 1, 7), ([8], 4, 1, 2), ([0, 96, 96], 2, 2, 47), ([17], 1, 2, 8)],
-)
-def test_shards_with_many_threads_leave_a_cpu_on_each_node(nodes, stages, ranks, expected):
-    assert cpus_to_serve([{"CPU": cpus} for cpus in nodes], stages, ranks) == expected
+def test_only_a_shard_with_many_cpus_leaves_one_free():
+    assert [default_threads(cpus) for cpus in (0.5, 2, 7, 8, 96)] == [1, 2, 7, 7, 95]
 
 
 @pytest.mark.parametrize(("wanted", "expected"), [(0.29, 0.29), (2.5, 2), (0.001, 0.01)])

@@ -104,6 +104,7 @@ def test_eight_bits_asked_for_as_four_are_rounded_rather_than_truncated(folder, 
     smaller = find_checkpoint(EngineConfig(model=str(compile_folder(folder, tmp_path / "q4", quantization="q4"))))
     original = tiny.random_weights(tiny.CONFIG)[name := "model.layers.0.mlp.up_proj.weight"]
     stored = smaller.reader().read(name, (160, 96), range(160), range(96))
+    assert smaller.compiled.manifest.format == 2  # a release that knows only format 1 would ignore the fifth bits
     assert stored.type.bits == 4 and np.abs(as_floats(stored) - original).max() < np.abs(original).max() / 7
 
 

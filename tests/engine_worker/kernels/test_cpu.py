@@ -48,6 +48,15 @@ def test_quantizing_loses_no_more_than_rounding_to_symmetric_levels(kind, levels
     assert np.std(dequantized(groups, kind) - groups) < 1.01 * np.std(np.rint(groups / step) * step - groups)
 
 
+@pytest.mark.parametrize("kind", [INT4, INT5], ids=str)
+def test_few_bits_lose_less_than_with_the_largest_weight_on_the_lowest_level(kind):
+    """That is llama.cpp's Q4_0 and Q5_0."""
+    groups, half = np.random.default_rng(0).standard_normal((500, 32), np.float32), 2 ** (kind.bits - 1)
+    step = np.take_along_axis(groups, np.abs(groups).argmax(-1, keepdims=True), -1) / -half
+    theirs = np.rint(groups / step).clip(-half, half - 1) * step
+    assert np.var(dequantized(groups, kind) - groups) < 0.92 * np.var(theirs - groups)
+
+
 @pytest.mark.parametrize(("processor", "quantization"), LINEAR_CASES, ids=lambda value: getattr(value, "name", value))
 def test_linear_agrees_with_numpy_and_with_itself_at_any_row_count(processor, quantization):
     format, random = Formats(quantization, CpuWeightFormat).weights(), np.random.default_rng(0)

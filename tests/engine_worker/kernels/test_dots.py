@@ -9,7 +9,7 @@ import tvm
 
 from engine_worker.kernels import ir
 from engine_worker.kernels.cpu.formats import Codes
-from engine_worker.kernels.cpu.matmul import matmul
+from engine_worker.kernels.cpu.matmul import BAND, matmul
 from engine_worker.kernels.cpu.processors import PROCESSORS, usable_processors
 from engine_worker.kernels.cpu.rows import prepare
 from engine_worker.quantization.code_types import E2M1, INT4, INT5_OFFSET, INT8
@@ -19,7 +19,7 @@ from tests.support import arm
 BY_NAME, PORTABLE = {processor.name: processor for processor in PROCESSORS}, PROCESSORS[-1]
 INSTRUCTIONS = {"avx512-vnni": "vpdpbusd", "avx-vnni": "{vex}\tvpdpbusd", "arm-dotprod": "sdot"}
 INSTRUCTIONS |= dict.fromkeys(["avx512", "avx2"], "vpmaddubsw")
-ROWS = 23  # takes a pass of every height
+ROWS = BAND + 15  # the second band takes a pass of every height, and is too short to be unpacked first
 each_type = pytest.mark.parametrize("kind", [INT8, INT4, INT5_OFFSET, E2M1], ids=str)
 
 
@@ -58,6 +58,8 @@ def test_it_compiles_to_its_instruction(name, kind):
     assembly = build(BY_NAME[name], kind).inspect_source("asm")
     assert INSTRUCTIONS[name] in assembly
     assert ("zmm" in assembly) == name.startswith("avx512")
+    if name != "arm-dotprod":
+        assert "andq\t$-64, %rsp" in assembly  # or scratch buffers and spilled sums would lie across cache lines
 
 
 @each_type

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from engine_worker.kernels.parameters import Matrix
 from engine_worker.models.architectures.llama import Llama
 from engine_worker.models.blocks.block import Block, parameters_of
 from engine_worker.models.shard_model import assign_layers
@@ -97,3 +98,17 @@ def test_a_block_may_hold_lists_of_blocks_and_parameters():
 def test_describing_a_model_needs_no_tvm():
     code = "import sys, engine_worker.models.shard_model, deployments.settings.serve; assert 'tvm' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_q4_spends_more_bits_on_the_sensitive_matrices():
+    (model,) = engines.shards(SMOLLM2, quantization="q4")
+    matrices = [each for each in model.parameters if isinstance(each, Matrix)]
+    bits = {part.name: each.format.type.bits for each in matrices for part in each.slices}
+
+    def in_layer(number):
+        names = "self_attn.v", "self_attn.o", "mlp.up", "mlp.down"
+        return [bits[f"model.layers.{number}.{name}_proj.weight"] for name in names]
+
+    assert in_layer(0) == in_layer(2) == in_layer(29) == [5, 4, 5, 8]
+    assert in_layer(3) == in_layer(28) == [5, 4, 4, 4]
+    assert bits["model.embed_tokens.weight"] == 8
