@@ -17,7 +17,7 @@ from deployments.cli.bench import ALL_WORKLOADS
 def main(*paths: str) -> None:
     *files, output = map(Path, paths)
     plt.rcParams |= {"svg.fonttype": "none", "font.size": 9}
-    figure = plt.figure(figsize=(9, 1.4 * len(files) + 0.3), layout="constrained")
+    figure = plt.figure(figsize=(11, 1.1 * len(files) + 0.3), layout="constrained")
     figure.supxlabel("Output tokens a second", fontsize=9)
     for panels, file in zip(
         figure.subplots(len(files), len(ALL_WORKLOADS), sharey=True, squeeze=False), files, strict=True
@@ -27,7 +27,8 @@ def main(*paths: str) -> None:
             speeds = {result["name"]: result["tokens_per_s"] for result in results if result["workload"] == workload}
             colours = ["#1f6feb"] + ["#9aa4af"] * (len(speeds) - 1)
             panel.bar_label(panel.barh(list(speeds), list(speeds.values()), color=colours), fmt="%.3g", padding=2)
-            panel.set(title=f"{workload}, {file.stem}", xticks=[], xmargin=0.2, ylim=(len(speeds) - 0.5, -0.5))
+            panel.set(title=f"{workload}, {file.stem}", xticks=[], xmargin=0.2)
+            panel.yaxis.set_inverted(True)
             panel.spines[["top", "right", "bottom"]].set_visible(False)
     figure.savefig(output, metadata={"Date": None})
 
