@@ -16,7 +16,7 @@ from deployments.cli.bench import ALL_WORKLOADS
 
 def main(*paths: str) -> None:
     *files, output = map(Path, paths)
-    plt.rcParams |= {"svg.fonttype": "none", "font.size": 9}
+    plt.rcParams |= {"svg.fonttype": "none", "font.size": 9, "axes.titlesize": 9}
     figure = plt.figure(figsize=(11, 1.1 * len(files) + 0.3), layout="constrained")
     figure.supxlabel("Output tokens a second", fontsize=9)
     for panels, file in zip(
