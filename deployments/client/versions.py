@@ -69,6 +69,7 @@ class VersionGate:
         try:
             while not ((is_next := serial == min(self._waiting)) and serial == self._loaded):
                 if is_next and not self._running and self._switch is None:
+                    self._loaded = None  # at once, or a request of the old version could enter before the task starts
                     # A task of its own, since a request that is cancelled must not leave the shards halfway.
                     self._switch = asyncio.create_task(self._run_switch(version))
                     await asyncio.shield(self._switch)
@@ -81,7 +82,7 @@ class VersionGate:
                 self._notify()
 
     async def _run_switch(self, version: WeightVersion | None) -> None:
-        self._loaded, self._has_switched, losses = None, True, self._losses
+        self._has_switched, losses = True, self._losses
         try:
             await self._load(version)
             if losses == self._losses:

@@ -53,6 +53,18 @@ def test_new_requests_wait_for_old_ones_and_a_late_old_one_gets_its_weights_back
     asyncio.run(test())
 
 
+def test_an_old_request_does_not_enter_once_a_load_is_decided_on():
+    async def test():
+        shards, finish = Shards(), asyncio.Event()
+        # The second starts before the task that loads for the first.
+        tasks = await asyncio.gather(shards.send(A), shards.send(None, finish))
+        finish.set()
+        await asyncio.gather(*tasks)
+        assert shards.loads == [A, None, A]
+
+    asyncio.run(test())
+
+
 def test_a_load_outlives_its_request_and_is_repeated_if_a_shard_was_lost():
     async def test():
         shards = Shards()
