@@ -58,7 +58,7 @@ def keys(source, tiny_model, tmp_path, monkeypatch):
         ("kernels/cpu/processors.py", "attention_height=12", "attention_height=8", {"cpu"}),
         ("models/blocks/rope.py", "np.clip", "np.where", {"cpu", "gpu"}),
         ("models/architectures/llama.py", "input_layernorm", "first_norm", {"cpu", "gpu"}),
-        ("compiler/passes.py", "transform.KillAfterLastUse(),", "", {"cpu", "gpu"}),
+        ("compiler/passes.py", "transform.CanonicalizeBindings(),", "", {"cpu", "gpu"}),
         ("compiler/passes.py", "cc=linker", "cc=linker, options=['-s']", {"cpu", "gpu"}),
         ("sampling/logits_processor.py", "-= presence", "+= presence", {"sampling"}),
         ("sampling/gpu_layout.py", "SEGMENT = 4096", "SEGMENT = 2048", {"gpu", "sampling"}),
