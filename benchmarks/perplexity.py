@@ -3,6 +3,7 @@
 python benchmarks/perplexity.py HuggingFaceTB/SmolLM2-360M-Instruct TEXT_FILE [QUANTIZATION...] [--window 4096]
 
 It scores the second half of each window in the first 4,096 tokens, as llama.cpp does.
+`q8+int8` stands for q8 with that `kv_cache_dtype`.
 """
 
 import math
@@ -26,8 +27,10 @@ from engine_worker.text.tokenizer import Tokenizer
 TOKENS, CHUNK = 4096, 256
 
 
-def perplexity(model: str, quantization: str, text: str, window: int) -> float:
-    runner = ModelRunner(EngineConfig(model=model, quantization=quantization), ShardCoord(), CpuDevice(usable_cores()))
+def perplexity(model: str, formats: str, text: str, window: int) -> float:
+    quantization, _, cache = formats.partition("+")
+    config = EngineConfig(model=model, quantization=quantization, kv_cache_dtype=cache or None)
+    runner = ModelRunner(config, ShardCoord(), CpuDevice(usable_cores()))
     runner.load()
     runner.allocate_cache(pages_for(window), window)
     tokens = Tokenizer(runner.checkpoint.folder).encode(text, add_special_tokens=True)[:TOKENS]

@@ -13,6 +13,7 @@ MAX_DRAFT_LENGTH = 15
 MAX_LORA_RANK = 512
 
 Quantization = Literal["q0f32", "q0f16", "q0bf16", "q8", "q4", "stored"]
+KvCacheDtype = Literal["auto", "int8"]
 
 QUANTIZATION_BY_DTYPE: dict[str, Quantization] = {"float32": "q0f32", "float16": "q0f16", "bfloat16": "q0bf16"}
 
@@ -51,6 +52,9 @@ class EngineConfig(MlcSettings):
     quantization: Quantization | None = Field(
         default=None,
         description="Format of the weights. Unset, it is the checkpoint's own, but q8 for floats on a CPU.",
+    )
+    kv_cache_dtype: KvCacheDtype = Field(
+        default="auto", description="int8 halves the KV cache of a quantized model on a CPU, at some cost in quality."
     )
     tensor_parallel_shards: PositiveInt = Field(default=1, description="Shards that split each layer.")
     pipeline_parallel_stages: PositiveInt = Field(default=1, description="Stages that split the layers.")

@@ -29,6 +29,7 @@ from engine_worker.config import EngineConfig
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 WorkloadName = StrEnum("WorkloadName", list(ALL_WORKLOADS))  # type: ignore[misc]
+_FORMATS = ("quantization", "kv_cache_dtype")
 _SHARD_COUNTS = ("tensor_parallel_shards", "pipeline_parallel_stages")
 _CACHE_SETTINGS = ("max_single_sequence_length", "max_num_sequence", "gpu_memory_utilization")
 _SLOT_SETTINGS = ("enable_lora", "max_loras", "max_lora_rank")
@@ -64,7 +65,7 @@ def chat(**settings: Any) -> None:
 
 
 @app.command(name="compile")
-@takes_settings("model", "revision", "quantization", *_SHARD_COUNTS, "device", "tensor_cores", "cache_dir")
+@takes_settings("model", "revision", *_FORMATS, *_SHARD_COUNTS, "device", "tensor_cores", "cache_dir")
 def compile_model(
     *,
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write. It must be new or empty.")],
@@ -89,7 +90,8 @@ def compile_model(
         config = pinned.engine_config()
         manifest = write_compiled_folder(config, targets or open_device(pinned.device, config, 1).targets[:1], output)
     print(f"Compiled in {manifest.quantization} for {', '.join(manifest.targets)}. To serve it:\n")
-    print(f"  shardserve serve {shlex.quote(str(output))}")
+    flags = [] if config.kv_cache_dtype == "auto" else ["--kv-cache-dtype", config.kv_cache_dtype]
+    print(" ", shlex.join(["shardserve", "serve", str(output), *flags]))
 
 
 @app.command(cls=ServeCommand)
@@ -106,7 +108,7 @@ def validate(**settings: Any) -> None:
 
 
 @app.command()
-@takes_settings("model", "revision", "quantization", *_SHARD_COUNTS, *_CACHE_SETTINGS, *_SLOT_SETTINGS)
+@takes_settings("model", "revision", *_FORMATS, *_SHARD_COUNTS, *_CACHE_SETTINGS, *_SLOT_SETTINGS)
 def plan(
     *,
     memory: Annotated[float, typer.Option(min=0, max=1e6, metavar="GIB", help="The memory that each shard has.")] = 80,

@@ -34,6 +34,8 @@ class Plan:
         layout = f"--pipeline-parallel-stages {first.coord.stages} --tensor-parallel-shards {first.coord.ranks}"
         if self.needs_length:
             layout += f" --max-single-sequence-length {longest}"
+        if self.config.kv_cache_dtype != "auto":
+            layout += f" --kv-cache-dtype {self.config.kv_cache_dtype}"
         if first.lora:
             layout += f" --enable-lora --max-loras {self.config.max_loras} --max-lora-rank {self.config.max_lora_rank}"
         lines = [
@@ -66,7 +68,7 @@ def plan(config: EngineConfig, memory_gib: float, is_gpu: bool) -> Plan:
         raise ValueError(f"the model is for {pooling.kind}, so it has no KV cache to plan, and needs only its weights")
     target = target_named("sm_90" if is_gpu else "avx2")  # weights have one size on every GPU, and one on every CPU
     default = checkpoint.quantization or default_quantization(target, checkpoint.model)
-    formats = target.formats(config.quantization or default)
+    formats = target.formats(config.quantization or default, config.kv_cache_dtype)
     usable = int(memory_gib * GIB * (config.gpu_memory_utilization if is_gpu else 1))
     if not config.model_fields_set.isdisjoint(SLOT_SIZES) and "enable_lora" not in config.model_fields_set:
         config = config.model_copy(update={"enable_lora": True})

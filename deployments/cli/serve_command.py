@@ -21,8 +21,8 @@ GROUPS = {
     ),
     "Memory and speed": (
         "max_single_sequence_length max_num_sequence gpu_memory_utilization speculative_mode",
-        """mode max_total_sequence_length prefill_chunk_size prefix_cache_mode additional_models spec_draft_length
-        overrides""",
+        """mode max_total_sequence_length kv_cache_dtype prefill_chunk_size prefix_cache_mode additional_models
+        spec_draft_length overrides""",
     ),
     "LoRA adapters": ("lora_modules", "lora_folder allow_runtime_lora_updating enable_lora max_loras max_lora_rank"),
     "Access": (

@@ -37,6 +37,7 @@ _FOR_GENERATION = {
     "max_total_sequence_length",
     "max_num_sequence",
     "prefill_chunk_size",
+    "kv_cache_dtype",
     "enable_lora",
     "allow_runtime_lora_updating",
 }

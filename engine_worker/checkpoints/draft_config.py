@@ -8,6 +8,7 @@ from engine_worker.errors import FixableError, loading
 from engine_worker.text.tokenizer import Tokenizer
 
 # A draft model has no `revision` setting, so its version follows its name.
+_SHARED = {"quantization", "kv_cache_dtype", "cache_dir", "cpu_kind", "tensor_cores", "cuda_graphs"}
 _VERSIONED = re.compile(r"^(.*?)(?:@([0-9a-f:]{32,}))?$", re.DOTALL)
 
 
@@ -22,7 +23,7 @@ def pinned_drafts(config: EngineConfig, target: Checkpoint) -> tuple[str, ...]:
 
 def draft_config(config: EngineConfig, target: Checkpoint) -> EngineConfig:
     model, _, model_lib = config.additional_models[0].partition(",")
-    shared = config.model_dump(include={"quantization", "cache_dir", "cpu_kind", "tensor_cores", "cuda_graphs"})
+    shared = config.model_dump(include=_SHARED)
     model, revision = _VERSIONED.findall(model)[0]
     own = EngineConfig(model=model, revision=revision or None, model_lib=model_lib or None, **shared)
     draft = find_checkpoint(own)

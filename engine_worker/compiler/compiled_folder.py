@@ -50,7 +50,7 @@ def write_compiled_folder(config: EngineConfig, targets: Sequence[CompileTarget]
             store = Libraries(config.cache_root, checkpoint.compiled)
             libraries = {}
             for target in targets:
-                formats = target.formats(quantization)
+                formats = target.formats(quantization, config.kv_cache_dtype)
                 layout = config.pipeline_parallel_stages, config.tensor_parallel_shards
                 shards = split_model(model, *layout, formats, LoraLimits.of(config))
                 specs = [LibrarySpec.of_model(target, shard) for shard in shards]

@@ -59,7 +59,7 @@ class LibrarySpec:
 
     @property
     def name(self) -> str:
-        return f"{self.target.name}-{self.model.formats.quantization}"
+        return f"{self.target.name}-{self.model.formats.name}"
 
     @cached_property
     def key(self) -> CacheKey:
@@ -71,7 +71,7 @@ class LibrarySpec:
         return self._key_on(self.target.arithmetic)
 
     def _key_on(self, *hardware: str) -> CacheKey:
-        inputs = self.purpose, self.model.formats.quantization, self.inputs, TVM_VERSION, hardware
+        inputs = self.purpose, self.model.formats.name, self.inputs, TVM_VERSION, hardware
         return CacheKey(inputs, (*COMPILER_MODULES, self.target.ops_module, self.module))
 
     @property
@@ -134,7 +134,8 @@ def _why_not_in(compiled: CompiledFolder, spec: LibrarySpec) -> str:
         return f"{compiled.path} has libraries from another build of shardserve (release {made.release})"
     layout = f"{made.pipeline_parallel_stages} stage(s) of {made.tensor_parallel_shards} shard(s)"
     held = f"{made.quantization} on {', '.join(made.targets)} with {layout}"
-    wanted = f"{spec.name} library for {spec.purpose} with this model config and TVM {TVM_VERSION}"
+    inputs = f"this model config, kv_cache_dtype {spec.model.formats.kv_cache_dtype} and TVM {TVM_VERSION}"
+    wanted = f"{spec.name} library for {spec.purpose} with {inputs}"
     return f"{compiled.path} was compiled for {held}, and has no {wanted}"
 
 

@@ -87,7 +87,7 @@ class ModelRunner:
         with loading("model discovery"):
             default = checkpoint.quantization or default_quantization(device.targets[0], checkpoint.model)
             self.quantization = config.quantization or default
-            formats = device.targets[0].formats(self.quantization)
+            formats = device.targets[0].formats(self.quantization, config.kv_cache_dtype)
             self.shards = split_model(checkpoint.model, coord.stages, coord.ranks, formats, LoraLimits.of(config))
             self.model = self.shards[coord.index]
             # Prefer the fastest target that is precompiled, and otherwise compile for the fastest.

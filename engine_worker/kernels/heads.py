@@ -54,6 +54,10 @@ class Heads:
         """[KV head, keys or values, element]."""
         return self.kv, 1 if self.latent else 2, PAGE * self.size
 
+    def integer_page_shape(self, bits: int) -> tuple[int, int, int]:
+        """The same in 32-bit words, which hold levels of this many bits, and one for each token's scale."""
+        return self.kv, 2, PAGE * (self.size * bits // 32 + 1)
+
     @property
     def stored_kv(self) -> int:
         return self.kv if self.stores_kv else 0

@@ -27,5 +27,5 @@ class CompileTarget(ABC):
         """The same for kinds of hardware that give the same bits."""
         return self.name
 
-    def formats(self, quantization: str) -> Formats:
-        return Formats(quantization, self.layout)
+    def formats(self, quantization: str, kv_cache_dtype: str = "auto") -> Formats:
+        return Formats(quantization, self.layout, kv_cache_dtype=kv_cache_dtype)

@@ -13,6 +13,7 @@ import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 
 from engine_worker.constants import GROUP, STRIP, TILE
+from engine_worker.errors import FixableError
 from engine_worker.quantization.code_types import INT4, INT5, INT8, CodeType, common_type
 from engine_worker.quantization.planes import Planes
 from engine_worker.quantization.quantize import Weights, as_floats, quantize
@@ -120,6 +121,17 @@ class Formats:
     quantization: str
     layout: type[WeightFormat] = GpuWeightFormat
     stored: StoredTypes = ()
+    kv_cache_dtype: str = "auto"
+
+    def __post_init__(self) -> None:
+        if self.kv_cache_dtype != "auto" and not self.attends_in_integers:
+            here = f"the quantization {self.quantization}" if self.layout is CpuWeightFormat else "a GPU"
+            cause = f"kv_cache_dtype {self.kv_cache_dtype} is for q8, q4 or a quantized checkpoint on a CPU"
+            raise FixableError(f"{cause}, not for {here}", "leave kv_cache_dtype out")
+
+    @property
+    def name(self) -> str:
+        return self.quantization + ("" if self.kv_cache_dtype == "auto" else f"-kv-{self.kv_cache_dtype}")
 
     def weights(self, sensitivity: Sensitivity = Sensitivity.LOW, tensors: Iterable[str] = ()) -> WeightFormat:
         """Of a matrix that is made of these tensors of the checkpoint."""

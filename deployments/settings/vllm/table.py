@@ -18,6 +18,7 @@ ALIASES: dict[str, values.Reader] = {
     "api_server_count=": values.renamed("ingress_replicas"),
     "dtype=": values.dtype,
     "quantization=": values.quantization,
+    "kv_cache_dtype=": values.kv_cache_dtype,
     "max_num_seqs=": values.at_most("max_num_sequence", MAX_STEP_SEQUENCES),
     "max_num_batched_tokens=": values.at_most("prefill_chunk_size", MAX_STEP_TOKENS),
     "enable_prefix_caching": values.switch("prefix_cache_mode", "radix", "disable"),
@@ -150,8 +151,6 @@ NOT_NEEDED = {
 
 # Each key says what to use instead.
 REFUSED = {
-    "the KV cache has 16 bits or more; leave it out, and lower --max-model-len if memory is short": """
-        kv_cache_dtype=auto|float16|bfloat16""",
     "use --max-total-sequence-length, the tokens that the KV cache holds": """
         kv_cache_memory_bytes= num_gpu_blocks_override=""",
     "use --max-num-seqs": "max_num_active_seqs=",

@@ -95,6 +95,14 @@ def quantization(value: Any) -> Outcome:
     raise ValueError(f"use one of {', '.join(get_args(Quantization))}, or leave it out")
 
 
+def kv_cache_dtype(value: Any) -> Outcome:
+    if value in ("int8", "int8_per_token_head"):
+        return Outcome({"kv_cache_dtype": "int8"})
+    if str(value) in ("auto", "float16", "bfloat16", "", "None"):
+        return Outcome(note="not needed, since it asks for what is done anyway")
+    raise ValueError("use int8 on a CPU, or leave it out, and lower --max-model-len if memory is short")
+
+
 def names(value: Any) -> Outcome:
     first, *others = value if isinstance(value, list | tuple) and value else [value or None]
     return Outcome({"served_model_name": first} | ({"model_aliases": others} if others else {}))

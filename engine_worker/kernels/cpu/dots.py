@@ -5,6 +5,8 @@ the same four activations.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
 
 from tvm.tirx.script import builder as T
 
@@ -95,19 +97,30 @@ class SignedBytes(Dot):
 def add_pairs(processor: Processor, a: Expr, b: Expr, total: Expr) -> Expr:
     """Each lane of `a` and of `b` holds two 16-bit integers. Their two products are added to the total's lane."""
     count = width(total)
-    if processor.dots not in ("vnni", "x86"):
+    if not processor.has_x86_dots:
         for half in (list(range(start, 2 * count, 2)) for start in range(2)):
             x, y = (convert(T.Shuffle([view(each, "int16", 2 * count)], half), "int32") for each in (a, b))
             total = total + x * y
         return total
     if count > processor.lanes:
-        halves = (list(range(start, start + count // 2)) for start in (0, count // 2))
-        sums = [add_pairs(processor, *(T.Shuffle([each], half) for each in (a, b, total))) for half in halves]
-        return T.Shuffle(sums, list(range(count)))
+        return _by_halves(partial(add_pairs, processor), a, b, total)
     a, b = view(a, "int16", 2 * count), view(b, "int16", 2 * count)
     if processor.dots == "x86":
         return total + _x86_word_pairs(a, b)
     return T.call_llvm_pure_intrin(f"int32x{count}", f"llvm.x86.avx512.vpdpwssd.{32 * count}", total, a, b)
+
+
+def add_quads(processor: Processor, a: Expr, b: Expr, total: Expr) -> Expr:
+    """The same for four bytes in a lane. Those of `b` are signed, and those of `a` too, except on x86."""
+    if width(total) > processor.lanes:
+        return _by_halves(partial(add_quads, processor), a, b, total)
+    return BY_BITS[processor.dots][8 if processor.has_x86_dots else 4].add(total, a, b)
+
+
+def _by_halves(operation: Callable[..., Expr], *vectors: Expr) -> Expr:
+    count, vectors = width(vectors[0]), tuple(map(let, vectors))
+    halves = (list(range(start, start + count // 2)) for start in (0, count // 2))
+    return T.Shuffle([operation(*(T.Shuffle([each], half) for each in vectors)) for half in halves], list(range(count)))
 
 
 def _bytes(vector: Expr) -> Expr:

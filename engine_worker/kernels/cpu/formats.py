@@ -13,11 +13,11 @@ from engine_worker.kernels.cpu.vectors import (
     ROUNDER,
     ROUNDER_BITS,
     Sums,
+    as_levels,
     convert,
     fma,
-    held,
+    hadamard,
     lanes,
-    nearest_int,
     reduce,
     scratch,
     splat,
@@ -111,16 +111,9 @@ class Codes:
         return steps * self._scales(block, output, 1)
 
     def store_input(self, values: Expr, inputs: Buffer, row: Expr, group: Expr) -> None:
-        values = held(values)
-        # x86 without VNNI sums two neighbours' products in 16 bits, which holds codes of 255 times levels that add up
-        # to 128. Every processor and type of code keeps to that, so that all give the same bits.
-        pairs = values + T.Shuffle([values], [lane ^ 1 for lane in range(GROUP)])
-        # As integers, NaNs are the largest magnitudes, so they reach the scale instead of vanishing.
-        sizes = T.max(view(T.abs(values), "int32"), view(T.abs(pairs), "int32"))
-        peak = let(T.reinterpret("float32", reduce("smax", sizes)))
-        levels = let(nearest_int(values, splat(T.float32(127) / T.max(peak, T.float32(1e-30)), GROUP)))
+        (levels,), scale = as_levels([values])
         store(inputs, [row, group, lanes(0, QUADS)], view(convert(levels, "int8"), "int32", QUADS))
-        store(inputs, [row, group, INPUT_SCALE], T.reinterpret("int32", peak * T.float32(1 / 127)))
+        store(inputs, [row, group, INPUT_SCALE], T.reinterpret("int32", scale))
         store(inputs, [row, group, INPUT_OFFSET], reduce("add", levels) * -self._kind.zero_point + ROUNDER_BITS)
 
     def accumulate(self, sums: Sums, inputs: Buffer, rows: list[Expr], block: WeightBlock, outputs: list[Expr]) -> None:
@@ -198,12 +191,7 @@ class RotatedCodes(Codes):
     """For weights that `rotation.rotated` has turned."""
 
     def store_input(self, values: Expr, inputs: Buffer, row: Expr, group: Expr) -> None:
-        values = values * splat(rotation.SCALE, GROUP)
-        for stride in rotation.STRIDES:
-            own = held(values)
-            partners = T.Shuffle([own], [lane ^ stride for lane in range(GROUP)])
-            values = partners + T.Shuffle([own, -own], [lane + GROUP * bool(lane & stride) for lane in range(GROUP)])
-        super().store_input(values, inputs, row, group)
+        super().store_input(hadamard(values * splat(rotation.SCALE, GROUP)), inputs, row, group)
 
 
 def _e2m1_as_five_bits(codes: Expr) -> Expr:

@@ -32,6 +32,11 @@ class Processor(CompileTarget):
         return {"kind": "llvm", **self.llvm_options}
 
     @property
+    def has_x86_dots(self) -> bool:
+        """They multiply pairs of 16-bit integers, and unsigned bytes by signed ones."""
+        return self.dots in ("vnni", "x86")
+
+    @property
     def arithmetic(self) -> str:
         is_fused = "fma" in self.flags or self.machine == "aarch64"
         return "fused multiply-add" if is_fused else self.name

@@ -1,5 +1,6 @@
 """Vector arithmetic that LLVM maps onto whatever registers the processor has."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -85,6 +86,35 @@ def transposed(vectors: list[Expr]) -> list[Expr]:
     for _ in range(count.bit_length() - 1):
         vectors = [let(T.Shuffle([vectors[n], vectors[half + n]], order)) for n in range(half) for order in orders]
     return vectors
+
+
+def hadamard(vector: Expr) -> Expr:
+    """Multiplies by the Hadamard matrix of the vector's width, which makes it longer by the root of that."""
+    count = width(vector)
+    for stride in (2**stage for stage in range(count.bit_length() - 1)):
+        own = held(vector)
+        partners = T.Shuffle([own], [lane ^ stride for lane in range(count)])
+        vector = partners + T.Shuffle([own, -own], [lane + count * bool(lane & stride) for lane in range(count)])
+    return vector
+
+
+def as_levels(vectors: list[Expr]) -> tuple[list[Expr], Expr]:
+    """Rounds to signed bytes, still in 32-bit lanes. Also returns their scale.
+
+    x86 without VNNI sums two neighbours' products in 16 bits, which holds codes of 255 times levels that add up
+    to 128. Every processor keeps to that, so that all give the same bits.
+    """
+    count, vectors = width(vectors[0]), [held(vector) for vector in vectors]
+    pairs = [vector + T.Shuffle([vector], [lane ^ 1 for lane in range(count)]) for vector in vectors]
+    size = peak([*vectors, *pairs])
+    unit = let(splat(T.float32(127) / T.max(size, T.float32(1e-30)), count))
+    return [let(nearest_int(vector, unit)) for vector in vectors], let(size * T.float32(1 / 127))
+
+
+def peak(vectors: list[Expr]) -> Expr:
+    """The largest magnitude. They are compared as integers, among which a NaN is the largest instead of vanishing."""
+    sizes = functools.reduce(T.max, (view(T.abs(vector), "int32") for vector in vectors))
+    return held(T.reinterpret("float32", reduce("smax", sizes)))
 
 
 def nearest_int(x: Expr, unit: Expr | None = None) -> Expr:

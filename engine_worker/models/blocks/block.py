@@ -10,6 +10,7 @@ import numpy as np
 
 from engine_worker.constants import PAGE
 from engine_worker.coord import ShardCoord
+from engine_worker.errors import FixableError
 from engine_worker.kernels.heads import Heads
 from engine_worker.kernels.parameters import Matrix, Parameter, WeightSlice
 from engine_worker.quantization.formats import Formats, Sensitivity
@@ -59,9 +60,11 @@ class KvPages:
 
     @classmethod
     def of(cls, heads: Heads, formats: Formats) -> Self:
+        is_narrow = formats.kv_cache_dtype == "int8"
+        if is_narrow and heads.latent:
+            raise FixableError("latent attention has no cache of int8", "leave kv_cache_dtype out")
         if formats.attends_in_integers and not heads.latent:
-            # A word holds two 16-bit levels, and one more word each token's scale.
-            return cls((heads.kv, 2, PAGE * (heads.size // 2 + 1)), "int32")
+            return cls(heads.integer_page_shape(8 if is_narrow else 16), "int32")
         return cls(heads.page_shape, formats.cache_dtype)
 
     @property

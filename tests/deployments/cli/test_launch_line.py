@@ -37,6 +37,7 @@ from deployments.settings.vllm.table import ALIASES, NOT_NEEDED, REFUSED, SHORT_
             "--speculative-config.method ngram --speculative_config.num_speculative_tokens=3",
             {"speculative_mode": "ngram", "spec_draft_length": 3},
         ),
+        ("--kv-cache-dtype int8", {"kv_cache_dtype": "int8"}),
         (
             """-sc '{"model": "a/b"}' --spec-tokens 4""",
             {"speculative_mode": "small_draft", "additional_models": ["a/b"], "spec_draft_length": 4},
@@ -93,7 +94,7 @@ def test_a_recipes_line_starts_with_one_note_for_each_reason(launch):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--kv-cache-dtype fp8", "--kv-cache-dtype: only auto/float16/bfloat16 is accepted; the KV cache"),
+        ("--kv-cache-dtype fp8", "--kv-cache-dtype: use int8 on a CPU, or leave it out"),
         ("--hf-token secret", "--hf-token: set HF_TOKEN"),
         ("--hf-token", "--hf-token: set HF_TOKEN"),
         (
@@ -146,7 +147,7 @@ def test_every_option_of_the_table_has_its_fate(launch):
 
 def test_no_option_hides_a_setting():
     shared = OPTIONS.keys() & ServeSettings.model_fields.keys()
-    assert shared == {"served_model_name", "api_key", "dtype", "quantization", "lora_modules"}
+    assert shared == {"served_model_name", "api_key", "dtype", "quantization", "kv_cache_dtype", "lora_modules"}
 
 
 CONFIG = """\
@@ -173,7 +174,7 @@ other-models:
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_the_line_wins_over_its_config_file(launch, tmp_path, encoding):
     (path := tmp_path / "a.yaml").write_text(CONFIG, encoding, newline="\r\n")
-    assert f"{path}: --kv-cache-dtype: only auto" in launch(f"--config {path}").lines[0]
+    assert f"{path}: --kv-cache-dtype: use int8" in launch(f"--config {path}").lines[0]
     started = launch(f"--tensor-parallel-shards 2 --config {path} --kv-cache-dtype auto")
     assert started.address == ("127.0.0.1", 8001)
     assert started.given == {

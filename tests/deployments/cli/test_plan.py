@@ -91,6 +91,14 @@ def test_a_context_that_memory_cuts_is_pointed_out(plan):
     assert "is cut" not in plan(LLAMA_3_8B).stdout
 
 
+def test_a_cache_of_int8_takes_about_half(plan):
+    flags = LLAMA_3_8B, "--cpu", "--max-num-sequence", 16
+    plain, narrow = plan(*flags), plan(*flags, "--kv-cache-dtype", "int8")
+    ((weights, cache),) = shards(plain)
+    assert shards(narrow) == [pytest.approx((weights, cache * (128 + 4) / (256 + 4)), abs=0.011)]
+    assert "--kv-cache-dtype int8" in narrow.stdout and "dtype" not in plain.stdout
+
+
 def test_slots_for_adapters_take_room_from_the_cache(plan):
     plain, slotted = plan(LLAMA_3_8B), plan(LLAMA_3_8B, "--max-lora-rank", 64)
     inputs_and_outputs = 2 * (4096 + 4096) + 2 * (4096 + 1024) + 3 * (4096 + 14336)

@@ -27,7 +27,7 @@ each_model = pytest.mark.parametrize(
     ("family", "quantization"),
     [
         (None, "q8"),
-        *(pytest.param(None, name, marks=pytest.mark.large) for name in ("q4", "q0f32", "q0f16", "q0bf16")),
+        *(pytest.param(None, name, marks=pytest.mark.large) for name in ("q4", "q8+int8", "q0f32", "q0f16", "q0bf16")),
         *(pytest.param(name, "q4", marks=pytest.mark.large) for name in FAMILIES),
     ],
 )
@@ -39,7 +39,8 @@ def model(family, tiny_model, tmp_path):
 
 
 def loaded(model, quantization, kind):
-    config = EngineConfig(model=str(model), quantization=quantization)
+    quantization, _, cache = quantization.partition("+")
+    config = EngineConfig(model=str(model), quantization=quantization, kv_cache_dtype=cache or None)
     runner = ModelRunner(config, ShardCoord(), CpuDevice(2, kind=kind))
     runner.load()
     runner.allocate_cache(10, 160)

@@ -16,7 +16,8 @@ from tvm.tirx.script import builder as T
 
 from engine_worker.constants import BLOCK_PAGES, PAGE
 from engine_worker.kernels.cpu.attention.floats import FloatProducts, LatentProducts
-from engine_worker.kernels.cpu.attention.integers import IntegerProducts
+from engine_worker.kernels.cpu.attention.int8 import Int8Products
+from engine_worker.kernels.cpu.attention.int16 import Int16Products
 from engine_worker.kernels.cpu.attention.products import BLOCK_KEYS, KeyBlock, Products
 from engine_worker.kernels.cpu.attention.rotation import rotated
 from engine_worker.kernels.cpu.attention.softmax import BlockSoftmax, RunningSoftmax, partial_size
@@ -39,7 +40,9 @@ def paged_attention(processor: Processor, heads: Heads, inputs: list[nn.Tensor])
 
 
 def _products(heads: Heads, cache: Buffer) -> type[Products]:
-    return LatentProducts if heads.latent else IntegerProducts if str(cache.ty.dtype) == "int32" else FloatProducts
+    if str(cache.ty.dtype) != "int32":
+        return LatentProducts if heads.latent else FloatProducts
+    return Int8Products if tuple(cache.shape[1:]) == heads.integer_page_shape(8) else Int16Products
 
 
 def store_kv(heads: Heads, qkv: Buffer, *rest: Buffer) -> None:

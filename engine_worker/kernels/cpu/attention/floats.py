@@ -17,8 +17,10 @@ class FloatProducts(Products):
         self._queries = scratch(self.most_queries, heads.size)
         self._weights = scratch(processor.attention_height, BLOCK_KEYS)
 
-    @staticmethod
-    def store_token(cache: Buffer, page: Expr, head: Expr, token: Expr, key: list[Expr], value: list[Expr]) -> None:
+    @classmethod
+    def store_token(
+        cls, cache: Buffer, page: Expr, head: Expr, token: Expr, key: list[Expr], value: list[Expr]
+    ) -> None:
         dtype = str(cache.ty.dtype)
         for n, vector in enumerate(key):
             column = T.ramp(n * PAGE * PAGE + token, index(PAGE), PAGE)

@@ -33,7 +33,7 @@ class KeyBlock:
 class Products(ABC):
     """One task's queries, and their two products with a key block. A tile is a few queries that go together."""
 
-    weight_bits = 0  # weights and their totals are 2 to this power too large
+    weight_bits: float = 0  # weights and their totals are 2 to this power too large
 
     def __init__(self, processor: Processor, heads: Heads, cache: Buffer) -> None:
         self.processor = processor
@@ -41,9 +41,11 @@ class Products(ABC):
         self.cache = cache
         self.most_queries = PAGE * max(heads.queries_per_kv)
 
-    @staticmethod
+    @classmethod
     @abstractmethod
-    def store_token(cache: Buffer, page: Expr, head: Expr, token: Expr, key: list[Expr], value: list[Expr]) -> None:
+    def store_token(
+        cls, cache: Buffer, page: Expr, head: Expr, token: Expr, key: list[Expr], value: list[Expr]
+    ) -> None:
         """The key and the value come as vectors of PAGE dimensions."""
 
     @abstractmethod
