@@ -90,8 +90,7 @@ def compile_model(
         config = pinned.engine_config()
         manifest = write_compiled_folder(config, targets or open_device(pinned.device, config, 1).targets[:1], output)
     print(f"Compiled in {manifest.quantization} for {', '.join(manifest.targets)}. To serve it:\n")
-    flags = [] if config.kv_cache_dtype == "auto" else ["--kv-cache-dtype", config.kv_cache_dtype]
-    print(" ", shlex.join(["shardserve", "serve", str(output), *flags]))
+    print(f"  shardserve serve {shlex.quote(str(output))}")
 
 
 @app.command(cls=ServeCommand)

@@ -66,6 +66,8 @@ def plan(config: EngineConfig, memory_gib: float, is_gpu: bool) -> Plan:
     checkpoint = find_checkpoint(config)
     if pooling := checkpoint.model.pooling:
         raise ValueError(f"the model is for {pooling.kind}, so it has no KV cache to plan, and needs only its weights")
+    if is_gpu and config.kv_cache_dtype != "auto":
+        raise ValueError(f"--kv-cache-dtype {config.kv_cache_dtype} is for CPUs, so add --cpu")
     target = target_named("sm_90" if is_gpu else "avx2")  # weights have one size on every GPU, and one on every CPU
     default = checkpoint.quantization or default_quantization(target, checkpoint.model)
     formats = target.formats(config.quantization or default, config.kv_cache_dtype)

@@ -46,9 +46,9 @@ class Checkpoint:
     def snapshots(self) -> list[Snapshot]:
         return [self.snapshot]
 
-    def default_layout(self, config: EngineConfig) -> dict[str, int]:
-        """A compiled folder's shard counts, for those that the config leaves unset."""
-        unset = {"pipeline_parallel_stages", "tensor_parallel_shards"} - config.model_fields_set
+    def default_layout(self, config: EngineConfig) -> dict[str, object]:
+        """A compiled folder's shard counts and type of KV cache, for those that the config leaves unset."""
+        unset = {"pipeline_parallel_stages", "tensor_parallel_shards", "kv_cache_dtype"} - config.model_fields_set
         return self.compiled.manifest.model_dump(include=unset) if self.compiled else {}
 
     def as_stored(self, cache_root: Path) -> Self:

@@ -7,8 +7,8 @@ from engine_worker.config import EngineConfig
 from engine_worker.errors import FixableError, loading
 from engine_worker.text.tokenizer import Tokenizer
 
-# A draft model has no `revision` setting, so its version follows its name.
 _SHARED = {"quantization", "kv_cache_dtype", "cache_dir", "cpu_kind", "tensor_cores", "cuda_graphs"}
+# A draft model has no `revision` setting, so its version follows its name.
 _VERSIONED = re.compile(r"^(.*?)(?:@([0-9a-f:]{32,}))?$", re.DOTALL)
 
 

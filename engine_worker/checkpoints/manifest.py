@@ -8,7 +8,7 @@ from pydantic import BaseModel, PositiveInt
 
 from engine_worker.checkpoints.json_files import read_settings
 from engine_worker.checkpoints.reader import file_checksum
-from engine_worker.config import Quantization
+from engine_worker.config import KvCacheDtype, Quantization
 from engine_worker.errors import FixableError
 
 MANIFEST = "shardserve.json"
@@ -26,6 +26,7 @@ class Manifest(_Version):
     release: str
     build: str  # the digest of the code that compiled the libraries
     quantization: Quantization
+    kv_cache_dtype: KvCacheDtype = "auto"
     tensor_parallel_shards: PositiveInt
     pipeline_parallel_stages: PositiveInt
     targets: list[str]

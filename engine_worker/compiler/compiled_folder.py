@@ -73,6 +73,7 @@ def write_compiled_folder(config: EngineConfig, targets: Sequence[CompileTarget]
             release=version("shardserve"),
             build=build_digest(),
             quantization=quantization,
+            kv_cache_dtype=config.kv_cache_dtype,
             tensor_parallel_shards=config.tensor_parallel_shards,
             pipeline_parallel_stages=config.pipeline_parallel_stages,
             targets=[target.name for target in targets],

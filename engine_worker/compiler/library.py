@@ -133,9 +133,8 @@ def _why_not_in(compiled: CompiledFolder, spec: LibrarySpec) -> str:
     if made.build != build_digest():
         return f"{compiled.path} has libraries from another build of shardserve (release {made.release})"
     layout = f"{made.pipeline_parallel_stages} stage(s) of {made.tensor_parallel_shards} shard(s)"
-    held = f"{made.quantization} on {', '.join(made.targets)} with {layout}"
-    inputs = f"this model config, kv_cache_dtype {spec.model.formats.kv_cache_dtype} and TVM {TVM_VERSION}"
-    wanted = f"{spec.name} library for {spec.purpose} with {inputs}"
+    held = f"{made.quantization} on {', '.join(made.targets)} with {layout} and kv_cache_dtype {made.kv_cache_dtype}"
+    wanted = f"{spec.name} library for {spec.purpose} with this model config and TVM {TVM_VERSION}"
     return f"{compiled.path} was compiled for {held}, and has no {wanted}"
 
 

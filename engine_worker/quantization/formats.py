@@ -127,7 +127,7 @@ class Formats:
         if self.kv_cache_dtype != "auto" and not self.attends_in_integers:
             here = f"the quantization {self.quantization}" if self.layout is CpuWeightFormat else "a GPU"
             cause = f"kv_cache_dtype {self.kv_cache_dtype} is for q8, q4 or a quantized checkpoint on a CPU"
-            raise FixableError(f"{cause}, not for {here}", "leave kv_cache_dtype out")
+            raise FixableError(f"{cause}, not for {here}", "set kv_cache_dtype to auto")
 
     @property
     def name(self) -> str:

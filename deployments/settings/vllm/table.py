@@ -107,7 +107,9 @@ NOT_NEEDED = {
         prefix_caching_hash_algo= prefix_cache_retention_interval= prefix_match_unit= kv_sharing_fast_prefill
         swa_bounded_replay disable_hybrid_kv_cache_manager mamba_cache_dtype= mamba_ssm_cache_dtype= mamba_block_size=
         mamba_cache_mode= enable_mamba_shared_prefix_checkpoint enable_mamba_cache_stochastic_rounding
-        mamba_cache_philox_rounds= kv_cache_dtype_skip_layers+ calculate_kv_scales""",
+        mamba_cache_philox_rounds= calculate_kv_scales""",
+    "every layer has the same --kv-cache-dtype; set that to auto if some must stay exact": """
+        kv_cache_dtype_skip_layers+""",
     "Ray places and connects the shards": """
         distributed_executor_backend= worker_use_ray engine_use_ray master_addr= master_port=
         distributed_timeout_seconds= cpu_distributed_timeout_seconds= numa_bind numa_bind_nodes+ numa_bind_cpus+

@@ -98,8 +98,10 @@ def quantization(value: Any) -> Outcome:
 def kv_cache_dtype(value: Any) -> Outcome:
     if value in ("int8", "int8_per_token_head"):
         return Outcome({"kv_cache_dtype": "int8"})
-    if str(value) in ("auto", "float16", "bfloat16", "", "None"):
-        return Outcome(note="not needed, since it asks for what is done anyway")
+    if str(value) in ("auto", "", "None"):
+        return Outcome({"kv_cache_dtype": "auto"})
+    if value in ("float16", "bfloat16"):
+        return Outcome({"kv_cache_dtype": "auto"}, "taken as auto, which has 16 bits or more")
     raise ValueError("use int8 on a CPU, or leave it out, and lower --max-model-len if memory is short")
 
 

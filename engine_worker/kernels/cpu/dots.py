@@ -41,7 +41,7 @@ class Vnni(Dot):
 
 
 class X86Bytes(Dot):
-    """Two products are summed in 16 bits. `Codes.store_input` keeps that from saturating."""
+    """Two products are summed in 16 bits. `as_levels` keeps that from saturating."""
 
     def add(self, total: Expr, codes: Expr, quad: Expr) -> Expr:
         return total + _x86_widen(_x86_byte_pairs(codes, quad))

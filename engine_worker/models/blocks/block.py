@@ -62,7 +62,7 @@ class KvPages:
     def of(cls, heads: Heads, formats: Formats) -> Self:
         is_narrow = formats.kv_cache_dtype == "int8"
         if is_narrow and heads.latent:
-            raise FixableError("latent attention has no cache of int8", "leave kv_cache_dtype out")
+            raise FixableError("latent attention has no cache of int8", "set kv_cache_dtype to auto")
         if formats.attends_in_integers and not heads.latent:
             return cls(heads.integer_page_shape(8 if is_narrow else 16), "int32")
         return cls(heads.page_shape, formats.cache_dtype)

@@ -74,7 +74,9 @@ def test_a_recipes_line_starts_with_one_note_for_each_reason(launch):
     )
     assert started.address == ("0.0.0.0", 8001)
     sizes = {"tensor_parallel_shards": 2, "max_num_sequence": 256, "prefill_chunk_size": 2048}
-    assert started.given == {"model": "Qwen/Qwen3-8B-AWQ", "gpu_memory_utilization": 0.9} | sizes
+    assert (
+        started.given == {"model": "Qwen/Qwen3-8B-AWQ", "gpu_memory_utilization": 0.9, "kv_cache_dtype": "auto"} | sizes
+    )
     assert [line.split(": ")[:2] for line in started.lines] == [
         ["note", flags]
         for flags in (
@@ -84,7 +86,6 @@ def test_a_recipes_line_starts_with_one_note_for_each_reason(launch):
             "--max-num-seqs",
             "--max-num-batched-tokens",
             "--disable-log-requests",
-            "--kv-cache-dtype",
             "--quantization",
             "--speculative-config",
         )
@@ -184,6 +185,7 @@ def test_the_line_wins_over_its_config_file(launch, tmp_path, encoding):
         "api_key": ["0123"],
         "tensor_parallel_shards": 2,
         "max_single_sequence_length": 8192,
+        "kv_cache_dtype": "auto",
         "prefix_cache_mode": "disable",
         "cuda_graphs": False,
         "speculative_mode": "ngram",

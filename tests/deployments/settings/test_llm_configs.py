@@ -99,6 +99,12 @@ def test_each_part_of_a_config(config, expected):
     assert models(one(**config)) == [{"model": "m", "served_model_name": "m"} | expected]
 
 
+def test_a_model_may_turn_down_the_cache_of_int8_that_it_would_inherit():
+    plain = {"model_loading_config": {"model_id": "a/b"}, "engine_kwargs": {"kv_cache_dtype": "float16"}}
+    settings = ServeSettings(**own_settings({"llm_configs": [QWEN, plain], "kv_cache_dtype": "int8"}))
+    assert [each.kv_cache_dtype for each in settings.each_model()] == ["int8", "auto"]
+
+
 @pytest.mark.parametrize(
     ("args", "message"),
     [

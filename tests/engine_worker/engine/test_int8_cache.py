@@ -1,14 +1,15 @@
-"""`kv_cache_dtype=int8`, against Transformers and against the same promises as the default cache."""
+"""`kv_cache_dtype=int8`, against float32 and against the same promises as the default cache."""
 
 import numpy as np
 import pytest
 
+from deployments.settings.serve import ServeSettings
 from engine_worker.compiler.compiled_folder import write_compiled_folder
 from engine_worker.compiler.targets import target_named
 from engine_worker.config import EngineConfig
 from engine_worker.devices.cpu import CpuDevice
 from engine_worker.errors import FixableError, LoadError
-from tests.support import engines, reference, tiny
+from tests.support import engines, tiny
 from tests.support.families import FAMILIES, latent
 
 INT8 = {"kv_cache_dtype": "int8", "quantization": "q8", "mode": "local"}
@@ -16,29 +17,24 @@ PROMPT = tiny.random_tokens(300) + list(b"abbaab" * 4)
 OPTIONS = {"temperature": 1.0, "seed": 7, "logit_bias": dict.fromkeys(b"ab", 30), "max_tokens": 20, "top_logprobs": 3}
 
 
-def error(engine, case):
-    """In the logprobs of the reference's two likeliest tokens, with the reference's own tokens as context."""
-    prompts = [case["prompt"] + case["tokens"][:known] for known in range(len(case["tokens"]))]
-    answers = engines.generate(engine, *(engines.request(each, max_tokens=1, top_logprobs=20) for each in prompts))
-    pairs = zip((dict(each.logprobs[0]["top_logprobs"]) for (each,) in answers), case["top_logprobs"], strict=True)
-    return np.mean([abs(ours[token] - value) for ours, expected in pairs for token, value in expected[:2]])
+def assert_rounds_about_as_much_as_the_weights(model):
+    """By the median error over many positions, since a token that goes to another expert changes by far more."""
+    formats = {"quantization": "q0f32"}, {"quantization": "q8"}, INT8
+    three = [engines.create(model, **{"mode": "local"} | each) for each in formats]
+    choices = (engines.generate_one(engine, PROMPT[:150], max_tokens=1, prompt_logprobs=True) for engine in three)
+    exact, plain, narrow = (np.array([each["logprob"] for each in choice.prompt_logprobs]) for choice in choices)
+    assert len(exact) == 149 and np.median(abs(narrow - exact)) < 2 * np.median(abs(plain - exact))
+    assert len({engine.shard_fingerprint for engine in three}) == 3
 
 
-def assert_rounds_about_as_much_as_the_weights(model, case):
-    plain, narrow = engines.create(model, quantization="q8", mode="local"), engines.create(model, **INT8)
-    print(error(narrow, case), error(plain, case))
-    assert error(narrow, case) < 2 * error(plain, case)
-    assert narrow.shard_fingerprint != plain.shard_fingerprint
-
-
-def test_it_stays_near_transformers(tiny_model):
-    assert_rounds_about_as_much_as_the_weights(tiny_model, reference.TINY_CASES["plain"])
+def test_it_stays_near_float32(tiny_model):
+    assert_rounds_about_as_much_as_the_weights(tiny_model)
 
 
 @pytest.mark.large
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name not in latent.FAMILIES])
 def test_so_do_the_other_families(name, tmp_path):
-    assert_rounds_about_as_much_as_the_weights(FAMILIES[name].write(tmp_path), reference.family_case(name))
+    assert_rounds_about_as_much_as_the_weights(FAMILIES[name].write(tmp_path))
 
 
 def test_the_answer_depends_on_no_batch_chunk_cache_hit_or_draft(tiny_model):
@@ -58,12 +54,13 @@ def test_a_folder_that_is_compiled_for_it_needs_no_compiler(tiny_model, tmp_path
     monkeypatch.setenv("PATH", "")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "empty cache"))
     assert engines.generate_one(engines.create(folder, **INT8), PROMPT) == expected
-    with pytest.raises(LoadError, match=r"has no .* kv_cache_dtype auto"):
-        engines.create(folder)
+    assert ServeSettings(model=str(folder)).pinned().kv_cache_dtype == "int8"
+    with pytest.raises(LoadError, match="and kv_cache_dtype int8, and has no"):
+        engines.create(folder, kv_cache_dtype="auto")
 
 
 def test_it_is_refused_where_there_is_none(tiny_model, tmp_path):
-    with pytest.raises(LoadError, match=r"not for the quantization q0f16.*leave kv_cache_dtype out"):
+    with pytest.raises(LoadError, match=r"not for the quantization q0f16.*set kv_cache_dtype to auto"):
         engines.create(tiny_model, **INT8 | {"quantization": "q0f16"})
     with pytest.raises(LoadError, match="latent attention has no cache of int8"):
         engines.create(next(iter(latent.FAMILIES.values())).write(tmp_path), **INT8)

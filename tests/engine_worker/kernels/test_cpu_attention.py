@@ -103,6 +103,13 @@ def test_bytes_lose_little_where_no_dimension_stands_out(heads):
     assert relative_error(attended(heads, qkv, LENGTH, "int8")[0], exact(heads, qkv)) < 0.025
 
 
+@pytest.mark.parametrize("lead", [5, 5.7, 7])
+def test_bytes_keep_the_many_small_weights_beside_a_large_one(lead):
+    qkv = np.zeros((LENGTH, 12, SIZE), np.float32)
+    qkv[:, :8], qkv[0, 8:10], qkv[:, 10:] = 1, lead / SIZE**0.5, 1
+    np.testing.assert_allclose(attended(PLAIN, qkv, LENGTH, "int8")[0], 1, rtol=0.02)
+
+
 @each_dtype
 @each_shape
 def test_a_split_step_gives_the_same_bits(heads, dtype):

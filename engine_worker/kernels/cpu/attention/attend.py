@@ -42,7 +42,9 @@ def paged_attention(processor: Processor, heads: Heads, inputs: list[nn.Tensor])
 def _products(heads: Heads, cache: Buffer) -> type[Products]:
     if str(cache.ty.dtype) != "int32":
         return LatentProducts if heads.latent else FloatProducts
-    return Int8Products if tuple(cache.shape[1:]) == heads.integer_page_shape(8) else Int16Products
+    by_shape = {heads.integer_page_shape(8): Int8Products, heads.integer_page_shape(16): Int16Products}
+    kv, kinds, words = map(int, cache.shape[1:])
+    return by_shape[kv, kinds, words]
 
 
 def store_kv(heads: Heads, qkv: Buffer, *rest: Buffer) -> None:

@@ -7,7 +7,7 @@ from tvm.tirx.script import builder as T
 from engine_worker.constants import PAGE
 from engine_worker.kernels.cpu.attention.integers import IntegerProducts
 from engine_worker.kernels.cpu.dots import add_pairs
-from engine_worker.kernels.cpu.vectors import fma, fold, held, nearest_int, splat
+from engine_worker.kernels.cpu.vectors import ROUNDER, fma, fold, held, nearest_int, splat, view
 from engine_worker.kernels.ir import Expr, let
 
 # Queries and keys are scaled to this length, so no level passes 16 bits and no score 32, whatever the head's size.
@@ -28,6 +28,9 @@ class Int16Products(IntegerProducts):
 
     def _query_levels(self, query: Expr, vectors: list[Expr]) -> tuple[list[Expr], Expr]:
         return self._key_levels(vectors)
+
+    def _weight_levels(self, page: Expr, weights: Expr) -> Expr:
+        return view(fma(weights, splat(2.0**self.weight_bits, PAGE), splat(ROUNDER, PAGE)), "int32")
 
     def _add_keys(self, queries: Expr, keys: Expr, total: Expr) -> Expr:
         return add_pairs(self.processor, queries, keys, total)

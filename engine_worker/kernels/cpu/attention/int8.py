@@ -8,15 +8,30 @@ import math
 
 from tvm.tirx.script import builder as T
 
-from engine_worker.constants import PAGE
+from engine_worker.constants import BLOCK_PAGES, PAGE
 from engine_worker.kernels.cpu.attention.integers import IntegerProducts
 from engine_worker.kernels.cpu.dots import add_quads
 from engine_worker.kernels.cpu.processors import Processor
-from engine_worker.kernels.cpu.vectors import as_levels, hadamard, held, nearest_int, peak, reduce, scratch, splat
+from engine_worker.kernels.cpu.vectors import (
+    ROUNDER,
+    as_levels,
+    convert,
+    fma,
+    hadamard,
+    held,
+    lanes,
+    nearest_int,
+    peak,
+    reduce,
+    scratch,
+    splat,
+    view,
+)
 from engine_worker.kernels.heads import Heads
 from engine_worker.kernels.ir import Buffer, Expr, let, store
 
 SIGN_BITS = 0x80808080 - 2**32
+GOLDEN_STEP = 158  # 256 over the golden ratio, which spreads any run of keys evenly
 
 
 class Int8Products(IntegerProducts):
@@ -30,6 +45,10 @@ class Int8Products(IntegerProducts):
         # x86 needs unsigned keys, so they are raised by 128 as they are read. A query's offset takes that off again.
         self._zero_point = 128 if processor.has_x86_dots else 0
         self._offsets = scratch(self.most_queries, dtype="int32")
+        self._dither = scratch(BLOCK_PAGES, PAGE)  # in 256ths of a level, on top of ROUNDER
+        for page in range(BLOCK_PAGES):
+            steps = T.ramp(page * PAGE * GOLDEN_STEP + 128, GOLDEN_STEP, PAGE) & splat(255, PAGE)
+            store(self._dither, [page, lanes(0, PAGE)], convert(steps, "float32") + splat(ROUNDER, PAGE))
 
     @classmethod
     def _key_levels(cls, vectors: list[Expr]) -> tuple[list[Expr], Expr]:
@@ -43,6 +62,11 @@ class Int8Products(IntegerProducts):
         levels, scale = as_levels(vectors)
         store(self._offsets, [query], reduce("add", sum(levels[1:], levels[0])) * -self._zero_point)
         return levels, let(scale * T.float32(1 / stretch))
+
+    def _weight_levels(self, page: Expr, weights: Expr) -> Expr:
+        """Rounded to the nearest, the many small weights beside a large one would all vanish. So they are dithered."""
+        fine = fma(weights, splat(127.0 * 256, PAGE), self._dither[page, lanes(0, PAGE)])
+        return view(fine, "int32") >> splat(8, PAGE)
 
     def _first_score(self, query: Expr) -> Expr:
         return self._offsets[query]

@@ -14,7 +14,6 @@ from engine_worker.constants import BLOCK_PAGES, PAGE
 from engine_worker.kernels.cpu.attention.products import BLOCK_KEYS, KeyBlock, Products
 from engine_worker.kernels.cpu.processors import Processor
 from engine_worker.kernels.cpu.vectors import (
-    ROUNDER,
     Sums,
     convert,
     exp2,
@@ -55,6 +54,10 @@ class IntegerProducts(Products):
 
     @abstractmethod
     def _query_levels(self, query: Expr, vectors: list[Expr]) -> tuple[list[Expr], Expr]: ...
+
+    @abstractmethod
+    def _weight_levels(self, page: Expr, weights: Expr) -> Expr:
+        """Only the low bits of each lane are kept."""
 
     def _first_score(self, query: Expr) -> Expr:
         """What the query's products are added to."""
@@ -120,8 +123,7 @@ class IntegerProducts(Products):
 
     def weigh(self, q: Expr, page: Expr, scores: Expr) -> tuple[Expr, Expr]:
         weights = let(exp2(scores, self.exp2_series))
-        levels = view(fma(weights, splat(2.0**self.weight_bits, PAGE), splat(ROUNDER, PAGE)), "int32")
-        self._store_packed(self._weights, q, page, levels)
+        self._store_packed(self._weights, q, page, self._weight_levels(page, weights))
         return weights, self._units[page, lanes(0, PAGE)]
 
     def sum_values(self, block: KeyBlock, count: int, sums: Buffer) -> None:
