@@ -107,8 +107,13 @@ def as_levels(vectors: list[Expr]) -> tuple[list[Expr], Expr]:
     count, vectors = width(vectors[0]), [held(vector) for vector in vectors]
     pairs = [vector + T.Shuffle([vector], [lane ^ 1 for lane in range(count)]) for vector in vectors]
     size = peak([*vectors, *pairs])
-    unit = let(splat(T.float32(127) / T.max(size, T.float32(1e-30)), count))
-    return [let(nearest_int(vector, unit)) for vector in vectors], let(size * T.float32(1 / 127))
+    return levels_within(size, vectors), let(size * T.float32(1 / 127))
+
+
+def levels_within(size: Expr, vectors: list[Expr]) -> list[Expr]:
+    """Rounds to integers on the scale where `size` is 127."""
+    unit = let(splat(T.float32(127) / T.max(size, T.float32(1e-30)), width(vectors[0])))
+    return [let(nearest_int(vector, unit)) for vector in vectors]
 
 
 def peak(vectors: list[Expr]) -> Expr:

@@ -20,7 +20,7 @@ from engine_worker.kernels.cpu.vectors import (
     hadamard,
     held,
     lanes,
-    nearest_int,
+    levels_within,
     peak,
     reduce,
     scratch,
@@ -54,8 +54,7 @@ class Int8Products(IntegerProducts):
     def _key_levels(cls, vectors: list[Expr]) -> tuple[list[Expr], Expr]:
         vectors, stretch = _turned(vectors)
         size = peak(vectors)
-        unit = let(splat(T.float32(127) / T.max(size, T.float32(1e-30)), PAGE))
-        return [nearest_int(vector, unit) for vector in vectors], let(size * T.float32(1 / 127 / stretch))
+        return levels_within(size, vectors), let(size * T.float32(1 / 127 / stretch))
 
     def _query_levels(self, query: Expr, vectors: list[Expr]) -> tuple[list[Expr], Expr]:
         vectors, stretch = _turned(vectors)
